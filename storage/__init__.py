@@ -1,0 +1,6 @@
+"""Moves bytes, and knows nothing of tensors: local disk and the Hub behind one small interface."""
+
+from .files import File, Listing, Range, is_inside, merge_ranges
+from .folder import Folder, Storage
+
+__all__ = ["File", "Folder", "Listing", "Range", "Storage", "is_inside", "merge_ranges"]

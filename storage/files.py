@@ -1,0 +1,68 @@
+"""Pinned files, byte ranges of them, and what a place that holds files must offer."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+
+@dataclass(frozen=True, order=True, slots=True)
+class File:
+    """One version of a file. Equal `identity` means equal bytes, wherever the file lies."""
+
+    location: str
+    size: int
+    identity: str
+
+
+class Range(NamedTuple):
+    file: File
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass
+class Listing:
+    """What lies directly in one folder. `unreadable` holds dangling links, sockets and the like."""
+
+    files: dict[str, File] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
+    unreadable: set[str] = field(default_factory=set)
+
+
+class Backend(Protocol):
+    """A kind of place to read from."""
+
+    def list(self, location: str) -> Listing:
+        """The content of a folder; empty if there is no such folder."""
+
+    def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
+        """Fill `buffer` completely, from that version of the file, or raise."""
+
+    def bytes_to_fetch(self, ranges: Sequence[Range]) -> int:
+        """How much `fetch` would download."""
+
+    def fetch(self, ranges: Sequence[Range]) -> None:
+        """Make these ranges quick to read."""
+
+    def confirm(self, file: File) -> None:
+        """Raise unless all that was read from this file belongs to its pinned version."""
+
+
+def merge_ranges(ranges: Iterable[Range]) -> list[Range]:
+    """Sort ranges, and join those that touch or overlap."""
+    merged: list[Range] = []
+    for current in sorted(item for item in ranges if item.size):
+        if merged and merged[-1].file == current.file and current.start <= merged[-1].stop:
+            merged[-1] = merged[-1]._replace(stop=max(merged[-1].stop, current.stop))
+        else:
+            merged.append(current)
+    return merged
+
+
+def is_inside(path: str) -> bool:
+    """Whether a relative path taken from a file or a server stays within its folder."""
+    return "\\" not in path and "\0" not in path and all(part not in ("", ".", "..") for part in path.split("/"))

@@ -1,0 +1,84 @@
+"""Reading from local disk."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ..errors import BadInputError, TransientError
+from .files import File, Listing, Range
+
+PASSING_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY}  # network file systems
+
+
+@contextmanager
+def disk_errors(action: str, path: object) -> Iterator[None]:
+    """Turn an `OSError` into a message, and tell faults that may pass from those that will not."""
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot {action} {path}: {error.strerror or error}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message += " Free some disk space and run the same command again; finished work is kept."
+        raise (TransientError if error.errno in PASSING_ERRORS else BadInputError)(message) from None
+
+
+def pin(path: str, status: os.stat_result) -> File:
+    # The change time shows a rewrite even when a tool such as rsync has put the modification time back.
+    return File(path, status.st_size, f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
+
+
+def read_fully(descriptor: int, offset: int, buffer: memoryview) -> bool:
+    """Fill the buffer; false if the file ends first."""
+    done = 0
+    while done < len(buffer):
+        count = os.preadv(descriptor, [buffer[done:]], offset + done)
+        if not count:
+            return False
+        done += count
+    return True
+
+
+class LocalDisk:
+    def list(self, location: str) -> Listing:
+        listing = Listing()
+        if not os.path.isdir(location):
+            return listing
+        with disk_errors("list", location):
+            names = sorted(os.listdir(location))
+        for name in names:
+            path = os.path.join(location, name)
+            try:
+                status = os.stat(path)
+            except OSError:
+                listing.unreadable.add(name)
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                listing.folders.add(name)
+            elif stat.S_ISREG(status.st_mode):
+                listing.files[name] = pin(path, status)
+            else:
+                listing.unreadable.add(name)
+        return listing
+
+    def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
+        with disk_errors("read", file.location), open(file.location, "rb", buffering=0) as stream:
+            complete = read_fully(stream.fileno(), offset, buffer)
+            if not complete or pin(file.location, os.fstat(stream.fileno())) != file:
+                raise _changed(file)
+
+    def bytes_to_fetch(self, ranges: Sequence[Range]) -> int:
+        return 0
+
+    def fetch(self, ranges: Sequence[Range]) -> None:
+        """Local files need no fetching."""
+
+    def confirm(self, file: File) -> None:
+        with disk_errors("read", file.location):
+            if pin(file.location, os.stat(file.location)) != file:
+                raise _changed(file)
+
+
+def _changed(file: File) -> BadInputError:
+    return BadInputError(f"{file.location} changed during the job. Run it again once nothing writes to that file.")
