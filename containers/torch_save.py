@@ -1,0 +1,117 @@
+"""What `torch.save` writes: a zip of one pickle and the raw storages of its tensors."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..errors import BadInputError
+from ..storage import File, Range, Storage
+from ..tensors import DType, Stored, Tensor
+from ..tensors.expressions import dense_strides
+from . import pickle_reader, pickle_writer, zip_archive
+from .pickle_reader import origin_of
+from .pickle_writer import Call, Global, Persistent
+from .segments import Segment
+
+STORAGE_CLASSES = {
+    DType.F32: "torch.FloatStorage",
+    DType.F16: "torch.HalfStorage",
+    DType.BF16: "torch.BFloat16Storage",
+    DType.F64: "torch.DoubleStorage",
+    DType.C64: "torch.ComplexFloatStorage",
+    DType.I64: "torch.LongStorage",
+    DType.I32: "torch.IntStorage",
+    DType.I16: "torch.ShortStorage",
+    DType.I8: "torch.CharStorage",
+    DType.U8: "torch.ByteStorage",
+    DType.BOOL: "torch.BoolStorage",
+}
+UNTYPED_STORAGE = "torch.storage.UntypedStorage"
+STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {UNTYPED_STORAGE: DType.U8}
+TORCH_DTYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DType}
+REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"
+REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"
+
+
+class _Storage(NamedTuple):
+    dtype: DType
+    place: Range
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    """A tensor to be saved under another shape of the same size."""
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+
+
+def read(storage: Storage, file: File) -> Any:
+    """The saved object, with lazy tensors in place of torch's, and inert objects in place of all classes."""
+    return read_range(storage, Range(file, 0, file.size), file.location)
+
+
+def read_range(storage: Storage, span: Range, where: str) -> Any:
+    archive = zip_archive.Archive(storage, span, where)
+    if "byteorder" in archive and archive.read("byteorder") != b"little":
+        raise BadInputError(f"{where} was saved on a big-endian machine, and ckptflow reads only little-endian data.")
+
+    def find_storage(identifier: Any) -> _Storage:
+        _, kind, key, _device, count = identifier
+        dtype, place = _dtype(STORAGE_DTYPES, kind, where), archive.locate(f"data/{key}")
+        if place.size != count * dtype.itemsize:
+            raise BadInputError(f"{where} is damaged: data/{key} has {place.size} bytes for {count} {dtype} values.")
+        return _Storage(dtype, place)
+
+    def typed(data: _Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Any:
+        if flags:
+            raise BadInputError(f"{where} holds a lazily negated or conjugated tensor, which ckptflow cannot read.")
+        return _view(data, offset, tuple(shape), tuple(strides), where)
+
+    def untyped(data: _Storage, *rest: Any) -> Any:
+        return typed(data._replace(dtype=_dtype(TORCH_DTYPES, rest[5], where)), *rest[:5], *rest[6:])
+
+    stand_ins: pickle_reader.StandIns = {
+        REBUILD_TYPED: typed,
+        REBUILD_UNTYPED: untyped,
+        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+        "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, args, _state: rebuild(*args),
+    }
+    return pickle_reader.load(archive.read("data.pkl"), where, stand_ins, find_storage)
+
+
+def layout(value: Any) -> list[Segment]:
+    """The file that `torch.load` turns into `value`: plain data, lazy tensors and `pickle_writer`'s objects."""
+    storages: list[Tensor] = []
+
+    def reduce(item: Tensor | Reshaped) -> Call:
+        tensor = item.tensor if isinstance(item, Reshaped) else item
+        kind = STORAGE_CLASSES.get(tensor.dtype)
+        count = tensor.count if kind else tensor.nbytes
+        data = Persistent(("storage", Global(kind or UNTYPED_STORAGE), str(len(storages)), "cpu", count))
+        storages.append(tensor)
+        args = (data, 0, item.shape, dense_strides(item.shape), False, Call("collections.OrderedDict"))
+        return Call(REBUILD_TYPED, args) if kind else Call(REBUILD_UNTYPED, (*args, dtype_global(tensor.dtype)))
+
+    entries: dict[str, bytes | Tensor] = {"data.pkl": pickle_writer.dump(value, reduce), "byteorder": b"little"}
+    entries |= {f"data/{key}": tensor if tensor.count else b"" for key, tensor in enumerate(storages)}
+    entries["version"] = b"3\n"
+    return zip_archive.layout({f"archive/{name}": content for name, content in entries.items()})
+
+
+def dtype_global(dtype: DType) -> Global:
+    return Global(f"torch.{dtype.torch_name}")
+
+
+def _dtype(known: dict[str, DType], kind: object, where: str) -> DType:
+    if origin_of(kind) not in known:
+        raise BadInputError(f"{where} holds a tensor of type {origin_of(kind)}, which ckptflow cannot read.")
+    return known[origin_of(kind)]
+
+
+def _view(data: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], where: str) -> Stored:
+    if len(shape) == len(strides) and all(type(number) is int and number >= 0 for number in (offset, *shape, *strides)):
+        tensor = Stored(data.dtype, shape, data.place.file, data.place.start + offset * data.dtype.itemsize, strides)
+        if not tensor.count or tensor.span.stop <= data.place.stop:
+            return tensor
+    raise BadInputError(f"{where} is damaged: a tensor of shape {shape} reaches outside its storage.")
