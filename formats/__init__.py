@@ -1,0 +1,25 @@
+"""The checkpoint formats. Each joins a naming, a partition and a container."""
+
+from ..errors import BadInputError, some
+from ..storage import Folder
+from .base import Format, Output, SourceOptions, TargetOptions
+from .hf import HF
+from .megatron import MEGATRON, MEGATRON_RANKS
+
+__all__ = ["FORMATS", "Format", "Output", "SourceOptions", "TargetOptions", "detect"]
+
+FORMATS = {known.name: known for known in (HF, MEGATRON, MEGATRON_RANKS)}
+
+
+def detect(folder: Folder) -> Format:
+    found = [known for known in FORMATS.values() if known.detect(folder)]
+    if len(found) > 1:
+        names = " and ".join(known.name for known in found)
+        raise BadInputError(f"{folder} holds files of both {names} checkpoints. Keep each in a folder of its own.")
+    if not found:
+        content = some(sorted([*folder.listing.files, *(f"{name}/" for name in folder.listing.folders)]), limit=6)
+        raise BadInputError(
+            f"{folder} holds no checkpoint in a format that ckptflow reads ({', '.join(FORMATS)}). "
+            + (f"It holds {content}." if content else "It is empty.")
+        )
+    return found[0]

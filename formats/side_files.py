@@ -1,0 +1,78 @@
+"""The files that travel with the weights: tokenizer, chat template, generation config, licence, and so on.
+
+Everything is carried unless a rule here leaves it behind, because a list of known names always misses one.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+
+from ..containers import json_text
+from ..errors import human_size
+from ..models import Checkpoint, Dropped
+from ..storage import File, Folder
+from ..tensors import whole_file
+from .base import Files
+
+CONFIG = "config.json"
+RECORD = "ckptflow.json"
+LARGEST = 256_000_000
+DEEPEST = 4
+
+WEIGHTS = re.compile(
+    r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|ggml|onnx|onnx_data|tflite|mlmodel|nemo|distcp|npz|pdparams)"
+    r"(\.index(\.\w+)?\.json)?$"
+)
+TRAINING_STATE = re.compile(r"^(trainer_state\.json|zero_to_fp32\.py|latest|events\.out\.tfevents\..*)$")
+TRAINING_FOLDER = re.compile(r"^(runs|logs|wandb|__pycache__|checkpoint-\d+|global_step\d+)$")
+TOKENIZER = re.compile(r"^(tokenizer.*|spiece\.model|vocab\.(json|txt)|.*tiktoken.*|tekken\.json)$")
+
+
+def collect(folder: Folder, used: Collection[str] = ()) -> tuple[dict[str, File], tuple[Dropped, ...]]:
+    """The side files under a folder, and those left behind. `used` names files that the caller reads itself."""
+    carried: dict[str, File] = {}
+    left: list[Dropped] = []
+
+    def visit(current: Folder, prefix: str) -> None:
+        left.extend(Dropped(prefix + name, "unreadable file") for name in sorted(current.listing.unreadable))
+        for name, file in sorted(current.listing.files.items()):
+            if prefix + name in (CONFIG, RECORD, *used) or name.startswith("."):
+                continue
+            if rule := _file_rule(name, file):
+                left.append(Dropped(prefix + name, rule))
+            else:
+                carried[prefix + name] = file
+        for name in sorted(name for name in current.listing.folders if not name.startswith(".")):
+            if rule := _folder_rule(name, current / name, prefix.count("/")):
+                left.append(Dropped(f"{prefix}{name}/", rule))
+            else:
+                visit(current / name, f"{prefix}{name}/")
+
+    visit(folder, "")
+    return carried, tuple(left)
+
+
+def plan(checkpoint: Checkpoint, prefix: str = "") -> list[Files]:
+    """The config and the side files, byte for byte, each a group of its own."""
+    files: Files = {name: [whole_file(file)] for name, file in checkpoint.side_files.items()}
+    files[CONFIG] = [json_text.render(checkpoint.config)]
+    return [{prefix + name: segments} for name, segments in sorted(files.items())]
+
+
+def has_tokenizer(files: Mapping[str, File]) -> bool:
+    return any(map(TOKENIZER.match, files))
+
+
+def _file_rule(name: str, file: File) -> str | None:
+    if TRAINING_STATE.match(name):
+        return "training state"
+    if WEIGHTS.search(name) and not TOKENIZER.match(name):
+        return "file of other weights or of training state"
+    return f"side file above {human_size(LARGEST)}" if file.size > LARGEST else None
+
+
+def _folder_rule(name: str, folder: Folder, depth: int) -> str | None:
+    if TRAINING_FOLDER.match(name):
+        return "training state"
+    if depth >= DEEPEST:
+        return f"folder more than {DEEPEST} levels down"
+    return "folder of other weights" if any(map(WEIGHTS.search, folder.listing.files)) else None

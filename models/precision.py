@@ -1,0 +1,56 @@
+"""Casting a checkpoint to another dtype."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..errors import BadInputError
+from ..tensors import DType, Tensor, cast
+from .architecture import Config
+from .checkpoint import Checkpoint
+
+# Rounding a router's bias changes which experts are chosen.
+ROUTER_BIAS = re.compile(r"(^|\.)(e_score_correction_bias|expert_bias|(router|gate|router\.\w+)\.bias)$")
+DTYPE_FIELDS = ("dtype", "torch_dtype")
+
+
+def cast_checkpoint(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
+    """Cast every float tensor but float32 router biases, and make the config follow."""
+    quantised = next((name for name, tensor in checkpoint.tensors.items() if tensor.dtype.is_fp8), None)
+    if quantised or checkpoint.config.get("quantization_config"):
+        sign = f"{quantised} is FP8" if quantised else "its config has a quantization_config"
+        raise BadInputError(f"The source is quantised ({sign}), and ckptflow cannot dequantise. Leave out --dtype.")
+    tensors = {
+        name: cast(tensor, dtype, name) if _is_cast(name, tensor) else tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    return replace(checkpoint, tensors=tensors, config=state_dtype(checkpoint.config, dtype))
+
+
+def main_dtype(tensors: Iterable[Tensor]) -> DType:
+    """The dtype of most of the parameters."""
+    counts: Counter[DType] = Counter()
+    for tensor in tensors:
+        counts[tensor.dtype] += tensor.count
+    return counts.most_common(1)[0][0]
+
+
+def state_dtype(config: Config, dtype: DType) -> Config:
+    """Set the dtype under the spelling that the config uses, in the configs of its parts too."""
+    unstated = {} if any(name in config for name in DTYPE_FIELDS) else {"torch_dtype": None}
+    return _restate(config | unstated, dtype)
+
+
+def _restate(config: Config, dtype: DType) -> Config:
+    restated = dict(config)
+    for key, value in config.items():
+        if key in DTYPE_FIELDS:
+            restated[key] = dtype.torch_name
+        elif isinstance(value, dict) and ("model_type" in value or key.endswith("_config")) and "." not in key:
+            restated[key] = _restate(value, dtype)
+    return restated
+
+
+def _is_cast(name: str, tensor: Tensor) -> bool:
+    return tensor.dtype.is_plain_float and not (tensor.dtype == DType.F32 and ROUTER_BIAS.search(name))
