@@ -1,0 +1,5 @@
+"""The `ckptflow` command."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -1,0 +1,86 @@
+"""Terminal output: progress on standard error, and summaries on standard output."""
+
+import threading
+import time
+from typing import Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from ..errors import human_size
+from ..pipeline.job import Phase, Progress
+
+LOG_EVERY_SECONDS = 15
+
+
+def printable(text: str) -> str:
+    """Names come from other people's files, and must not be able to steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def human_count(count: int) -> str:
+    for size, suffix in ((10**9, "B"), (10**6, "M")):
+        if count >= size:
+            return f"{count / size:.1f}{suffix}"
+    return f"{count:,}"
+
+
+def print_rows(headline: str, rows: list[tuple[str, str]]) -> None:
+    """Plain lines that are never wrapped, so that paths and flags can be copied. A repeated label is left out."""
+    print(printable(headline))
+    width, previous = max(len(label) for label, _ in rows), None
+    for label, text in rows:
+        print(f"  {'' if label == previous else label:{width}}  {printable(text)}")
+        previous = label
+
+
+class ProgressBars(Progress):
+    """A bar per phase, with bytes, rate and time left. In a log file, a line now and then stands in for them."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}"),
+            bars.BarColumn(),
+            bars.DownloadColumn(),
+            bars.TransferSpeedColumn(),
+            bars.TimeRemainingColumn(elapsed_when_finished=True),
+            console=self._console,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._tasks: dict[Phase, bars.TaskID] = {}
+        self._logged = time.monotonic()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        if self._tasks:
+            self._bars.stop()
+
+    def begin(self, phase: Phase, total_bytes: int) -> None:
+        if phase in self._tasks and total_bytes:
+            self._bars.reset(self._tasks[phase], total=total_bytes)
+        elif total_bytes:
+            self._bars.start()
+            self._tasks[phase] = self._bars.add_task(phase, total=total_bytes)
+
+    def advance(self, phase: Phase, size: int) -> None:
+        if phase not in self._tasks:
+            return
+        self._bars.advance(self._tasks[phase], size)
+        with self._lock:
+            if not self._console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
+                self._logged = time.monotonic()
+                self.say("; ".join(_log_line(task) for task in self._bars.tasks if not task.finished) or "finishing")
+
+    def say(self, message: str) -> None:
+        self._console.print(printable(message))
+
+
+def _log_line(task: bars.Task) -> str:
+    left = f", {task.time_remaining:.0f} s left" if task.time_remaining else ""
+    done = f"{human_size(task.completed)} of {human_size(task.total or 0)}"
+    return f"{task.description} {done}, {human_size(task.speed or 0)}/s{left}"

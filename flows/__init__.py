@@ -1,0 +1,1 @@
+"""Prefect flows, which put the tasks in order."""

@@ -1,0 +1,1 @@
+"""A job and its steps, without Prefect."""

@@ -1,0 +1,91 @@
+"""The steps that move no weights: download, truncate, convert and reshard. Each rewrites a `Draft`."""
+
+from dataclasses import dataclass, replace
+
+from ..errors import BadInputError
+from ..formats import FORMATS, Format, TargetOptions
+from ..models import Checkpoint, Layout, rename
+from ..models.families import portable_architecture
+from ..models.layers import keep_layers
+from ..models.naming import canonical
+from ..models.precision import cast_checkpoint
+from .job import Job
+from .plan import Plan, make_plan
+from .recipe import DEFAULT_SHARD_SIZE, DTYPES, Recipe, parse_size
+from .source import Source, open_source
+
+
+@dataclass(frozen=True)
+class Draft:
+    """`expected` is what the output must read back as, under the source's names. `converted` is under the target's."""
+
+    source: Source
+    target: Format
+    expected: Checkpoint
+    converted: Checkpoint
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a job will write."""
+
+    draft: Draft
+    layout: Layout
+    plan: Plan
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.draft.converted.warnings + self.plan.output.warnings
+
+
+def download(job: Job) -> Draft:
+    """Pin the source, and fetch its config and tensor headers."""
+    source = open_source(job.storage, job.recipe.source, job.recipe.config)
+    if source.checkpoint.obstacle:
+        raise BadInputError(source.checkpoint.obstacle)
+    return Draft(source, FORMATS[job.recipe.to or source.format.name], source.checkpoint, source.checkpoint)
+
+
+def truncate(job: Job, draft: Draft) -> Draft:
+    """Drop layers, and make the config follow. Returns the same draft if there is nothing to drop."""
+    kept = draft.expected if job.recipe.layers is None else keep_layers(draft.expected, job.recipe.layers)
+    return draft if kept is draft.expected else replace(draft, expected=kept, converted=kept)
+
+
+def convert(job: Job, draft: Draft) -> Draft:
+    """Cast, rename and fuse for the target. Returns the same draft if there is nothing to do."""
+    expected = draft.expected
+    if expected.naming != draft.target.naming:
+        expected = canonical(expected, portable_architecture(expected.config))
+    if job.recipe.dtype:
+        expected = cast_checkpoint(expected, DTYPES[job.recipe.dtype])
+    if expected is draft.expected:
+        return draft
+    return replace(draft, expected=expected, converted=rename(expected, draft.target.naming))
+
+
+def reshard(job: Job, draft: Draft) -> Blueprint:
+    """Cut the model over ranks and files, and the files into units."""
+    layout = _choose_layout(job.recipe, draft)
+    if draft.target.has_ranks and job.recipe.max_shard_size != DEFAULT_SHARD_SIZE:
+        warning = f"--max-shard-size has no effect on {draft.target.name}, which has a file per rank."
+        draft = replace(draft, converted=draft.converted.warn(warning))
+    output = draft.target.plan(draft.converted, TargetOptions(layout, parse_size(job.recipe.max_shard_size)))
+    return Blueprint(draft, layout, make_plan(output, job.unit_size))
+
+
+def plan_job(job: Job) -> Blueprint:
+    return reshard(job, convert(job, truncate(job, download(job))))
+
+
+def _choose_layout(recipe: Recipe, draft: Draft) -> Layout:
+    chosen = {name: value for name in vars(Layout()) if (value := getattr(recipe, name)) is not None}
+    if not draft.target.has_ranks:
+        if parallel := [name for name, value in chosen.items() if value != getattr(Layout(), name)]:
+            flag = parallel[0].replace("_", "-")
+            raise BadInputError(f"--{flag} does not apply to {draft.target.name}. Add --to megatron or megatron-ranks.")
+        return Layout()
+    inherited = draft.source.checkpoint.layout if draft.target == draft.source.format else Layout()
+    if recipe.layers is not None or recipe.pp not in (None, inherited.pp):
+        inherited = replace(inherited, first_stage_layers=None, last_stage_layers=None)
+    return replace(inherited, **chosen)

@@ -1,0 +1,93 @@
+"""What a job is. The command line, the Python API and the Prefect form are all views of this one model."""
+
+import warnings
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
+
+from ..checks import Level
+from ..models.layers import parse_selection
+from ..tensors import DType
+
+FormatName = Literal["hf", "megatron", "megatron-ranks"]
+DTypeName = Literal["bf16", "fp16", "fp32"]
+
+DTYPES: dict[DTypeName, DType] = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
+DEFAULT_SHARD_SIZE = "5GB"
+_BYTE_SIZE = TypeAdapter(ByteSize)
+
+
+def parse_size(text: str) -> int:
+    """`5GB` is decimal and `5GiB` is binary. A bare number counts bytes."""
+    try:
+        size = 0 if text.rstrip().lower().endswith("bit") or "," in text else int(_BYTE_SIZE.validate_python(text))
+    except ValidationError:
+        size = 0
+    if size < 1:
+        raise ValueError("give a positive size such as 500MB or 2GiB")
+    return size
+
+
+def _checked_size(text: str) -> str:
+    parse_size(text)
+    return text
+
+
+def _checked_layers(selection: int | str) -> int | str:
+    parse_selection(selection)
+    return int(selection) if str(selection).isdecimal() else selection
+
+
+def _path_as_text(value: Any) -> Any:
+    return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Size = Annotated[
+    str, BeforeValidator(lambda size: str(size) if type(size) is int else size), AfterValidator(_checked_size)
+]
+Layers = Annotated[int | str, AfterValidator(_checked_layers)]
+Count = Annotated[int, Field(ge=1)]
+
+
+def _option(default: Any, description: str) -> Any:
+    return Field(default, description=description, kw_only=True)
+
+
+# `validate` is the option's name on the command line. It hides only a deprecated method of pydantic's.
+warnings.filterwarnings("ignore", message='Field name "validate" in "Recipe" shadows')
+
+
+class Recipe(BaseModel):
+    """A conversion: where the model comes from, what to make of it, and where it goes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    source: Location = Field(description="A local folder, hf://org/name@revision, or org/name on the Hub.")
+    destination: Location = Field(description="The local folder to make.")
+
+    to: FormatName | None = _option(None, "The format to write. Default: the source's.")
+    layers: Layers | None = _option(None, "Keep the first N layers, or a selection such as 0-2,31.")
+    tp: Count | None = _option(None, "Tensor-parallel size. Default: the source's when the format stays, else 1.")
+    pp: Count | None = _option(None, "Pipeline-parallel size. Default: the source's when the format stays, else 1.")
+    first_stage_layers: Count | None = _option(None, "Layers in the first pipeline stage, for an uneven split.")
+    last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")
+    vocab_multiple: Count | None = _option(None, "Megatron pads the vocabulary to this times TP. Default: 128.")
+    dtype: DTypeName | None = _option(None, "Cast the weights. Default: unchanged.")
+    max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest safetensors file, for the hf format.")
+
+    config: Location | None = _option(None, "The model's config.json, for a source that lacks one.")
+
+    validate: Level = _option("bytes", "bytes reads the output back and compares it with the source.")  # type: ignore[assignment]
+    memory: Size = _option("128MB", "The budget for buffers of weights.")
+    overwrite: bool = _option(False, "Replace a destination that holds something else, once the new one is checked.")
+    dry_run: bool = _option(False, "Check the job and say what it would write, but move no weights.")

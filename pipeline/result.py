@@ -1,0 +1,75 @@
+"""What a job returns, which is also what `--json` prints."""
+
+import time
+
+from pydantic import BaseModel
+
+from ..checks import Report
+from ..models.layer_config import stated_layer_count
+from ..models.precision import main_dtype
+from .job import Job
+from .workload import Workload
+
+
+class Result(BaseModel):
+    """Files and bytes leave out `ckptflow.json`. A file counts as reused when none of it was written again."""
+
+    source: str
+    revision: str | None
+    destination: str
+    format: str
+    layers: int | None
+    parameters: int
+    dtype: str
+    tp: int
+    pp: int
+    files: dict[str, int]
+    dry_run: bool
+    up_to_date: bool
+    bytes_to_download: int
+    bytes_to_write: int
+    bytes_downloaded: int
+    bytes_written: int
+    bytes_reused: int
+    files_written: int
+    files_reused: int
+    seconds: float
+    how_to_load: str
+    report: Report
+
+
+def summarise(job: Job, work: Workload, report: Report) -> Result:
+    draft, plan, layout = work.blueprint.draft, work.blueprint.plan, work.blueprint.layout
+    touched = {name for unit in work.written + work.pending() for name in unit.sizes}
+    to_write = sum(unit.size for unit in work.written + work.pending())
+    tensors = draft.converted.tensors.values()
+    return Result(
+        source=draft.source.folder.location,
+        revision=draft.source.folder.revision,
+        destination=str(work.destination.path),
+        format=draft.target.name,
+        layers=stated_layer_count(draft.converted.config),
+        parameters=sum(tensor.count for tensor in tensors),
+        dtype=str(main_dtype(tensors)),
+        tp=layout.tp,
+        pp=layout.pp,
+        files={name: file.size for name, file in sorted(plan.files.items())},
+        dry_run=job.recipe.dry_run,
+        up_to_date=work.is_published,
+        bytes_to_download=work.bytes_to_download,
+        bytes_to_write=to_write,
+        bytes_downloaded=job.bytes_downloaded,
+        bytes_written=sum(unit.size for unit in work.written),
+        bytes_reused=sum(file.size for file in plan.files.values()) - to_write,
+        files_written=0 if job.recipe.dry_run else len(touched),
+        files_reused=len(plan.files) - len(touched),
+        seconds=round(time.monotonic() - job.started, 3),
+        how_to_load=plan.output.how_to_load.replace("{destination}", str(work.destination.path)),
+        report=report,
+    )
+
+
+def preview(job: Job, work: Workload) -> Result:
+    """The result of a dry run."""
+    blueprint = work.blueprint
+    return summarise(job, work, Report.of("none", [], blueprint.draft.converted.dropped, blueprint.warnings))

@@ -1,0 +1,34 @@
+"""Opening a source: pinning it, detecting its format, and reading its headers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import formats
+from ..containers import json_text
+from ..errors import BadInputError
+from ..formats import Format, SourceOptions
+from ..models import Checkpoint, Config
+from ..storage import Folder, Storage
+from ..storage.local import disk_errors
+
+
+@dataclass(frozen=True)
+class Source:
+    folder: Folder
+    format: Format
+    checkpoint: Checkpoint
+
+
+def open_source(storage: Storage, location: str, config: str | None) -> Source:
+    options = SourceOptions(_read_config(Path(config).expanduser()) if config else None)
+    folder = storage.open(location)
+    found = formats.detect(folder)
+    return Source(folder, found, found.read(folder, options))
+
+
+def _read_config(path: Path) -> Config:
+    with disk_errors("read the config", path):
+        config = json_text.parse_object(path.read_bytes(), str(path))
+    if "model_type" not in config:
+        raise BadInputError(f"{path} has no model_type, so it is not a Hugging Face config.json.")
+    return config

@@ -1,0 +1,1 @@
+"""The pipeline's steps as Prefect tasks. They add only retries and states."""

@@ -1,0 +1,55 @@
+"""One task per step. A task that finds nothing to do ends in the state Cached."""
+
+from prefect.states import State
+
+from ..checks import Report
+from ..pipeline import execution, planning
+from ..pipeline.job import Job
+from ..pipeline.planning import Draft
+from ..pipeline.result import Result
+from ..pipeline.workload import Workload, survey
+from .support import Handle, finished, step
+
+
+@step("download", task_run_name="download")
+def download(job: Job) -> State[Handle[Draft]]:
+    draft = planning.download(job)
+    return finished(draft, cached=not draft.source.folder.is_local and not job.bytes_downloaded)
+
+
+@step("truncate", task_run_name="truncate")
+def truncate(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
+    truncated = planning.truncate(job, draft.value)
+    return finished(truncated, cached=truncated is draft.value)
+
+
+@step("convert", task_run_name="convert")
+def convert(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
+    converted = planning.convert(job, draft.value)
+    return finished(converted, cached=converted is draft.value)
+
+
+@step("reshard", task_run_name="reshard")
+def reshard(job: Job, draft: Handle[Draft]) -> State[Handle[Workload]]:
+    work = survey(job, planning.reshard(job, draft.value))
+    return finished(work, cached=work.is_published)
+
+
+@step("write", task_run_name="write-{number}")
+def write(job: Job, work: Handle[Workload], number: int) -> State[Handle[None]]:
+    unit = work.value.units[number - 1]
+    cached = work.value.is_finished(unit)
+    execution.write(job, work.value, unit)
+    return finished(None, cached=cached)
+
+
+@step("validate", task_run_name="validate")
+def validate(job: Job, work: Handle[Workload]) -> State[Handle[Report]]:
+    cached = execution.standing_report(job, work.value) is not None
+    return finished(execution.validate(job, work.value), cached=cached)
+
+
+@step("upload", task_run_name="upload")
+def upload(job: Job, work: Handle[Workload], report: Handle[Report]) -> State[Handle[Result]]:
+    cached = execution.standing_report(job, work.value) is not None
+    return finished(execution.upload(job, work.value, report.value), cached=cached)

@@ -1,0 +1,50 @@
+"""What every task shares: opaque arguments, the retry rule, and the Cached state."""
+
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.states import Completed, State
+
+from ..errors import TransientError
+from ..pipeline.job import RETRY_DELAYS
+
+Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
+
+
+class Handle(Generic[Value]):
+    """Prefect walks the dataclasses and containers in a task's arguments, which takes seconds for a large model.
+
+    It does not look into a plain object, but still draws an edge from the task that returned it.
+    """
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+def finished(value: Value, *, cached: bool) -> State[Handle[Value]]:
+    return Completed(name="Cached" if cached else "Completed", data=Handle(value))
+
+
+def step(name: str, **options: Any) -> Callable[[Callable[Arguments, Any]], Task[Arguments, Any]]:
+    """Prefect's own cache is off: it would report a hit after the files are gone. Manifests say what is done."""
+
+    def decorate(function: Callable[Arguments, Any]) -> Task[Arguments, Any]:
+        configured: Task[Arguments, Any] = task(
+            name=name,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+            retries=len(RETRY_DELAYS),
+            retry_delay_seconds=list(RETRY_DELAYS),
+            retry_condition_fn=_may_pass,
+            **options,
+        )(function)
+        return configured
+
+    return decorate
+
+
+def _may_pass(_task: Any, _run: Any, state: State[Any]) -> bool:
+    return isinstance(state.data, TransientError)
