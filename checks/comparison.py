@@ -29,7 +29,8 @@ class Difference:
     largest: float = 0.0
 
     def __str__(self) -> str:
-        return f"{self.count} of {self.pair.expected.count} values differ, by up to {self.largest:.3g}, first at {[*self.first_at]}"
+        share = f"{self.count} of {self.pair.expected.count} values"
+        return f"{share} differ, by up to {self.largest:.3g}, first at {[*self.first_at]}"
 
 
 @dataclass(frozen=True)

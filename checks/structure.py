@@ -32,7 +32,7 @@ def check(expected: Checkpoint, actual: Checkpoint, output: Output, folder: Fold
         other = actual.tensors[name]
         if (other.dtype, other.shape) != (tensor.dtype, tensor.shape):
             raise CheckFailedError(
-                f"{name} is {other.dtype} {[*other.shape]} in the output, but should be {tensor.dtype} {[*tensor.shape]}."
+                f"{name} is {other.dtype} {[*other.shape]} in the output, and not {tensor.dtype} {[*tensor.shape]}."
             )
     for name in expected.side_files:
         if actual.side_files[name].size != expected.side_files[name].size:

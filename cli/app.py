@@ -1,6 +1,8 @@
 """Parses the command line, and turns each failure into a few lines and an exit status."""
 
 import json
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -26,7 +28,14 @@ app.command(inspect)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
+    try:
+        status = run(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:

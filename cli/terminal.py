@@ -64,6 +64,7 @@ class ProgressBars(Progress):
         if phase in self._tasks and total_bytes:
             self._bars.reset(self._tasks[phase], total=total_bytes)
         elif total_bytes:
+            self._logged = time.monotonic()
             self._bars.start()
             self._tasks[phase] = self._bars.add_task(phase, total=total_bytes)
 

@@ -73,9 +73,9 @@ def read_range(storage: Storage, span: Range, where: str) -> Any:
     stand_ins: pickle_reader.StandIns = {
         REBUILD_TYPED: typed,
         REBUILD_UNTYPED: untyped,
-        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-        "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _type, args, _state: rebuild(*args),
+        "torch._utils._rebuild_parameter": _first,
+        "torch._utils._rebuild_parameter_with_state": _first,
+        "torch._tensor._rebuild_from_type_v2": _without_subclass,
     }
     return pickle_reader.load(archive.read("data.pkl"), where, stand_ins, find_storage)
 
@@ -101,6 +101,14 @@ def layout(value: Any) -> list[Segment]:
 
 def dtype_global(dtype: DType) -> Global:
     return Global(f"torch.{dtype.torch_name}")
+
+
+def _first(tensor: Any, *_rest: Any) -> Any:
+    return tensor
+
+
+def _without_subclass(rebuild: Any, _type: Any, args: Any, _state: Any) -> Any:
+    return rebuild(*args)
 
 
 def _dtype(known: dict[str, DType], kind: object, where: str) -> DType:

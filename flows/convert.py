@@ -18,7 +18,7 @@ from ..tasks.support import Handle
 local_job: ContextVar[Job | None] = ContextVar("local_job", default=None)
 
 
-@flow(name="convert", task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS), persist_result=False)  # type: ignore[arg-type]
+@flow(name="convert", task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS), persist_result=False)
 def convert(recipe: Recipe) -> Result:
     """Download, truncate, convert, reshard, validate and upload a model checkpoint."""
     job = local_job.get() or Job(recipe, find_cache_dir())
@@ -49,7 +49,7 @@ def _write_units(job: Job, work: Handle[Workload]) -> list[PrefectFuture[Any]]:
             for wave in work.value.waves():
                 earlier = list(futures)
                 for unit in wave:
-                    futures.append(steps.write.submit(job, work, unit.number, wait_for=earlier))
+                    futures.append(steps.write.submit(job, work, unit.number, wait_for=earlier, return_state=False))
                 for future in as_completed(futures):
                     future.result()
     finally:

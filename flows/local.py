@@ -1,20 +1,27 @@
 """Runs the convert flow in this process: on the configured Prefect server, or else on the embedded one."""
 
 import logging
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from uuid import UUID
 
 import httpx
 from prefect import get_client, settings
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import PrefectConsoleHandler
 
-from ..errors import BadInputError, TransientError
+from ..errors import BadInputError, CkptflowError, TransientError
 from ..pipeline import direct
 from ..pipeline.job import Job
 from ..pipeline.result import Result
+from ..tasks.support import ended_runs
 from .convert import convert, local_job
 
 EMBEDDED_START_SECONDS = 240  # its first start migrates a database, which takes a minute on a busy machine
+RECORDING_SECONDS = 30
 
 
 def run(job: Job) -> Result:
@@ -27,15 +34,7 @@ def run(job: Job) -> Result:
                 "No Prefect server is configured, so the embedded one is starting. "
                 "This takes a moment (--direct runs without it)."
             )
-            stack.enter_context(
-                settings.temporary_settings(
-                    updates={settings.PREFECT_SERVER_EPHEMERAL_ENABLED: True},
-                    set_defaults={
-                        settings.PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: EMBEDDED_START_SECONDS,
-                        settings.PREFECT_SERVER_ANALYTICS_ENABLED: False,
-                    },
-                )
-            )
+            stack.enter_context(_embedded_server())
         stack.callback(local_job.reset, local_job.set(job))
         return convert(job.recipe)
 
@@ -58,3 +57,42 @@ def _require_server() -> None:
             raise kind(f"The Prefect server at {host} answered HTTP {error.response.status_code}. {advice}") from None
         except httpx.HTTPError:
             raise TransientError(f"The Prefect server at {host} cannot be reached. {advice}") from None
+
+
+@contextmanager
+def _embedded_server() -> Iterator[None]:
+    """Prefect starts the server when the flow is called, and stops it when this process exits."""
+    ended: list[UUID] = []
+    token = ended_runs.set(ended)
+    defaults = {
+        settings.PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: EMBEDDED_START_SECONDS,
+        settings.PREFECT_SERVER_ANALYTICS_ENABLED: False,
+        settings.PREFECT_SERVER_LOGGING_LEVEL: "CRITICAL",  # it writes to this terminal
+    }
+    with settings.temporary_settings({settings.PREFECT_SERVER_EPHEMERAL_ENABLED: True}, defaults):
+        try:
+            yield
+        except CkptflowError:
+            _wait_until_recorded(ended)
+            raise
+        else:
+            _wait_until_recorded(ended)
+        finally:
+            ended_runs.reset(token)
+
+
+def _wait_until_recorded(task_runs: list[UUID]) -> None:
+    """Task states reach the database some time after the tasks end. A server that stops sooner loses them."""
+    deadline = time.monotonic() + RECORDING_SECONDS
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        for task_run in task_runs:
+            while not _is_recorded(client, task_run) and time.monotonic() < deadline:
+                time.sleep(0.1)
+
+
+def _is_recorded(client: SyncPrefectClient, task_run: UUID) -> bool:
+    try:
+        state = client.read_task_run(task_run).state
+    except ObjectNotFound:
+        return False
+    return state is not None and state.is_final()

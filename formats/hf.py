@@ -66,7 +66,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
         groups = [{name: safetensors.layout(shard)} for name, shard in named.items()]
         groups.append({INDEX: [json_text.render(_index(named))]})
 
-    warnings = ()
+    warnings: tuple[str, ...] = ()
     if not side_files.has_tokenizer(checkpoint.side_files):
         warnings = ("The source has no Hugging Face tokenizer files, so the output has none.",)
     causal = any(

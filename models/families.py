@@ -130,7 +130,8 @@ def read_architecture(config: Config) -> Architecture:
 def write_config(architecture: Architecture) -> Config:
     """In the spelling of transformers 4, which version 5 reads too. Version 4 would ignore the newer one."""
     family = FAMILIES[architecture.model_type]
-    config = asdict(architecture) | {"architectures": [family.model_class], "hidden_act": family.fixed["hidden_act"]}
+    config: Config = asdict(architecture)
+    config.update(architectures=[family.model_class], hidden_act=family.fixed["hidden_act"])
     if scaling := config["rope_scaling"]:
         scaling["rope_type"] = scaling.pop("kind")
         config["rope_scaling"] = {key: value for key, value in scaling.items() if value is not None}

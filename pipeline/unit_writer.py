@@ -51,7 +51,7 @@ class _FileStream:
     def __init__(self, path: Path, race: CopyRace, advance: Callable[[int], None]) -> None:
         self.glue: deque[Glue] = deque()
         self.earlier_crcs: dict[int, PieceCrc] = {}
-        self._open = lambda: FileWriter(path, race)
+        self._path, self._race = path, race
         self._writer: FileWriter | None = None
         self._advance = advance
         self._crcs: dict[int, PieceCrc] = {}
@@ -108,7 +108,7 @@ class _FileStream:
         self._digest.reset()
 
     def _write(self, data: memoryview, origin: Range | None = None) -> None:
-        self._writer = self._writer or self._open()
+        self._writer = self._writer or FileWriter(self._path, self._race)
         self._digest.update(data)
         self._writer.write(self._position, data, origin)
         self._position += len(data)

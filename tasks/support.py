@@ -1,7 +1,9 @@
 """What every task shares: opaque arguments, the retry rule, and the Cached state."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, TypeVar
+from uuid import UUID
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
@@ -12,6 +14,10 @@ from ..pipeline.job import RETRY_DELAYS
 
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
+
+
+# A caller that sets this list learns which task runs have ended.
+ended_runs: ContextVar[list[UUID]] = ContextVar("ended_runs")
 
 
 class Handle(Generic[Value]):
@@ -39,11 +45,17 @@ def step(name: str, **options: Any) -> Callable[[Callable[Arguments, Any]], Task
             retries=len(RETRY_DELAYS),
             retry_delay_seconds=list(RETRY_DELAYS),
             retry_condition_fn=_may_pass,
+            on_completion=[_note_end],
+            on_failure=[_note_end],
             **options,
         )(function)
         return configured
 
     return decorate
+
+
+def _note_end(_task: Any, run: Any, _state: State[Any]) -> None:
+    ended_runs.get([]).append(run.id)
 
 
 def _may_pass(_task: Any, _run: Any, state: State[Any]) -> bool:

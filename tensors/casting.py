@@ -1,8 +1,8 @@
 """Casts between float types, which round to nearest even, as torch does."""
 
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,8 +27,10 @@ def convert(node: Cast, source_bits: NDArray[Any], out_bits: NDArray[Any]) -> No
         )
 
 
+@cache
 def _largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy).max)
+    """The bits of infinity, less one."""
+    return float((np.array([np.inf], dtype.numpy).view(dtype.bits) - 1).view(dtype.numpy)[0])
 
 
 def _all_finite(bits: NDArray[Any], dtype: DType) -> bool:

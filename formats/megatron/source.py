@@ -38,7 +38,7 @@ def check_version(saved: dict[str, Any], where: object) -> None:
     version = saved.get("checkpoint_version", 0)
     if not isinstance(version, int | float) or not 2 <= version < 4:
         raise BadInputError(
-            f"{where} has checkpoint_version {version!r}. ckptflow knows the order of QKV rows in versions 2 and 3 only."
+            f"{where} has checkpoint_version {version!r}. ckptflow knows the QKV order of versions 2 and 3 only."
         )
 
 
@@ -99,7 +99,8 @@ def _check_agreement(facts: dict[str, Any], architecture: Architecture, config_n
 def _with_config(checkpoint: Checkpoint, description: Description, rows: int) -> Checkpoint:
     facts, config, dtype = description.facts, description.config, main_dtype(checkpoint.tensors.values())
     if config is None:
-        config = state_dtype(write_config(Architecture(**{"vocab_size": rows} | facts)), dtype)
+        settled: dict[str, Any] = {"vocab_size": rows, **facts}
+        config = state_dtype(write_config(Architecture(**settled)), dtype)
         return replace(checkpoint, config=config, vocab_is_padded="vocab_size" not in facts)
     if description.config_is_given:
         stated = any(name in config for name in DTYPE_FIELDS)
