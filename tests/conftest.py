@@ -1,0 +1,57 @@
+import os
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support import environment
+from support.hub import StandInHub
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+# The libraries read their settings on import, so these come before any test module.
+HOME = tempfile.TemporaryDirectory(prefix="ckptflow-tests-")
+HUB = StandInHub()
+environment.isolate(Path(HOME.name), HUB.endpoint)
+
+
+def pytest_unconfigure():
+    HUB.close()
+    HOME.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_and_quick_retries(tmp_path, monkeypatch):
+    monkeypatch.setitem(os.environ, "CKPTFLOW_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("ckptflow.storage.hub.REQUEST_RETRY_DELAYS", (0.0, 0.0))
+    monkeypatch.setattr("ckptflow.pipeline.direct.RETRY_DELAYS", (0.0,))
+
+
+@pytest.fixture
+def hub():
+    HUB.reset()
+    return HUB
+
+
+@pytest.fixture(scope="session")
+def fixtures(tmp_path_factory):
+    """The unpacked Megatron fixtures. Tests that change one work on a copy."""
+    folder = tmp_path_factory.mktemp("fixtures")
+    with tarfile.open(Path(__file__).parent / "fixtures" / "megatron.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def llama(tmp_path):
+    from support.models import make_llama
+
+    return make_llama(tmp_path / "llama")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "made" / "out"

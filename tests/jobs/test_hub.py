@@ -1,0 +1,162 @@
+"""Reading from the Hub, with the real client and a stand-in server."""
+
+import itertools
+import shutil
+
+import pytest
+
+from ckptflow import CkptflowError, TransientError
+from ckptflow.storage import hub as hub_module
+from support.environment import TOKEN
+from support.jobs import After, flip_bit, limit_free_space, made, refuses, run, snapshot
+from support.models import assert_same_weights, make_llama, read_json, weights
+
+REPO = "org/model"
+
+
+def is_weights(read):
+    return read.path.endswith(".safetensors") and read.start > 8
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron", "megatron-ranks"])
+def test_every_format_reads_from_the_hub_as_from_disk(hub, llama, tmp_path, out, to):
+    hub.publish(REPO, made(llama, tmp_path / "there", to=to, tp=1 if to == "hf" else 2))
+    assert snapshot(made(REPO, out, to="hf")) == snapshot(llama)
+
+
+@pytest.mark.parametrize("max_shard_size", ["5GB", "1MB"])
+def test_only_what_is_kept_is_downloaded_and_only_once(hub, tmp_path, out, max_shard_size):
+    sizes = {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 512, "tie_word_embeddings": True}
+    source = make_llama(tmp_path / "source", max_shard_size=max_shard_size, **sizes)
+    (source / "model.onnx").write_bytes(bytes(10**6))
+    hub.publish(REPO, source)
+    kept = sum(tensor.nbytes for tensor in weights(made(source, tmp_path / "cut", layers=2)).values())
+
+    dry = run(REPO, out, layers=2, dry_run=True)
+    assert not any(map(is_weights, hub.reads))
+    result = run(REPO, out, layers=2, to="megatron-ranks", tp=2, pp=2, unit_size=100_000)
+    assert result.bytes_downloaded == dry.bytes_to_download == hub.bytes_served() - dry.bytes_downloaded
+    assert kept < hub.bytes_served() < kept * 1.05
+
+    assert run(REPO, tmp_path / "next", layers=2, dtype="bf16").bytes_downloaded == 0
+    assert run(REPO, tmp_path / "more", layers=3).bytes_downloaded < kept / 2
+
+
+def test_neighbouring_tensors_are_one_request_and_long_ranges_several(hub, llama, tmp_path, out, monkeypatch):
+    hub.publish(REPO, llama)
+    run(REPO, out, to="megatron", tp=2)
+    assert sum(map(is_weights, hub.reads)) == 1
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setattr(hub_module, "SMALLEST_SHARE", 1000)
+    assert_same_weights(made(REPO, tmp_path / "again"), llama)
+    assert sum(map(is_weights, hub.reads)) == 1 + hub_module.CONNECTIONS
+
+
+def test_the_revision_is_pinned_while_the_branch_moves(hub, llama, tmp_path, out):
+    first, newer = hub.publish(REPO, llama), make_llama(tmp_path / "newer", seed=1)
+    result = run(REPO, out, unit_size=20_000, progress=After(1, lambda: hub.publish(REPO, newer)))
+    assert_same_weights(out, llama)
+    assert result.revision == read_json(out / "ckptflow.json")["source"]["revision"] == first
+    assert run(f"hf://{REPO}@{first}", out).up_to_date
+    refuses("another version of the source", REPO, out)
+    assert_same_weights(made(REPO, out, overwrite=True), newer)
+
+
+def test_a_branch_can_be_named(hub, llama, tmp_path, out):
+    hub.publish(REPO, make_llama(tmp_path / "main", seed=1))
+    hub.publish(REPO, llama, "refs/pr/1")
+    assert_same_weights(made(f"hf://{REPO}@refs/pr/1", out), llama)
+
+
+def test_a_local_path_wins_over_a_hub_name(hub, llama, tmp_path, out, monkeypatch):
+    hub.publish(REPO, llama)
+    local = make_llama(tmp_path / REPO, seed=1)
+    monkeypatch.chdir(tmp_path)
+    assert_same_weights(made(REPO, out), local)
+
+
+def test_a_finished_job_needs_no_weights_even_without_its_cache(hub, llama, tmp_path, out):
+    hub.publish(REPO, llama)
+    run(REPO, out, to="megatron")
+    shutil.rmtree(tmp_path / "cache")
+    hub.reads.clear()
+    assert run(REPO, out, to="megatron").up_to_date
+    assert not any(map(is_weights, hub.reads))
+
+
+def test_a_damaged_cache_is_fetched_again(hub, llama, tmp_path, out):
+    hub.publish(REPO, llama)
+    run(REPO, tmp_path / "first", layers=2)
+    for piece in (tmp_path / "cache").glob("*/*/*"):
+        flip_bit(piece, -1)
+    assert snapshot(made(REPO, out, layers=2)) == snapshot(tmp_path / "first")
+
+
+@pytest.mark.parametrize("fault", [500, 503, 429, 200, "short", "long"])
+def test_passing_faults_are_retried(hub, llama, out, fault):
+    hub.publish(REPO, llama)
+    failed = set()
+
+    def fail_once(read, body):
+        if read not in failed:
+            failed.add(read)
+            return {"short": body[:-1], "long": body + b"x"}.get(fault, fault)
+        return None
+
+    hub.fault = fail_once
+    assert snapshot(made(REPO, out)) == snapshot(llama)
+
+
+def test_a_lasting_fault_gives_up_with_status_3(hub, llama, out):
+    hub.publish(REPO, llama)
+    hub.fault = lambda read, _: 503 if is_weights(read) else None
+    with pytest.raises(TransientError, match=r"HTTP 503 for model.safetensors") as error:
+        run(REPO, out)
+    assert error.value.exit_code == 3
+    assert list(out.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize("validate", ["none", "bytes"])
+def test_a_corrupt_shard_of_the_right_size_fails_the_job_and_is_not_kept(hub, llama, out, validate):
+    hub.publish(REPO, llama)
+    hub.fault = lambda read, body: bytes([body[0] ^ 1]) + body[1:] if is_weights(read) else None
+    with pytest.raises(CkptflowError, match=r"model.safetensors arrived damaged"):
+        run(REPO, out, validate=validate)
+    assert not out.exists()
+    hub.fault = lambda *_: None
+    assert_same_weights(made(REPO, out, validate=validate), llama)
+
+
+def test_a_corrupt_config_is_fetched_again(hub, llama, out):
+    hub.publish(REPO, llama)
+    count = itertools.count()
+    hub.fault = lambda read, body: body.replace(b"5000.0", b"6000.0") if next(count) == 0 else None
+    assert snapshot(made(REPO, out)) == snapshot(llama)
+    assert [read.path for read in hub.reads[:2]] == ["config.json"] * 2
+
+
+def test_bad_input_fetches_no_weights_and_is_not_retried(hub, llama, tmp_path, out, monkeypatch):
+    hub.publish(REPO, llama)
+    refuses("no local folder org/typo.*The Hub has no org/typo", "org/typo", out)
+    refuses("no such revision", f"hf://{REPO}@v9", out)
+    refuses("not of the form", "hf://model", out)
+    refuses("it has 4 layers", REPO, out, layers=9)
+    refuses("TP 3", REPO, out, to="megatron", tp=3)
+    with monkeypatch.context() as patch:  # room for the output or the download, but not for both
+        limit_free_space(patch, 300_000)
+        refuses("too little disk", REPO, out)
+    assert not any(map(is_weights, hub.reads))
+    assert len(hub.reads) == len(set(hub.reads))
+    hub.gated.add(REPO)
+    shutil.rmtree(tmp_path / "cache")
+    refuses("is gated", REPO, out)
+
+
+def test_the_token_reaches_neither_the_cdn_nor_any_file(hub, llama, tmp_path, out):
+    hub.publish(REPO, llama)
+    run(REPO, out)
+    assert {(read.path.endswith(".safetensors"), read.token) for read in hub.reads} == {
+        (True, None),
+        (False, f"Bearer {TOKEN}"),
+    }
+    assert not any(TOKEN.encode() in content for content in snapshot(tmp_path, but=None).values())

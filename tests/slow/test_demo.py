@@ -1,0 +1,41 @@
+"""`make demo` in a fresh copy of the project, on the real Hub, judged by Megatron-Core and transformers."""
+
+import re
+import subprocess
+
+import pytest
+
+from support import demo
+from support.environment import copy_of_project, with_real_hub
+from support.jobs import snapshot
+from support.oracles import largest_difference, oracle_logits
+
+pytestmark = pytest.mark.hub
+
+# From SmolLM2's config: a tied embedding, the final norm and four layers, in bfloat16.
+KEPT_BYTES = 2 * (49152 * 576 + 576 + 4 * (2 * 576 * 576 + 2 * 192 * 576 + 3 * 1536 * 576 + 2 * 576))
+
+
+def test_the_demo(tmp_path):
+    project, env = copy_of_project(tmp_path / "project"), with_real_hub(tmp_path)
+
+    def make_demo():
+        done = subprocess.run(["make", "demo"], cwd=project, env=env, capture_output=True, text=True, timeout=1200)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    first, output = make_demo(), project / "out" / "smol"
+    assert f"ckptflow {demo.ARGUMENTS}" in first.stdout
+    assert "embedded" in first.stderr
+    needed = KEPT_BYTES + sum(map(len, snapshot(output / "huggingface").values()))
+    reported = float(re.search(r"downloaded ([\d.]+) MB", first.stdout)[1]) * 1e6
+    cached = sum(map(len, snapshot(tmp_path / "cache").values()))
+    assert KEPT_BYTES < min(reported, cached) <= max(reported, cached) <= 1.05 * needed
+
+    expected = oracle_logits("hf", demo.MODEL, "--layers", 4, env=env)
+    options = ["--config", output / "huggingface" / "config.json", "--tp", 3, "--extra-state", "engine"]
+    assert largest_difference(oracle_logits("megatron", output, *options), expected) < 1e-3
+
+    again = make_demo().stdout
+    assert "no weights were moved" in again
+    assert "downloaded 0 B, wrote 0 B" in again

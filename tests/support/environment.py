@@ -1,0 +1,45 @@
+"""Keeps tests away from the user's settings and from every server but their own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
+    "MASTER_ADDR": "127.0.0.1",
+}
+TOKEN = "hf_dummy_token_of_the_tests"
+OUTER = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "CKPTFLOW_"))}
+
+
+def isolate(home, hub_endpoint):
+    for name in os.environ.keys() - OUTER.keys() | {"HF_HUB_OFFLINE", "HF_HUB_CACHE"}:
+        os.environ.pop(name, None)
+    os.environ.update(QUIET, PREFECT_HOME=str(home / "prefect"), HF_HOME=str(home / "huggingface"))
+    os.environ.update(HF_ENDPOINT=hub_endpoint, HF_TOKEN=TOKEN, HF_HUB_DISABLE_XET="1")
+
+
+def with_real_hub(home):
+    """The environment of a new user, for a subprocess."""
+    return OUTER | QUIET | {"PREFECT_HOME": str(home / "prefect"), "CKPTFLOW_CACHE_DIR": str(home / "cache")}
+
+
+def copy_of_project(folder):
+    """The working tree, without what .gitignore names."""
+    ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", *ignored))
+
+
+def build_wheel(project):
+    wheels = project.parent / "wheels"
+    arguments = [sys.executable, "-m", "build", "--no-isolation", "--outdir", wheels, project]
+    subprocess.run(arguments, cwd=project.parent, check=True, capture_output=True)
+    return next(wheels.glob("*.whl"))

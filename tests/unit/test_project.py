@@ -1,0 +1,39 @@
+"""The package holds what it should, and the docs list the whole public surface."""
+
+import re
+import sys
+import zipfile
+
+import ckptflow
+from ckptflow.checks import Report
+from ckptflow.cli.app import app
+from ckptflow.pipeline.inspection import Inspection
+from support import demo
+from support.environment import ROOT, build_wheel, copy_of_project
+
+
+def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
+    project = copy_of_project(tmp_path / "project")
+    sources = {path.relative_to(project) for path in project.rglob("*.py")}
+    expected = {f"ckptflow/{path}" for path in sources if path.parts[0] not in ("tests", "benchmarks")}
+    names = zipfile.ZipFile(build_wheel(project)).namelist()
+    assert {name for name in names if ".dist-info/" not in name} == {*expected, "ckptflow/py.typed"}
+
+
+def test_no_top_level_name_hides_a_standard_module():
+    assert not {path.stem for path in ROOT.iterdir()} & sys.stdlib_module_names
+
+
+def test_the_reference_lists_every_flag_field_and_name():
+    listed = set(
+        re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / "reference.md").read_text())))
+    )
+    arguments = [argument for name in ("convert", "inspect") for argument in app[name].assemble_argument_collection()]
+    flags = {name for argument in arguments for name in argument.names if name.startswith("--")}
+    fields = {name for model in (ckptflow.Result, Report, Inspection) for name in model.model_fields}
+    assert "--tp" in flags
+    assert {*flags, *fields, *ckptflow.__all__} - listed == {"--source", "--destination"}
+
+
+def test_the_readme_and_the_makefile_give_the_same_demo():
+    assert all(demo.ARGUMENTS in (ROOT / name).read_text() for name in ("README.md", "Makefile"))
