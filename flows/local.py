@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 from uuid import UUID
 
 import httpx
@@ -64,7 +65,7 @@ def _embedded_server() -> Iterator[None]:
     """Prefect starts the server when the flow is called, and stops it when this process exits."""
     ended: list[UUID] = []
     token = ended_runs.set(ended)
-    defaults = {
+    defaults: dict[Any, Any] = {
         settings.PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: EMBEDDED_START_SECONDS,
         settings.PREFECT_SERVER_ANALYTICS_ENABLED: False,
         settings.PREFECT_SERVER_LOGGING_LEVEL: "CRITICAL",  # it writes to this terminal

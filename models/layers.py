@@ -18,7 +18,7 @@ SELECTION = re.compile(r"\d+(-\d+)?(,\d+(-\d+)?)*", re.ASCII)
 
 def parse_selection(selection: int | str) -> list[range]:
     """`4` is the first four layers. `0-2,31` names layers, counted from 0, and so does `4-4`."""
-    text = "".join(str(selection).split())
+    text = re.sub(r" *([,-]) *", r"\1", str(selection).strip())
     if not SELECTION.fullmatch(text):
         raise ValueError("give a positive count such as 4, or a selection such as 0-2,31")
     if text.isdigit():

@@ -1,5 +1,6 @@
 """What a job is. The command line, the Python API and the Prefect form are all views of this one model."""
 
+import re
 import warnings
 from typing import Annotated, Any, Literal
 
@@ -10,8 +11,8 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    StrictInt,
     TypeAdapter,
-    ValidationError,
 )
 
 from ..checks import Level
@@ -23,15 +24,13 @@ DTypeName = Literal["bf16", "fp16", "fp32"]
 
 DTYPES: dict[DTypeName, DType] = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
 DEFAULT_SHARD_SIZE = "5GB"
+SIZE = re.compile(r"\d+(\.\d+)? ?([KMGT](i?B)?|B)?", re.ASCII | re.IGNORECASE)  # pydantic would ignore what follows
 _BYTE_SIZE = TypeAdapter(ByteSize)
 
 
 def parse_size(text: str) -> int:
     """`5GB` is decimal and `5GiB` is binary. A bare number counts bytes."""
-    try:
-        size = 0 if text.rstrip().lower().endswith("bit") or "," in text else int(_BYTE_SIZE.validate_python(text))
-    except ValidationError:
-        size = 0
+    size = int(_BYTE_SIZE.validate_python(text)) if SIZE.fullmatch(text) else 0
     if size < 1:
         raise ValueError("give a positive size such as 500MB or 2GiB")
     return size
@@ -55,7 +54,7 @@ Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Size = Annotated[
     str, BeforeValidator(lambda size: str(size) if type(size) is int else size), AfterValidator(_checked_size)
 ]
-Layers = Annotated[int | str, AfterValidator(_checked_layers)]
+Layers = Annotated[StrictInt | str, AfterValidator(_checked_layers)]
 Count = Annotated[int, Field(ge=1)]
 
 

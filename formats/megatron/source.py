@@ -5,7 +5,7 @@ from typing import Any
 
 from ...containers import json_text
 from ...errors import BadInputError, some
-from ...models import Architecture, Checkpoint, Config
+from ...models import Architecture, Checkpoint, Config, Dropped
 from ...models.families import portable_architecture, read_architecture, write_config
 from ...models.naming import canonical
 from ...models.precision import DTYPE_FIELDS, main_dtype, state_dtype
@@ -125,4 +125,5 @@ def _without_padding(checkpoint: Checkpoint, vocab_size: int) -> Checkpoint:
         table = tensors.get(name)
         if table is not None and table.shape[:1] > (vocab_size,):
             tensors[name], padding[name] = table.slice(0, 0, vocab_size), table.slice(0, vocab_size, table.shape[0])
-    return replace(checkpoint, tensors=tensors, padding=padding)
+    dropped = (Dropped(f"{name} from row {vocab_size} on", "vocabulary padding") for name in padding)
+    return replace(checkpoint, tensors=tensors, padding=padding, dropped=(*checkpoint.dropped, *dropped))

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
+PACKAGES := cli flows tasks pipeline checks formats models containers tensors storage
+
+.PHONY: demo test test-frameworks test-demo test-install lint format bench
+
+demo: .venv/installed
+	"$(BIN)"/ckptflow convert HuggingFaceTB/SmolLM2-135M-Instruct out/smol --layers 4 --to megatron --tp 3
+
+test: .venv/installed-dev
+	"$(BIN)/pytest"
+
+test-frameworks: .venv/installed-megatron
+	"$(BIN)/pytest" -m frameworks
+
+test-demo: .venv/installed-megatron
+	"$(BIN)/pytest" -m hub
+
+test-install: .venv/installed-dev
+	"$(BIN)/pytest" -m install
+
+# mypy and import-linter need the package in a folder of its own name.
+lint: .venv/installed-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/ckptflow" && cd "$$links" && \
+	"$(BIN)/mypy" --config-file ckptflow/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
+		-m ckptflow -m ckptflow.__main__ $(PACKAGES:%=-p ckptflow.%) && \
+	PYTHONPATH="$$links" "$(BIN)/lint-imports" --no-cache --config ckptflow/pyproject.toml
+
+format: .venv/installed-dev
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+
+bench: .venv/installed-dev
+	"$(BIN)/python" benchmarks/convert.py $(BENCH_OPTIONS)
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ckptflow needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) ".[dev]"
+	touch $@
+
+.venv/installed-megatron: .venv/installed-dev
+	$(INSTALL) ".[megatron]"
+	touch $@
