@@ -34,7 +34,7 @@ class Report(BaseModel):
         by_rule: dict[str, list[str]] = {}
         for item in dropped:
             by_rule.setdefault(item.rule, []).append(item.name)
-        return cls(level=level, checks=checks, not_checked=NOT_CHECKED[level], dropped=by_rule, warnings=[*warnings])
+        return cls(level=level, checks=checks, not_checked=[*NOT_CHECKED[level]], dropped=by_rule, warnings=[*warnings])
 
     def covers(self, level: Level) -> bool:
         return get_args(Level).index(self.level) >= get_args(Level).index(level)

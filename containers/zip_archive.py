@@ -11,7 +11,7 @@ from ..errors import BadInputError
 from ..storage import Range, Storage
 from ..tensors import Tensor
 from . import signatures
-from .segments import Crc, Segment, size_of, total_size
+from .segments import Crc, Segment, compact, size_of, total_size
 
 LOCAL_HEADER = b"PK\x03\x04"
 LOCAL_HEADER_SIZE = 30
@@ -115,7 +115,7 @@ def layout(entries: Mapping[str, bytes | Tensor]) -> list[Segment]:
     for encoded, offset, index in placed:
         segments.append(b"PK\x01\x02" + struct.pack("<HHHHHH", VERSION, VERSION, FLAGS, 0, 0, DATE))
         segments += [_crc(segments, index), _directory_fields(encoded, size_of(segments[index]), offset)]
-    return [*segments, _end_records(len(placed), position, total_size(segments[first:]))]
+    return compact([*segments, _end_records(len(placed), position, total_size(segments[first:]))])
 
 
 def _crc(segments: list[Segment], index: int) -> Segment:

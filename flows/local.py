@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 from uuid import UUID
 
 import httpx
@@ -14,15 +13,15 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import PrefectConsoleHandler
 
-from ..errors import BadInputError, CkptflowError, TransientError
+from ..errors import BadInputError, TransientError
 from ..pipeline import direct
 from ..pipeline.job import Job
 from ..pipeline.result import Result
 from ..tasks.support import ended_runs
+from . import embedded
 from .convert import convert, local_job
 
-EMBEDDED_START_SECONDS = 240  # its first start migrates a database, which takes a minute on a busy machine
-RECORDING_SECONDS = 30
+RECORDING_SECONDS = 15
 
 
 def run(job: Job) -> Result:
@@ -62,24 +61,14 @@ def _require_server() -> None:
 
 @contextmanager
 def _embedded_server() -> Iterator[None]:
-    """Prefect starts the server when the flow is called, and stops it when this process exits."""
     ended: list[UUID] = []
-    token = ended_runs.set(ended)
-    defaults: dict[Any, Any] = {
-        settings.PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: EMBEDDED_START_SECONDS,
-        settings.PREFECT_SERVER_ANALYTICS_ENABLED: False,
-        settings.PREFECT_SERVER_LOGGING_LEVEL: "CRITICAL",  # it writes to this terminal
-    }
-    with settings.temporary_settings({settings.PREFECT_SERVER_EPHEMERAL_ENABLED: True}, defaults):
+    with settings.temporary_settings({settings.PREFECT_API_URL: embedded.api_url()}):
+        token = ended_runs.set(ended)
         try:
             yield
-        except CkptflowError:
-            _wait_until_recorded(ended)
-            raise
-        else:
-            _wait_until_recorded(ended)
         finally:
             ended_runs.reset(token)
+            _wait_until_recorded(ended)
 
 
 def _wait_until_recorded(task_runs: list[UUID]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ..containers import json_text, safetensors
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Config
-from ..models.families import follows_family, read_architecture
+from ..models.families import check_field_types, follows_family, read_architecture
 from ..models.naming import HUGGING_FACE, require_shapes, resolve_tied_head
 from ..storage import Folder
 from ..tensors import Tensor
@@ -30,6 +30,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     config = dict(
         options.config or _read_json(folder, side_files.CONFIG, "it says what the model is (or give --config)")
     )
+    check_field_types(config)
     entry = _entry_file(folder, config.pop(EXPLICIT_WEIGHTS, None))
     weight_map = _read_weight_map(folder, entry) if entry.endswith(".json") else None
     names = sorted(set(weight_map.values())) if weight_map else [entry]
@@ -66,14 +67,22 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
         groups = [{name: safetensors.layout(shard)} for name, shard in named.items()]
         groups.append({INDEX: [json_text.render(_index(named))]})
 
-    warnings: tuple[str, ...] = ()
-    if not side_files.has_tokenizer(checkpoint.side_files):
-        warnings = ("The source has no Hugging Face tokenizer files, so the output has none.",)
-    causal = any(
-        str(name).endswith(("CausalLM", "LMHeadModel")) for name in checkpoint.config.get("architectures") or ()
-    )
-    how_to_load = f'transformers.{"AutoModelForCausalLM" if causal else "AutoModel"}.from_pretrained("{{destination}}")'
-    return Output(groups + side_files.plan(checkpoint), how_to_load, warnings)
+    how_to_load = f'transformers.{_model_class(checkpoint.config)}.from_pretrained("{{destination}}")'
+    return Output(groups + side_files.plan(checkpoint), how_to_load, _warnings(checkpoint))
+
+
+def _model_class(config: Config) -> str:
+    name = next(iter(config.get("architectures") or ()), "")
+    if name.endswith(("CausalLM", "LMHeadModel")):
+        return "AutoModelForCausalLM"
+    return name if name.isidentifier() and not config.get("auto_map") else "AutoModel"
+
+
+def _warnings(checkpoint: Checkpoint) -> tuple[str, ...]:
+    if side_files.has_tokenizer(checkpoint.side_files):
+        return ()
+    ids = "" if "eos_token_id" in checkpoint.config else " Its config has no eos_token_id either: set it to generate."
+    return (f"The source has no Hugging Face tokenizer files, so the output has none.{ids}",)
 
 
 def _read_json(folder: Folder, name: str, why: str) -> Config:

@@ -1,7 +1,7 @@
 """What a model is, apart from any file: checkpoints, families, namings and the edits made to them."""
 
 from .architecture import Architecture, Config, RopeScaling
-from .checkpoint import Checkpoint, Copy, Dropped, Layout
+from .checkpoint import Checkpoint, Copy, Dropped, Layout, Padding
 from .naming import Naming, Rule, rename
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Dropped",
     "Layout",
     "Naming",
+    "Padding",
     "RopeScaling",
     "Rule",
     "rename",

@@ -1,10 +1,10 @@
 """A model in memory: whole lazy tensors, a config, side files, and an account of all that was left out."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..storage import File
-from ..tensors import Tensor
+from ..tensors import Tensor, cast, pad
 from .architecture import Config
 
 if TYPE_CHECKING:
@@ -33,6 +33,15 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """Rows beyond the vocabulary that belong to the tensor `name`, as stored in the tensor `where`."""
+
+    name: str
+    where: str
+    rows: Tensor
+
+
+@dataclass(frozen=True)
 class Dropped:
     name: str
     rule: str
@@ -40,10 +49,12 @@ class Dropped:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`config` is in Hugging Face's spelling, whatever the format. Vocabulary padding is already cut off.
+    """`config` is in Hugging Face's spelling, whatever the format. Vocabulary padding is set apart.
 
-    `obstacle` says why the checkpoint can be inspected but not converted. `vocab_is_padded` is set when the source
-    does not say where its padding starts, so that `vocab_size` counts the padding too.
+    `obstacle` says why the checkpoint can be inspected but not converted. `config_is_derived` is set when the source
+    had no such config, and `vocab_is_padded` when it does not say where its padding starts, so that `vocab_size`
+    counts the padding too. `settings` are those of the source's framework that change no output, for a writer of the
+    same framework to hand on.
     """
 
     naming: "Naming"
@@ -52,11 +63,18 @@ class Checkpoint:
     side_files: dict[str, File] = field(default_factory=dict)
     layout: Layout = field(default_factory=Layout)
     copies: tuple[Copy, ...] = ()
-    padding: dict[str, Tensor] = field(default_factory=dict)
+    padding: tuple[Padding, ...] = ()
     dropped: tuple[Dropped, ...] = ()
     warnings: tuple[str, ...] = ()
     obstacle: str | None = None
+    config_is_derived: bool = False
     vocab_is_padded: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def padding_for(self, name: str, like: Tensor, count: int) -> Tensor:
+        """`count` rows of the dtype and width of `like`: the source's own, which training may have used, then zeros."""
+        own = next((item.rows for item in self.padding if item.name == name), like.slice(0, 0, 0))
+        return pad(cast(own.slice(0, 0, min(count, own.shape[0])), like.dtype, name), 0, count)
 
     def warn(self, *warnings: str) -> "Checkpoint":
         return replace(self, warnings=self.warnings + warnings)

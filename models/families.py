@@ -79,17 +79,26 @@ def family_of(config: Config) -> Family:
     return FAMILIES[model_type]
 
 
+def check_field_types(config: Config) -> None:
+    """For the fields that are looked into whatever the family."""
+    for name, kind in (("architectures", list), ("auto_map", dict), ("layer_types", list)):
+        value = config.get(name) or kind()
+        if not isinstance(value, kind) or not all(isinstance(item, str) for item in value):
+            raise BadInputError(f"The config's {name} must be a {kind.__name__} of names, not {value!r:.80}.")
+
+
 def follows_family(config: Config) -> bool:
     """Whether the tensors must be those of a known family: not quantised, and with no code or head of their own."""
-    family = FAMILIES.get(str(config.get("model_type")))
-    return (
-        bool(family) and not _foreign_fields(config) and not {"quantization_config", "compression_config"} & {*config}
-    )
+    quantised = config.get("quantization_config") or config.get("compression_config")
+    return str(config.get("model_type")) in FAMILIES and not quantised and not _foreign_fields(config)
 
 
 def portable_architecture(config: Config) -> Architecture:
     """The architecture, provided that it says all that the config does about the model's output."""
+    check_field_types(config)
     stated = config | _rope_fields(config)
+    if stated.get("hidden_act") == "swish":  # another name for the same function
+        stated["hidden_act"] = "silu"
     unsupported = _foreign_fields(config)
     unsupported += [name for name, value in family_of(config).fixed.items() if stated.get(name) not in (None, value)]
     if any(kind != "full_attention" for kind in config.get("layer_types") or ()):

@@ -1,5 +1,7 @@
 """Making a Hugging Face config follow a cut of its layers. A field that may depend on depth is handled or refused."""
 
+import re
+
 from ..errors import BadInputError
 from .architecture import Config
 
@@ -33,8 +35,14 @@ NOT_FOLLOWED = (
     "compress_ratios",
     "moe_layer_end_index",
     "scale_depth",
+    "use_weighted_layer_sum",
+    "out_features",
+    "out_indices",
 )
-DEPTH_IN_ARITHMETIC = ("minicpm3", "minimax", "gemma4_text")
+DEPTH_DEPENDENT_MODELS = ("minicpm3", "minimax", "gemma4_text", "esm", "gpt_neox_japanese")
+LOOKS_LIKE_A_COUNT = re.compile(r"(num|n)_(hidden_)?blocks?|depth")
+KINDS_OF_LAYER = ("layer_types", "layers_block_type", "block_types")
+WITHOUT_ATTENTION = ("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe")
 LISTS_OF_OTHER_THINGS = ("architectures", "eos_token_id", "bos_token_id", "pad_token_id", "block_types")
 
 
@@ -58,6 +66,8 @@ def stated_layer_count(config: Config) -> int | None:
 def prediction_layers(config: Config) -> int:
     """How many multi-token prediction layers may follow the counted ones."""
     stated = [part[name] or 0 for part in _language_parts(config) for name in PREDICTION_COUNTS if name in part]
+    if not all(isinstance(count, int) for count in stated):
+        raise BadInputError(f"The config's {' or '.join(PREDICTION_COUNTS)} must be a whole number.")
     return max(stated, default=int(config.get("model_type") == "deepseek_v3"))
 
 
@@ -67,12 +77,30 @@ def cut(config: Config, kept: list[int]) -> Config:
     return _cut_part(config, count, kept) | nested
 
 
+def with_layer_count(config: Config, count: int) -> Config:
+    """A nested config leaves out each value that equals its default, the layer count included."""
+    nested = next((name for name in TEXT_CONFIGS if isinstance(config.get(name), dict)), None)
+    if not nested or any(name in part for part in _language_parts(config) for name in COUNTS):
+        return config
+    return config | {nested: config[nested] | {COUNTS[0]: count}}
+
+
+def first_attention_layer(config: Config) -> int:
+    """In a hybrid model, the layers before this one have no attention."""
+    for part in _language_parts(config):
+        for kinds in (part[name] for name in KINDS_OF_LAYER if isinstance(part.get(name), list)):
+            return next((layer for layer, kind in enumerate(kinds) if kind not in WITHOUT_ATTENTION), 0)
+        if isinstance(offset := part.get("attn_layer_offset"), int):
+            return offset
+    return 0
+
+
 def _language_parts(config: Config) -> list[Config]:
     return [config, *(config[name] for name in TEXT_CONFIGS if isinstance(config.get(name), dict))]
 
 
 def _cut_part(config: Config, count: int, kept: list[int]) -> Config:
-    if config.get("model_type") in DEPTH_IN_ARITHMETIC:
+    if config.get("model_type") in DEPTH_DEPENDENT_MODELS:
         raise _cannot_follow("model_type")
     result = dict(config)
     if config.get("model_type") == "deepseek_v3":
@@ -91,9 +119,15 @@ def _cut_part(config: Config, count: int, kept: list[int]) -> Config:
             result[name] = [kept.index(layer) for layer in value if layer in kept]
         elif name in LEADING_COUNTS and isinstance(value, int):
             result[name] = sum(layer < value for layer in kept)
-        elif name in (*NOT_FOLLOWED, *ONE_PER_LAYER) or (isinstance(value, list) and len(value) == count):
+        elif name in (*NOT_FOLLOWED, *ONE_PER_LAYER) or _may_follow_depth(name, value, count):
             raise _cannot_follow(name)
     return result
+
+
+def _may_follow_depth(name: str, value: object, count: int) -> bool:
+    return (
+        len(value) == count if isinstance(value, list) else value == count and bool(LOOKS_LIKE_A_COUNT.fullmatch(name))
+    )
 
 
 def _cannot_follow(name: str) -> BadInputError:

@@ -32,7 +32,14 @@ def parse_selection(selection: int | str) -> list[range]:
 
 
 def keep_layers(checkpoint: Checkpoint, selection: int | str) -> Checkpoint:
-    count = layer_config.layer_count(checkpoint.config)
+    stack, present = _find_stack(checkpoint.tensors)
+    config = layer_config.with_layer_count(checkpoint.config, len(present))
+    count, prediction_layers = layer_config.layer_count(config), layer_config.prediction_layers(config)
+    if not set(range(count)) <= present <= set(range(count + prediction_layers)):
+        raise BadInputError(
+            f"The config counts {count} layers, but the tensors under {stack} have {len(present)}, "
+            f"numbered up to {max(present)}. Check that the config belongs to these weights."
+        )
     runs = parse_selection(selection)
     if runs[-1].stop > count:
         raise BadInputError(f"--layers {selection} asks for more than the model has: it has {count} layers.")
@@ -44,8 +51,12 @@ def keep_layers(checkpoint: Checkpoint, selection: int | str) -> Checkpoint:
             f"Only the first layers of this {checkpoint.config.get('model_type')} model can be kept: "
             "ckptflow does not know how its layers depend on their position. Give --layers a count."
         )
-    config = layer_config.cut(checkpoint.config, kept)
-    stack = _find_stack(checkpoint.tensors, count, layer_config.prediction_layers(checkpoint.config))
+    if len(kept) <= (attention := layer_config.first_attention_layer(config)):
+        checkpoint = checkpoint.warn(
+            "No attention layer is kept, and transformers may then fail to load or to generate. "
+            f"--layers {attention + 1} keeps one."
+        )
+    config = layer_config.cut(config, kept)
     numbers = {old: new for new, old in enumerate(kept)}
 
     def layer_of(name: str) -> int | None:
@@ -59,7 +70,7 @@ def keep_layers(checkpoint: Checkpoint, selection: int | str) -> Checkpoint:
             tensors[name.replace(f"{stack}{layer}.", f"{stack}{numbers[layer]}.", 1)] = tensor
         elif layer is not None and layer < count:
             dropped.append(Dropped(name, "layer that --layers leaves out"))
-        elif layer is not None or (name.startswith("mtp.") and layer_config.prediction_layers(checkpoint.config)):
+        elif layer is not None or (name.startswith("mtp.") and prediction_layers):
             dropped.append(Dropped(name, "multi-token prediction layer"))
         else:
             tensors[name] = tensor
@@ -67,8 +78,8 @@ def keep_layers(checkpoint: Checkpoint, selection: int | str) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, config=config, copies=copies, dropped=(*checkpoint.dropped, *dropped))
 
 
-def _find_stack(names: Iterable[str], count: int, prediction_layers: int) -> str:
-    """The prefix of the language model's layers, such as `model.layers.`."""
+def _find_stack(names: Iterable[str]) -> tuple[str, set[int]]:
+    """The prefix of the language model's layers, such as `model.layers.`, and their numbers."""
     stacks: dict[str, set[int]] = defaultdict(set)
     for match in filter(None, map(LAYER_NAME.fullmatch, names)):
         if not OTHER_STACK.search(match[1]):
@@ -76,10 +87,4 @@ def _find_stack(names: Iterable[str], count: int, prediction_layers: int) -> str
     if len(stacks) != 1:
         found = f"several stacks of layers ({some(stacks)})" if stacks else "no numbered layers"
         raise BadInputError(f"--layers cannot cut this model: its tensor names show {found}.")
-    ((stack, numbers),) = stacks.items()
-    if not set(range(count)) <= numbers <= set(range(count + prediction_layers)):
-        raise BadInputError(
-            f"The config counts {count} layers, but the tensors under {stack} have {len(numbers)}, "
-            f"numbered up to {max(numbers)}. Check that the config belongs to these weights."
-        )
-    return stack
+    return stacks.popitem()

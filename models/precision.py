@@ -11,7 +11,9 @@ from .architecture import Config
 from .checkpoint import Checkpoint
 
 # Rounding a router's bias changes which experts are chosen.
-ROUTER_BIAS = re.compile(r"(^|\.)(e_score_correction_bias|expert_bias|(router|gate|router\.\w+)\.bias)$")
+ROUTER_BIAS = re.compile(
+    r"(^|\.)(e_score_correction_bias|expert_bias|balancing_biases|(router|gate|router\.\w+)\.bias)$"
+)
 DTYPE_FIELDS = ("dtype", "torch_dtype")
 
 

@@ -25,6 +25,8 @@ def resolve(location: str, inputs: Iterable[str], cache_dir: Path) -> Path:
         for what, kept in (("the working directory", Path.cwd()), ("the download cache", cache_dir)):
             if kept.is_relative_to(path):
                 raise BadInputError(f"The destination {path} holds {what}. Choose a folder of its own.")
+        if os.path.lexists(path) and not (path.is_dir() or path.is_file()):
+            raise BadInputError(f"The destination {path} is a device, a pipe or a loop of links. Give a folder.")
         if os.path.ismount(path):
             raise BadInputError(
                 f"The destination {path} is a mount point, which cannot be renamed. Choose a folder in it."

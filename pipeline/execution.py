@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from ..checks import Check, Report, source_copies, structure, values
 from ..checks.comparison import Comparer
+from ..errors import CheckFailedError, some
 from ..storage import Folder
 from .job import PARALLEL_UNITS, Job
 from .manifest import Part
@@ -38,7 +39,7 @@ def write(job: Job, work: Workload, unit: Unit) -> None:
 def standing_report(job: Job, work: Workload) -> Report | None:
     """The published report, if it is about these very files and goes as far as the recipe asks."""
     record = work.destination.record
-    return record.report if record and work.is_published and record.report.covers(job.recipe.validate) else None
+    return record.report if record and work.is_up_to_date and record.report.covers(job.recipe.validate) else None
 
 
 def validate(job: Job, work: Workload) -> Report:
@@ -51,7 +52,9 @@ def validate(job: Job, work: Workload) -> Report:
     job.storage.fetch(work.copy_ranges())
     if level != "none":
         job.storage.fetch(source for unit in work.blueprint.plan.units for source in unit.ranges())
-    job.storage.confirm(work.source_files())
+    files = work.source_files()
+    job.progress.begin("checksum", 0 if draft.source.folder.is_local else sum(file.size for file in files))
+    unconfirmed = job.storage.confirm(files, partial(job.advance, "checksum"))
 
     if draft.expected.copies:
         comparer = Comparer(job.storage.read_into, job.memory, lambda _size: job.advance("validate", 0))
@@ -59,27 +62,34 @@ def validate(job: Job, work: Workload) -> Report:
         checks.append(check)
         warnings += drifted
     if level != "none":
-        checks += _check_output(job, work)
-    return Report.of(level, checks, draft.converted.dropped, warnings)
+        try:
+            checks += _check_output(job, work)
+        except CheckFailedError as error:
+            published = f"An earlier run published it: delete {work.destination.path} and run the job again."
+            raise CheckFailedError(f"{error} {published if work.is_up_to_date else 'Nothing was published.'}") from None
+    report = Report.of(level, checks, draft.converted.dropped, warnings)
+    if unconfirmed:
+        names = some(file.location.removeprefix(f"{draft.source.folder}/") for file in unconfirmed)
+        report.not_checked.append(f"Only part of {names} was downloaded, and the Hub has no checksum for a part.")
+    return report
 
 
 def upload(job: Job, work: Workload, report: Report) -> Result:
     """Publish: the destination changes in one step, from its old content to the whole new one."""
     if not standing_report(job, work):
         work.staging.lock()
-        if work.is_published or not job.recipe.overwrite:
+        if (work.is_up_to_date or not job.recipe.overwrite) and not work.staging.is_published:
             require_unchanged(work)
-        if work.is_published:
+        if work.is_up_to_date:
             work.staging.write_record(_record(job, work, report), work.destination.path)
         else:
-            work.staging.write_record(_record(job, work, report), work.staging.files)
-            work.staging.publish()
+            work.staging.publish(_record(job, work, report))
     return summarise(job, work, report)
 
 
 def _check_output(job: Job, work: Workload) -> list[Check]:
     draft = work.blueprint.draft
-    folder = Folder(job.storage, str(work.destination.path if work.is_published else work.staging.files))
+    folder = Folder(job.storage, str(work.destination.path if work.is_up_to_date else work.staging.files))
     actual = structure.read_back(folder, draft.target, draft.expected)
     sound = structure.check(draft.expected, actual, work.blueprint.plan.output, folder)
     pairs = values.pairs_of(draft.expected, actual)

@@ -12,7 +12,7 @@ from ..errors import StoppedError
 from ..storage import Storage
 from .recipe import Recipe, parse_size
 
-Phase = Literal["check", "download", "write", "validate"]
+Phase = Literal["check", "download", "write", "checksum", "validate"]
 
 CACHE_DIR_VARIABLE = "CKPTFLOW_CACHE_DIR"
 PARALLEL_UNITS = 2  # so that one unit's download or final sync overlaps the other's writing

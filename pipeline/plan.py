@@ -129,8 +129,6 @@ def _runs(name: str, segments: list[Segment]) -> list[_Run]:
             runs.append(_Run(Piece(name, offsets[at], segment, at in checksummed), []))
         elif isinstance(segment, Crc):
             glue.append(Glue(name, offsets[at], CrcOf(offsets[at - segment.back], offsets[at - segment.back + 1])))
-        elif glue and isinstance(glue[-1].content, bytes):
-            glue[-1] = glue[-1]._replace(content=glue[-1].content + segment)
         else:
             glue.append(Glue(name, offsets[at], segment))
     return runs

@@ -5,6 +5,7 @@ import time
 from pydantic import BaseModel
 
 from ..checks import Report
+from ..errors import some
 from ..models.layer_config import stated_layer_count
 from ..models.precision import main_dtype
 from .job import Job
@@ -42,6 +43,9 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
     draft, plan, layout = work.blueprint.draft, work.blueprint.plan, work.blueprint.layout
     touched = {name for unit in work.written + work.pending() for name in unit.sizes}
     to_write = sum(unit.size for unit in work.written + work.pending())
+    if work.altered:  # about this run, so it is not in the stored report
+        warning = f"Changed since they were published, and so written again: {some(work.altered)}."
+        report = report.model_copy(update={"warnings": [*report.warnings, warning]})
     tensors = draft.converted.tensors.values()
     return Result(
         source=draft.source.folder.location,
@@ -55,7 +59,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         pp=layout.pp,
         files={name: file.size for name, file in sorted(plan.files.items())},
         dry_run=job.recipe.dry_run,
-        up_to_date=work.is_published,
+        up_to_date=work.is_up_to_date,
         bytes_to_download=work.bytes_to_download,
         bytes_to_write=to_write,
         bytes_downloaded=job.bytes_downloaded,

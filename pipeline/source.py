@@ -22,8 +22,15 @@ class Source:
 def open_source(storage: Storage, location: str, config: str | None) -> Source:
     options = SourceOptions(_read_config(Path(config).expanduser()) if config else None)
     folder = storage.open(location)
-    found = formats.detect(folder)
-    return Source(folder, found, found.read(folder, options))
+    try:
+        found = formats.detect(folder)
+        checkpoint = found.read(folder, options)
+    except BadInputError:
+        storage.distrust(folder)  # a header that was damaged on its way must not fail every later job too
+        raise
+    if checkpoint.obstacle:
+        storage.distrust(folder)
+    return Source(folder, found, checkpoint)
 
 
 def _read_config(path: Path) -> Config:

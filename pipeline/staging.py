@@ -7,10 +7,12 @@
 
 import os
 import shutil
+import stat
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import xxhash
 from pydantic import ValidationError
 
 from ..formats.side_files import RECORD
@@ -20,11 +22,16 @@ from .manifest import Entry, parts_match
 from .plan import PlannedFile, Unit
 from .record import Record
 
+LONGEST_NAME = 240
+
 
 class Staging:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
-        self.root = destination.with_name(f".{destination.name}.ckptflow")
+        name = os.fsencode(destination.name)
+        short = destination.name if len(name) <= LONGEST_NAME else xxhash.xxh3_128_hexdigest(name)
+        self.root = destination.with_name(f".{short}.ckptflow")
+        self.is_published = False
         self.files = self.root / "files"
         self._manifest = self.root / "manifest"
         self._aside = self.root / "replaced"
@@ -41,7 +48,7 @@ class Staging:
             return
         with suppress(OSError):
             atomic.restore_folder(self.destination, self._aside)
-            if not (keep_finished_units and any(self._manifest.glob("*.json"))):
+            if self.is_published or not (keep_finished_units and any(self._manifest.glob("*.json"))):
                 for path in (self._manifest, self.files, self._aside, self.root / RECORD):
                     _remove(path)
         self._lock.release()
@@ -78,6 +85,9 @@ class Staging:
                 _remove(path)
             self._remove_stale({name for name in files if name not in reused and self._is_own_file(name)})
 
+            self.files.mkdir(exist_ok=True)
+            self._take_permissions()
+
             for name, file in files.items():
                 path = self.files / name
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -96,11 +106,25 @@ class Staging:
         with disk_errors("write", folder / RECORD):
             atomic.write_atomically(folder / RECORD, record.render(), self.root / RECORD)
 
-    def publish(self) -> None:
+    def publish(self, record: Record) -> None:
+        """Safe to call again after a fault: a second swap would bring the old content back."""
         with disk_errors("publish to", self.destination):
-            for folder, _, _ in os.walk(self.files):
-                atomic.sync_folder(Path(folder))
-            atomic.replace_folder(self.files, self.destination, self._aside)
+            if not self.is_published:
+                self.write_record(record, self.files)
+                for folder, _, _ in os.walk(self.files):
+                    atomic.sync_folder(Path(folder))
+                atomic.replace_folder(self.files, self.destination, self._aside)
+                self.is_published = True
+            atomic.sync_folder(self.destination.parent)
+
+    def _take_permissions(self) -> None:
+        """The folder that replaces the destination must be as private as it was."""
+        if self.destination.is_dir():
+            status = self.destination.stat()
+            with suppress(OSError):  # only for a member of the group
+                os.chown(self.files, -1, status.st_gid)
+            with suppress(OSError):  # some file systems have no modes
+                self.files.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
 
     def _entry_path(self, fingerprint: str) -> Path:
         return self._manifest / f"{fingerprint}.json"

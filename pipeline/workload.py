@@ -1,17 +1,21 @@
 """Works out what is left to do, from the destination and from staging, and whether there is room for it."""
 
+import os
 import shutil
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from types import TracebackType
+from typing import TypeVar
 
 from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError, human_size
 from ..storage import File, Range
 from ..storage.local import disk_errors
+from ..storage.threads import map_in_threads
 from ..storage.writer import CopyRace
 from .destination import Destination, existing_parent, resolve
 from .job import PARALLEL_UNITS, Job
@@ -21,17 +25,20 @@ from .planning import Blueprint
 from .record import RecordedFile
 from .staging import Staging
 
+Item = TypeVar("Item")
+
 SPOIL_STAGING = (BadWeightsError, CheckFailedError, DamagedDownloadError)
 
 
 @dataclass
 class Workload:
-    """`reused` files are intact at the destination, and `units` are the plan's without them."""
+    """`reused` files are intact at the destination, and `altered` ones are not. `units` leave out the former."""
 
     blueprint: Blueprint
     destination: Destination
     staging: Staging
     reused: dict[str, RecordedFile] = field(default_factory=dict)
+    altered: list[str] = field(default_factory=list)
     units: list[Unit] = field(default_factory=list)
     finished: dict[int, Entry] = field(default_factory=dict)
     written: list[Unit] = field(default_factory=list)
@@ -39,7 +46,7 @@ class Workload:
     bytes_to_download: int = 0
 
     @property
-    def is_published(self) -> bool:
+    def is_up_to_date(self) -> bool:
         """Whether the destination is already this job's whole output."""
         plan = self.blueprint.plan
         return self.destination.holds(plan) and self.reused.keys() == plan.files.keys()
@@ -73,12 +80,20 @@ def check_destination(job: Job, blueprint: Blueprint) -> None:
 
 def survey(job: Job, blueprint: Blueprint) -> Workload:
     """Hash what earlier attempts left, refuse what cannot succeed and, unless this is a dry run, set up staging."""
-    plan, staging, acts = blueprint.plan, _staging_of(job, blueprint), not job.recipe.dry_run
+    staging = _staging_of(job, blueprint)
 
     def close(_kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
         staging.close(keep_finished_units=error is not None and not isinstance(error, SPOIL_STAGING))
 
-    job.push(close)
+    with ExitStack() as attempt, disk_errors("use", staging.root):
+        attempt.push(close)  # a failed attempt gives up its lock at once, so that a retry can take it
+        work = _survey(job, blueprint, staging)
+        job.push(attempt.pop_all())
+    return work
+
+
+def _survey(job: Job, blueprint: Blueprint, staging: Staging) -> Workload:
+    plan, acts = blueprint.plan, not job.recipe.dry_run
     if acts and staging.root.exists():
         staging.lock()
     work = Workload(blueprint, Destination(staging.destination), staging)
@@ -86,7 +101,7 @@ def survey(job: Job, blueprint: Blueprint) -> Workload:
         work.destination.require_replaceable(plan)
     _find_intact(job, work)
     _admit(job, work)
-    if acts and not work.is_published:
+    if acts and not work.is_up_to_date:
         staging.lock()
         require_unchanged(work)
         staging.lay_out(plan.files, work.reused, work.finished.values())
@@ -104,30 +119,34 @@ def _staging_of(job: Job, blueprint: Blueprint) -> Staging:
     source = blueprint.draft.source
     inputs = {source.folder.location, *(file.location for file in source.checkpoint.side_files.values())}
     inputs |= {item.file.location for tensor in source.checkpoint.tensors.values() for item in tensor.ranges()}
-    return Staging(
-        resolve(job.recipe.destination, sorted(inputs) if source.folder.is_local else (), job.storage.cache_dir)
-    )
+    inputs = inputs if source.folder.is_local else set()
+    inputs |= {os.path.expanduser(job.recipe.config)} if job.recipe.config else set()
+    return Staging(resolve(job.recipe.destination, sorted(inputs), job.storage.cache_dir))
 
 
 def _find_intact(job: Job, work: Workload) -> None:
     plan, advance = work.blueprint.plan, partial(job.advance, "check")
-    with ThreadPoolExecutor(PARALLEL_UNITS) as pool, job.stopping_on_error():
-        candidates = work.destination.candidates(plan)
-        job.progress.begin("check", sum(file.size for file in candidates.values()))
-        intact = pool.map(lambda name: work.destination.is_intact(name, candidates[name], advance), candidates)
-        work.reused = {name: file for (name, file), good in zip(candidates.items(), intact, strict=True) if good}
+    candidates = work.destination.candidates(plan)
+    job.progress.begin("check", sum(file.size for file in candidates.values()))
+    intact = _passing(job, lambda name: work.destination.is_intact(name, candidates[name], advance), [*candidates])
+    work.reused = {name: candidates[name] for name in intact}
+    work.altered = sorted(candidates.keys() - work.reused.keys())
 
-        units = [unit.without(work.reused) for unit in plan.units]
-        claims = [(unit, entry) for unit in units if (entry := work.staging.claimed_entry(unit))]
-        job.progress.begin("check", sum(unit.size for unit, _ in claims))
-        intact = pool.map(lambda claim: work.staging.is_intact(claim[1], advance), claims)
-        work.finished = {unit.number: entry for (unit, entry), good in zip(claims, intact, strict=True) if good}
+    units = [unit.without(work.reused) for unit in plan.units]
+    claims = [(unit, entry) for unit in units if (entry := work.staging.claimed_entry(unit))]
+    job.progress.begin("check", sum(unit.size for unit, _ in claims))
+    finished = _passing(job, lambda claim: work.staging.is_intact(claim[1], advance), claims)
+    work.finished = {unit.number: entry for unit, entry in finished}
+
+
+def _passing(job: Job, test: Callable[[Item], bool], items: list[Item]) -> list[Item]:
+    return list(compress(items, map_in_threads(test, items, PARALLEL_UNITS, job.stop)))
 
 
 def _admit(job: Job, work: Workload) -> None:
     plan = work.blueprint.plan
     work.units = [unit.without(work.reused) for unit in plan.units]
-    if work.is_published:
+    if work.is_up_to_date:
         return
     if not job.recipe.overwrite:
         work.destination.require_replaceable(plan)

@@ -42,7 +42,6 @@ def replace_folder(new: Path, destination: Path, aside: Path) -> None:
             new.rename(destination)
         finally:
             restore_folder(destination, aside)
-    sync_folder(destination.parent)
 
 
 def restore_folder(destination: Path, aside: Path) -> None:

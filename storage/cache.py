@@ -96,6 +96,11 @@ class CachedFile:
         for piece in self._pieces:
             self._remove(piece)
 
+    def remove_used(self) -> None:
+        """Remove the pieces that this job stored or relied on."""
+        for piece in list(self._intact):
+            self._remove(piece)
+
     def _overlapping(self, start: int, stop: int) -> list[Piece]:
         return [piece for piece in self._pieces if piece.start < stop and piece.stop > start]
 
@@ -136,6 +141,10 @@ class RangeCache:
         self._root = cache_dir / "ranges-v1"
         self._files: dict[str, CachedFile] = {}
         self._lock = threading.Lock()
+
+    def opened(self) -> list[CachedFile]:
+        with self._lock:
+            return list(self._files.values())
 
     def __getitem__(self, file: File) -> CachedFile:
         with self._lock:

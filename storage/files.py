@@ -1,6 +1,6 @@
 """Pinned files, byte ranges of them, and what a place that holds files must offer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -36,7 +36,7 @@ class Listing:
 class Backend(Protocol):
     """A kind of place to read from."""
 
-    def list(self, location: str) -> Listing:
+    def list_folder(self, location: str) -> Listing:
         """The content of a folder; empty if there is no such folder."""
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
@@ -48,8 +48,11 @@ class Backend(Protocol):
     def fetch(self, ranges: Sequence[Range]) -> None:
         """Make these ranges quick to read."""
 
-    def confirm(self, file: File) -> None:
-        """Raise unless all that was read from this file belongs to its pinned version."""
+    def confirm(self, file: File, advance: Callable[[int], None]) -> bool:
+        """Raise if what was read is not the file's pinned version. False if that cannot be told."""
+
+    def distrust(self) -> None:
+        """Forget the downloads used so far that no checksum vouches for, since they made no sense."""
 
 
 def merge_ranges(ranges: Iterable[Range]) -> list[Range]:

@@ -4,7 +4,6 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ..errors import BadInputError, TransientError
 from .files import Backend, File, Listing, Range, is_inside, merge_ranges
 from .local import LocalDisk
+from .threads import map_in_threads
 
 if TYPE_CHECKING:
     from .hub import Hub
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 HUB_SCHEME = "hf://"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 HEADER_READERS = 8
+HASHERS = 4
 
 Item = TypeVar("Item")
 Header = TypeVar("Header")
@@ -35,14 +36,14 @@ class Storage:
     ) -> None:
         self.cache_dir = cache_dir
         self._on_download = on_download
-        self._stop = stop or threading.Event()
+        self.stop = stop or threading.Event()
         self._disk = LocalDisk()
 
     @cached_property
     def _hub(self) -> "Hub":
         from .hub import Hub  # its client is slow to import, and local jobs never need it
 
-        return Hub(self.cache_dir, self._on_download, self._stop)
+        return Hub(self.cache_dir, self._on_download, self.stop)
 
     def _backend(self, location: str) -> Backend:
         return self._hub if location.startswith(HUB_SCHEME) else self._disk
@@ -73,8 +74,8 @@ class Storage:
         commit = self._hub.pin(repository, revision or None)
         return Folder(self, f"{HUB_SCHEME}{repository}@{commit}", commit)
 
-    def list(self, location: str) -> Listing:
-        return self._backend(location).list(location)
+    def list_folder(self, location: str) -> Listing:
+        return self._backend(location).list_folder(location)
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         if offset < 0 or offset + len(buffer) > file.size:
@@ -97,9 +98,16 @@ class Storage:
         for backend, own in self._by_backend(ranges):
             backend.fetch(own)
 
-    def confirm(self, files: Iterable[File]) -> None:
-        for file in sorted(set(files)):
-            self._backend(file.location).confirm(file)
+    def confirm(self, files: Iterable[File], advance: Callable[[int], None]) -> list[File]:
+        """Raise if a file is not its pinned version. Returns those for which that cannot be told."""
+        listed = sorted(set(files))
+        confirmed = map_in_threads(
+            lambda file: self._backend(file.location).confirm(file, advance), listed, HASHERS, self.stop
+        )
+        return [file for file, is_sure in zip(listed, confirmed, strict=True) if not is_sure]
+
+    def distrust(self, folder: "Folder") -> None:
+        self._backend(folder.location).distrust()
 
     def _by_backend(self, ranges: Iterable[Range]) -> Iterator[tuple[Backend, tuple[Range, ...]]]:
         merged = [(self._backend(item.file.location), item) for item in merge_ranges(ranges)]
@@ -130,7 +138,7 @@ class Folder:
 
     @cached_property
     def listing(self) -> Listing:
-        return self.storage.list(self.location)
+        return self.storage.list_folder(self.location)
 
     def find(self, path: str) -> File | None:
         if not is_inside(path):
@@ -148,5 +156,4 @@ class Folder:
         """Call `read` on each item, several at once where each read waits for a server."""
         if self.is_local:
             return [read(item) for item in items]
-        with ThreadPoolExecutor(HEADER_READERS) as pool:
-            return list(pool.map(read, items))
+        return map_in_threads(read, items, HEADER_READERS, self.storage.stop)

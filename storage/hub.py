@@ -4,7 +4,6 @@ import hashlib
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,11 +11,13 @@ from ..errors import BadInputError, DamagedDownloadError, StoppedError, Transien
 from . import hub_client
 from .cache import RangeCache
 from .files import File, Listing, Range, is_inside
+from .threads import abandonable, map_in_threads
 
 CONNECTIONS = 8
 SMALLEST_SHARE = 8 << 20  # the Hub limits requests, not bytes
 LARGEST_REQUEST = 64 << 20
 BRIDGED_SHARE = 0.01  # a gap is fetched to save a request only if it is this small beside what follows it
+LISTING_SECONDS = 360  # the client sets no timeout here, and may itself wait out a five-minute rate limit
 REQUEST_RETRY_DELAYS = (0.5, 1.0, 2.0, 4.0)
 
 Answer = TypeVar("Answer")
@@ -37,7 +38,7 @@ class Hub:
         """The commit that a revision names. It is asked once, so that a retry keeps to it."""
         if (repository, revision) not in self._commits:
             commit = self._retry(lambda: hub_client.resolve_commit(repository, revision))
-            for entry in self._retry(lambda: hub_client.list_files(repository, commit)):
+            for entry in self._retry(lambda: hub_client.list_files(repository, commit), LISTING_SECONDS):
                 identity = f"sha256:{entry.lfs.sha256}" if entry.lfs else f"git:{entry.blob_id}"
                 self._add(repository, commit, entry.path, entry.size, identity)
             self._commits[repository, revision] = commit
@@ -66,24 +67,31 @@ class Hub:
 
     def fetch(self, ranges: Sequence[Range]) -> None:
         # One caller at a time, so that two units never download the same bytes.
-        with self._fetching, ThreadPoolExecutor(CONNECTIONS) as pool:
+        with self._fetching:
             gaps = self._gaps(ranges, verify=True)
             share = sum(gap.size for gap in gaps) // CONNECTIONS + 1
             size = min(max(share, SMALLEST_SHARE), LARGEST_REQUEST)
             requests = [
                 Range(file, at, min(at + size, stop)) for file, start, stop in gaps for at in range(start, stop, size)
             ]
-            for _ in pool.map(self._download, requests):
-                pass
+            map_in_threads(self._download, requests, CONNECTIONS, self._stop)
 
-    def confirm(self, file: File) -> None:
+    def confirm(self, file: File, advance: Callable[[int], None]) -> bool:
         """Compare with the Hub's checksum, which is possible only when the cache holds the whole file."""
         cached = self._cache[file]
         whole = not cached.gaps(0, file.size, verify=False) and not cached.gaps(0, file.size, verify=True)
-        if whole and not self._matches_checksum(file):
+        hashing = whole and file not in self._confirmed
+        if whole and not self._matches_checksum(file, advance):
             raise DamagedDownloadError(f"{_damaged(file)} It has been removed from the cache: run the job again.")
+        advance(0 if hashing else file.size)
+        return whole
 
-    def _matches_checksum(self, file: File) -> bool:
+    def distrust(self) -> None:
+        for cached in self._cache.opened():
+            if cached.file not in self._confirmed:
+                cached.remove_used()
+
+    def _matches_checksum(self, file: File, advance: Callable[[int], None] = lambda _size: None) -> bool:
         """A file that does not match is removed from the cache."""
         if file not in self._confirmed:
             kind, _, expected = file.identity.partition(":")
@@ -91,6 +99,7 @@ class Hub:
             digest = hashlib.sha256() if kind == "sha256" else hashlib.sha1(git_prefix, usedforsecurity=False)
             for chunk in self._cache[file].chunks():
                 digest.update(chunk)
+                advance(len(chunk))
             if digest.hexdigest() == expected:
                 self._confirmed.add(file)
             else:
@@ -121,17 +130,21 @@ class Hub:
             self._on_download(len(chunk))
             yield chunk
 
-    def _retry(self, request: Callable[[], Answer]) -> Answer:
-        for delay in REQUEST_RETRY_DELAYS:
+    def _retry(self, request: Callable[[], Answer], seconds: float = float("inf")) -> Answer:
+        delays = iter(REQUEST_RETRY_DELAYS)
+        while True:
             try:
-                return request()
+                return abandonable(request, self._stop, seconds)
+            except TimeoutError:
+                fault = TransientError(f"The Hub did not answer within {seconds:.0f} s.")
             except TransientError as error:
-                asked = error.wait if isinstance(error, hub_client.HubBusyError) else 0
-                if self._stop.wait(max(delay, asked)):
-                    raise StoppedError from None
-        return request()
+                fault = error
+            if (delay := next(delays, None)) is None:
+                raise fault
+            if self._stop.wait(max(delay, fault.wait if isinstance(fault, hub_client.HubBusyError) else 0)):
+                raise StoppedError("The job was stopped.")
 
-    def list(self, location: str) -> Listing:
+    def list_folder(self, location: str) -> Listing:
         return self._listings[location]
 
 

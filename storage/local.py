@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..errors import BadInputError, TransientError
@@ -41,7 +41,7 @@ def read_fully(descriptor: int, offset: int, buffer: memoryview) -> bool:
 
 
 class LocalDisk:
-    def list(self, location: str) -> Listing:
+    def list_folder(self, location: str) -> Listing:
         listing = Listing()
         if not os.path.isdir(location):
             return listing
@@ -74,10 +74,14 @@ class LocalDisk:
     def fetch(self, ranges: Sequence[Range]) -> None:
         """Local files need no fetching."""
 
-    def confirm(self, file: File) -> None:
+    def confirm(self, file: File, advance: Callable[[int], None]) -> bool:
         with disk_errors("read", file.location):
             if pin(file.location, os.stat(file.location)) != file:
                 raise _changed(file)
+        return True
+
+    def distrust(self) -> None:
+        """Nothing was downloaded."""
 
 
 def _changed(file: File) -> BadInputError:

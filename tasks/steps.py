@@ -32,7 +32,7 @@ def convert(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
 @step("reshard", task_run_name="reshard")
 def reshard(job: Job, draft: Handle[Draft]) -> State[Handle[Workload]]:
     work = survey(job, planning.reshard(job, draft.value))
-    return finished(work, cached=work.is_published)
+    return finished(work, cached=work.is_up_to_date)
 
 
 @step("write", task_run_name="write-{number}")

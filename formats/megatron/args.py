@@ -1,5 +1,6 @@
 """Megatron-LM's `args`, the command line that a checkpoint was saved with: to and from an `Architecture`."""
 
+from collections.abc import Iterable
 from dataclasses import astuple
 from typing import Any
 
@@ -57,11 +58,23 @@ UNSET = (
     "use_mup",
     "window_size",
 )
+SETTINGS = ("hidden_dropout", "seq_length", "tokenizer_type", "tokenizer_model")
+ROPE_DEFAULTS = {"rope_theta": 10000, "rope_scaling": None}
+INTEGER_FLAGS = ("rotary_base", "rotary_seq_len_interpolation_factor")
+LAYOUT_FIELDS = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "first_stage_layers": "decoder_first_pipeline_num_layers",
+    "last_stage_layers": "decoder_last_pipeline_num_layers",
+    "vocab_multiple": "make_vocab_size_divisible_by",
+}
+NUMBERS = (*SAME_VALUE.values(), *EPSILONS, *INTEGER_FLAGS, "num_query_groups", "rope_scaling_factor")
 LLAMA3_CONSTANTS = (1.0, 4.0, 8192)  # Core fixes the low and high frequency factors and the original length
 
 
 def read_facts(args: Args) -> dict[str, Any]:
     """The fields of an `Architecture` that these args state. Args of any other model than Llama are refused."""
+    _require_type(args, NUMBERS, (int, float))
     _refuse_other_models(args)
     facts = {ours: args[theirs] for ours, theirs in SAME_VALUE.items() if args.get(theirs) is not None}
     if all(name in args for name in LLAMA) and args.get("spec") in (None, ["local"]):
@@ -76,17 +89,20 @@ def read_facts(args: Args) -> dict[str, Any]:
             facts["num_key_value_heads"] = groups
     if "use_rope_scaling" in args or "rotary_seq_len_interpolation_factor" in args:
         facts["rope_scaling"] = _read_rope_scaling(args)
+    if _is_imported(args):
+        # Megatron-LM's importer leaves these at their defaults, and tells users to pass the true values at launch.
+        return {name: value for name, value in facts.items() if (name, value) not in ROPE_DEFAULTS.items()}
     return facts
 
 
 def read_layout(args: Args) -> Layout:
-    return Layout(
-        tp=args.get("tensor_model_parallel_size") or 1,
-        pp=args.get("pipeline_model_parallel_size") or 1,
-        first_stage_layers=args.get("decoder_first_pipeline_num_layers"),
-        last_stage_layers=args.get("decoder_last_pipeline_num_layers"),
-        vocab_multiple=args.get("make_vocab_size_divisible_by") or Layout.vocab_multiple,
-    )
+    _require_type(args, LAYOUT_FIELDS.values(), (int,))
+    return Layout(**{ours: args[theirs] for ours, theirs in LAYOUT_FIELDS.items() if args.get(theirs)})
+
+
+def read_settings(args: Args) -> Args:
+    """What `--use-checkpoint-args` restores beside the architecture."""
+    return {name: args[name] for name in SETTINGS if isinstance(args.get(name), str | int | float)}
 
 
 def write_args(architecture: Architecture, layout: Layout, dtype: DType) -> Args:
@@ -95,6 +111,7 @@ def write_args(architecture: Architecture, layout: Layout, dtype: DType) -> Args
             "The config's attention_bias and mlp_bias differ, and Megatron has one switch for both (add_bias_linear)."
         )
     args = {theirs: getattr(architecture, ours) for ours, theirs in SAME_VALUE.items()}
+    args |= {theirs: getattr(layout, ours) for ours, theirs in LAYOUT_FIELDS.items()}
     args |= LLAMA | dict.fromkeys(EPSILONS, architecture.rms_norm_eps) | _write_rope_scaling(architecture.rope_scaling)
     return args | {
         "rotary_base": _whole(architecture.rope_theta),
@@ -113,14 +130,9 @@ def write_args(architecture: Architecture, layout: Layout, dtype: DType) -> Args
         "apply_query_key_layer_scaling": False,
         "num_experts": None,
         "hidden_dropout": 0.0,
-        "make_vocab_size_divisible_by": layout.vocab_multiple,
         "padded_vocab_size": padded_vocab(architecture.vocab_size, layout),
-        "tensor_model_parallel_size": layout.tp,
-        "pipeline_model_parallel_size": layout.pp,
         "expert_model_parallel_size": 1,
         "virtual_pipeline_model_parallel_size": None,
-        "decoder_first_pipeline_num_layers": layout.first_stage_layers,
-        "decoder_last_pipeline_num_layers": layout.last_stage_layers,
         "transformer_impl": "transformer_engine",
         "use_legacy_models": False,
         "params_dtype": torch_save.dtype_global(dtype),
@@ -133,13 +145,33 @@ def write_args(architecture: Architecture, layout: Layout, dtype: DType) -> Args
 
 
 def load_flags(args: Args) -> list[str]:
-    """The flags that `--use-checkpoint-args` does not restore."""
+    """The flags that `--use-checkpoint-args` does not restore, in some version or in any."""
     names = ["ckpt_format", "transformer_impl", "tensor_model_parallel_size", "pipeline_model_parallel_size"]
     names += ["decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "norm_epsilon", "bf16", "fp16"]
-    names += ["rotary_seq_len_interpolation_factor", "use_rope_scaling"]
+    names += [*INTEGER_FLAGS, "use_rope_scaling"]
     names += ["rope_scaling_factor"] if args["use_rope_scaling"] else []
     flags = {f"--{name.replace('_', '-')}": args[name] for name in names if args[name]}
     return [flag if value is True else f"{flag} {value}" for flag, value in flags.items()]
+
+
+def flag_warnings(args: Args) -> tuple[str, ...]:
+    return tuple(
+        f"{name} is {args[name]}, but Megatron-LM's flag for it takes only whole numbers. Pass it to GPTModel in code."
+        for name in INTEGER_FLAGS
+        if isinstance(args[name], float)
+    )
+
+
+def _require_type(args: Args, names: Iterable[str], kinds: tuple[type, ...]) -> None:
+    for name in names:
+        if args.get(name) is not None and not isinstance(args[name], kinds):
+            raise BadInputError(f"The checkpoint's args have {name} = {args[name]!r}, where a number belongs.")
+
+
+def _is_imported(args: Args) -> bool:
+    """Whether Megatron-LM's tools/checkpoint/convert.py saved these args, and no training run has since."""
+    untrained = not args.get("consumed_train_samples")
+    return untrained and args.get("perform_initialization") is False and bool(args.get("no_save_optim"))
 
 
 def _refuse_other_models(args: Args) -> None:
@@ -163,7 +195,7 @@ def _read_rope_scaling(args: Args) -> RopeScaling | None:
             "The checkpoint's args set both use_rope_scaling and rotary_seq_len_interpolation_factor, "
             "and a Llama config can hold only one kind of rope scaling."
         )
-    return RopeScaling("llama3", float(args.get("rope_scaling_factor", 8)), *LLAMA3_CONSTANTS)
+    return RopeScaling("llama3", float(args.get("rope_scaling_factor") or 8), *LLAMA3_CONSTANTS)
 
 
 def _write_rope_scaling(scaling: RopeScaling | None) -> Args:

@@ -14,6 +14,8 @@ from ..base import Files, Output, SourceOptions, TargetOptions
 from ..partition import COPY
 from . import names, source
 from .args import read_layout
+from .description import describe
+from .directory import iteration_folder
 from .target import Stage, Target
 
 BACKENDS = "metadata.json"
@@ -24,13 +26,13 @@ GATE_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_w")
 
 
 def detect(folder: Folder) -> bool:
-    files = source.iteration_folder(folder).listing.files
+    files = iteration_folder(folder).listing.files
     zarr = BACKENDS in files and COMMON in files
     return zarr or dcp.INDEX in files or any(name.endswith(".distcp") for name in files)
 
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
-    iteration = source.iteration_folder(folder)
+    iteration = iteration_folder(folder)
     _check_backend(iteration)
     reader = dcp.Reader(iteration)
     common = _read_common(iteration, reader)
@@ -52,7 +54,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     layout = read_layout(args) if args else Layout(tp=_column_chunks(reader))
     checkpoint = Checkpoint(names.MEGATRON_CORE, tensors, {}, layout=layout, dropped=tuple(dropped))
     try:
-        return source.complete(checkpoint, folder, source.describe(folder, args, options))
+        return source.complete(checkpoint, folder, describe(folder, args, options))
     except BadInputError as error:
         return replace(checkpoint, obstacle=str(error))
 

@@ -14,6 +14,8 @@ from ..base import Files, Output, SourceOptions, TargetOptions
 from ..partition import COPY
 from . import names, source
 from .args import read_facts, read_layout
+from .description import describe
+from .directory import iteration_folder
 from .target import Stage, Target
 
 FILE = "model_optim_rng.pt"
@@ -29,15 +31,15 @@ def rank_folder(layout: Layout, stage: int, rank: int) -> str:
 
 
 def detect(folder: Folder) -> bool:
-    return any(map(RANK_FOLDER.fullmatch, source.iteration_folder(folder).listing.folders))
+    return any(map(RANK_FOLDER.fullmatch, iteration_folder(folder).listing.folders))
 
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
-    iteration = source.iteration_folder(folder)
+    iteration = iteration_folder(folder)
     present = sorted(filter(RANK_FOLDER.fullmatch, iteration.listing.folders))
     saved = dict(zip(present, iteration.read_headers(lambda name: _read_file(iteration, name), present), strict=True))
     args = fields_of(saved[present[0]].get("args"))
-    description = source.describe(folder, args, options)
+    description = describe(folder, args, options)
     layout = read_layout(args) if "tensor_model_parallel_size" in args else _layout_of_folders(present)
     grid = [[rank_folder(layout, stage, rank) for rank in range(layout.tp)] for stage in range(layout.pp)]
     _check_one_save(iteration, saved, [name for stage in grid for name in stage], layout)

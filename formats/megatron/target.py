@@ -8,13 +8,13 @@ from ...errors import BadInputError
 from ...models import Architecture, Checkpoint, Layout
 from ...models.families import portable_architecture
 from ...models.precision import main_dtype
-from ...tensors import Tensor, pad
+from ...tensors import Tensor, concatenate
 from .. import side_files
 from ..base import Files, Output
 from ..partition import padded_vocab, stage_layers
-from .args import Args, load_flags, write_args
+from .args import Args, flag_warnings, load_flags, write_args
+from .directory import CARRIED, RELEASE, TRACKER
 from .names import EMBEDDING, HEAD, split_name
-from .source import CARRIED, RELEASE, TRACKER
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,11 @@ class Target:
         _check_tp(self.architecture, layout.tp)
         if odd := [name for name, tensor in checkpoint.tensors.items() if not tensor.dtype.is_plain_float]:
             raise BadInputError(f"{odd[0]} is {checkpoint.tensors[odd[0]].dtype}, and Megatron needs plain floats.")
-        self.stages = _place(checkpoint.tensors, self.architecture, layout)
+        self.stages = _place(checkpoint, self.architecture, layout)
         self._args: Args = write_args(self.architecture, layout, main_dtype(checkpoint.tensors.values())) | {
             "ckpt_format": ckpt_format,
             "tokenizer_type": "HuggingFaceTokenizer" if side_files.has_tokenizer(checkpoint.side_files) else None,
+            **checkpoint.settings,
         }
         if checkpoint.vocab_is_padded:
             self._args["vocab_size"] = None
@@ -48,13 +49,14 @@ class Target:
         """The load directory around an iteration's files. As `release`, it needs no optimizer or RNG state."""
         groups = [{f"{RELEASE}/{name}": segments for name, segments in group.items()} for group in iteration]
         groups += side_files.plan(self._checkpoint, f"{CARRIED}/")
-        if self._checkpoint.vocab_is_padded:  # a config would pass the padding off as vocabulary
+        if self._checkpoint.config_is_derived:  # it adds nothing to the args, and would hide what they leave open
             groups = [group for group in groups if f"{CARRIED}/{side_files.CONFIG}" not in group]
         flags = ['--load "{destination}"', "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
         flags += load_flags(self._args)
-        if self._args["tokenizer_type"]:
+        if side_files.has_tokenizer(self._checkpoint.side_files):
             flags.append(f'--tokenizer-type HuggingFaceTokenizer --tokenizer-model "{{destination}}/{CARRIED}"')
-        return Output([*groups, {TRACKER: [RELEASE.encode()]}], f"Megatron-LM with {' '.join(flags)}")
+        how_to_load = f"Megatron-LM with {' '.join(flags)}"
+        return Output([*groups, {TRACKER: [RELEASE.encode()]}], how_to_load, flag_warnings(self._args))
 
 
 def tp_obstacle(architecture: Architecture, tp: int) -> str | None:
@@ -79,14 +81,16 @@ def _check_tp(architecture: Architecture, tp: int) -> None:
         raise BadInputError(f"TP {tp} {obstacle}. This model allows --tp {', '.join(map(str, allowed))}.")
 
 
-def _place(tensors: dict[str, Tensor], architecture: Architecture, layout: Layout) -> list[Stage]:
+def _place(checkpoint: Checkpoint, architecture: Architecture, layout: Layout) -> list[Stage]:
     stages = [Stage(layers, {}) for layers in stage_layers(architecture.num_hidden_layers, layout)]
-    for name, tensor in tensors.items():
+    for name, tensor in checkpoint.tensors.items():
         layer, _ = split_name(name)
         if layer is None:
             stage = stages[0 if name == EMBEDDING else -1]
         else:
             stage = next(stage for stage in stages if layer in stage.layers)
-        is_table = name in (EMBEDDING, HEAD)
-        stage.tensors[name] = pad(tensor, 0, padded_vocab(architecture.vocab_size, layout)) if is_table else tensor
+        if name in (EMBEDDING, HEAD):
+            spare_rows = padded_vocab(architecture.vocab_size, layout) - architecture.vocab_size
+            tensor = concatenate([tensor, checkpoint.padding_for(name, tensor, spare_rows)])
+        stage.tensors[name] = tensor
     return stages

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import threading
 
 import pytest
 
@@ -125,6 +126,30 @@ def test_a_corrupt_shard_of_the_right_size_fails_the_job_and_is_not_kept(hub, ll
     assert not out.exists()
     hub.fault = lambda *_: None
     assert_same_weights(made(REPO, out, validate=validate), llama)
+
+
+def test_the_report_says_when_no_checksum_covers_a_download(hub, llama, tmp_path, out):
+    hub.publish(REPO, llama)
+    assert "Only part of model.safetensors" in run(REPO, out, layers=2).report.not_checked[-1]
+    assert "Only part" not in run(REPO, tmp_path / "whole").report.not_checked[-1]
+
+
+def test_a_header_that_arrived_damaged_does_not_stay_in_the_cache(hub, llama, out):
+    hub.publish(REPO, llama)
+    hub.fault = lambda read, body: b"?" + body[1:] if read.start == 8 else None
+    refuses("not valid JSON", REPO, out)
+    hub.fault = lambda *_: None
+    assert_same_weights(made(REPO, out), llama)
+
+
+def test_a_listing_that_never_ends_is_given_up(hub, llama, out, monkeypatch):
+    hub.publish(REPO, llama)
+    released = threading.Event()
+    monkeypatch.setattr(hub_module, "LISTING_SECONDS", 0.01)
+    monkeypatch.setattr(hub_module.hub_client, "list_files", lambda *_: released.wait())
+    with pytest.raises(TransientError, match="did not answer"):
+        run(REPO, out)
+    released.set()
 
 
 def test_a_corrupt_config_is_fetched_again(hub, llama, out):

@@ -48,6 +48,7 @@ def test_a_cast_spares_integers_and_float32_router_biases(llama, out, name, dtyp
     spared = {
         "model.layers.0.mlp.gate.e_score_correction_bias": torch.tensor([7.0001, 7.0002]),
         "model.layers.0.mlp.router.expert_bias": torch.tensor([7.0001]),
+        "model.layers.0.mlp.router.balancing_biases": torch.tensor([7.0001]),
         "model.position_ids": torch.tensor([70001]),
         "model.mask": torch.tensor([True]),
     }
@@ -123,7 +124,11 @@ def test_only_the_language_model_of_a_vision_model_is_cut(tmp_path, out):
     source = save_random(config, tmp_path / "llava", model_class=model_class)
     for name in ("preprocessor_config.json", "processor_config.json"):
         (source / name).write_text(f'{{"name": "{name}"}}')
-    model = load_strictly(made(source, out, layers=1), model_class)
+    text_config = read_json(source / "config.json")["text_config"]
+    del text_config["num_hidden_layers"]  # as when it equals the default
+    edit_json(source / "config.json", text_config=text_config)
+    assert "LlavaForConditionalGeneration.from_pretrained" in run(source, out, layers=1).how_to_load
+    model = load_strictly(out, model_class)
     assert (model.config.text_config.num_hidden_layers, model.config.vision_config.num_hidden_layers) == (1, 4)
     assert all(
         snapshot(out)[name] == snapshot(source)[name] for name in ("preprocessor_config.json", "processor_config.json")
@@ -131,11 +136,29 @@ def test_only_the_language_model_of_a_vision_model_is_cut(tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    "change", [{"num_kv_shared_layers": 2}, {"widths": [1, 2, 3, 4]}, {"scale_depth": 1.4}], ids=str
+    "change",
+    [
+        {"num_kv_shared_layers": 2},
+        {"widths": [1, 2, 3, 4]},
+        {"scale_depth": 1.4},
+        {"num_blocks": 4},
+        {"out_indices": [4]},
+        {"model_type": "esm"},
+        {"num_nextn_predict_layers": "1"},
+    ],
+    ids=str,
 )
 def test_a_cut_that_the_config_cannot_follow_is_refused(llama, out, change):
     edit_json(llama / "config.json", **change)
     refuses(next(iter(change)), llama, out, layers=2)
+
+
+def test_a_hybrid_that_is_cut_before_its_first_attention_layer_gets_a_warning(llama, out):
+    edit_json(
+        llama / "config.json", model_type="qwen3_next", layer_types=["linear_attention"] * 2 + ["full_attention"] * 2
+    )
+    assert "--layers 3 keeps one" in run(llama, out, layers=2, dry_run=True).report.warnings[0]
+    assert run(llama, out, layers=3).report.warnings == []
 
 
 def test_other_weights_and_training_state_stay_behind_and_are_listed(llama, out):
@@ -178,6 +201,7 @@ FAULTS = {
     "puts ghost in": lambda folder: repoint(folder, "ghost", shard(folder, 0).name),
     "holds model.norm.weight, which .* does not list": lambda folder: repoint(folder, "model.norm.weight", None),
     "outside its folder": lambda folder: repoint(folder, "model.norm.weight", "../llama/model.safetensors"),
+    "architectures must be a list": lambda folder: edit_json(folder / "config.json", architectures=5),
     "no weight_map": lambda folder: edit_json(folder / INDEX, remove=["weight_map"]),
     "neither model.safetensors nor": lambda folder: (folder / INDEX).unlink(),
     "stale": lambda folder: shutil.copy(shard(folder, 0), folder / "model.safetensors"),

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint
 from safetensors.torch import load_file
 
 from ckptflow import BadInputError
+from ckptflow.formats.megatron.source import PADDING_RULE
 from support.jobs import made, refuses, run
 from support.models import assert_same_weights, edit_json, load_strictly, logits, make_llama, read_json, weights
 from support.oracles import largest_difference
@@ -53,7 +54,7 @@ def test_vocabulary_padding_does_not_reach_the_export(ranks, llama, out):
     result = run(ranks, out, to="hf")
     assert_same_weights(out, llama)
     assert read_json(out / "config.json")["vocab_size"] == 101
-    assert len(result.report.dropped["vocabulary padding"]) == 2
+    assert len(result.report.dropped[PADDING_RULE]) == 2
 
 
 def test_an_unstated_vocabulary_is_resharded_whole_but_not_exported(ranks, llama, tmp_path, out):
@@ -63,6 +64,45 @@ def test_an_unstated_vocabulary_is_resharded_whole_but_not_exported(ranks, llama
     for source in (ranks, resharded):
         refuses("vocab_size.*--config", source, out, to="hf")
     assert_same_weights(made(resharded, out, to="hf", config=llama / "config.json"), llama)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_resharding_keeps_rows_that_may_be_more_than_padding(tmp_path, out, tied):
+    llama = make_llama(tmp_path / "llama", tie_word_embeddings=tied)
+    folder = made(llama, tmp_path / "ranks", to="megatron-ranks")
+    shutil.rmtree(folder / "huggingface")
+    edit_args(folder, vocab_size=100, tokenizer_type="NullTokenizer", hidden_dropout=0.1)  # row 100 is its last token
+    run(folder, out, pp=2, dtype="bf16")
+    last_stage = load_rank(out, "00_001")
+    table = weights(llama)["model.embed_tokens.weight" if tied else "lm_head.weight"]
+    assert torch.equal(last_stage["model"]["output_layer.weight"][:101], table.bfloat16())
+    assert (last_stage["args"].hidden_dropout, last_stage["args"].tokenizer_type) == (0.1, "NullTokenizer")
+    assert "end-of-document token" in run(out, tmp_path / "hf", to="hf").report.warnings[0]
+
+
+def test_a_vocabulary_that_padding_cannot_explain_is_not_trusted(tmp_path, out):
+    llama = make_llama(tmp_path / "llama", vocab_size=1000)
+    folder = made(llama, tmp_path / "ranks", to="megatron-ranks")
+    edit_args(folder, vocab_size=50)
+    edit_json(small := folder / "huggingface" / "config.json", vocab_size=101)
+    refuses("more padding than Megatron adds", folder, out, to="hf")
+    assert "real tokens" in run(folder, out, to="hf", config=small, dry_run=True).report.warnings[0]
+    small.unlink()
+    refuses("vocab_size.*--config", folder, out, to="hf")
+
+
+def test_the_rope_defaults_that_megatrons_importer_saves_are_not_believed(ranks, llama, out):
+    edit_args(ranks, rotary_base=10000, perform_initialization=False)
+    refuses("rope_theta, rope_scaling.*--config", ranks, out, to="hf")
+    assert torch.equal(logits(made(ranks, out, to="hf", config=llama / "config.json")), logits(llama))
+
+
+def test_the_carried_config_follows_the_dtype_of_training(llama, tmp_path, out):
+    folder = made(llama, tmp_path / "ranks", to="megatron-ranks", dtype="bf16")
+    edit_json(folder / "huggingface" / "config.json", dtype="float16")
+    (folder / "release").rename(folder / "iter_0000007")
+    (folder / "latest_checkpointed_iteration.txt").write_text("7")
+    assert read_json(made(folder, out, to="hf") / "config.json")["dtype"] == "bfloat16"
 
 
 def test_extra_state_makes_no_difference(ranks, llama, tmp_path):
@@ -82,7 +122,7 @@ def test_optimizer_state_is_dropped_and_the_user_is_told(ranks, llama, tmp_path,
     result = run(ranks, out, tp=1)
     assert (result.tp, result.pp) == (1, 2)
     assert result.report.dropped["optimizer, scheduler or RNG state"] == ["optimizer", "rng_state"]
-    assert "cannot resume" in result.report.warnings[0]
+    assert any("cannot resume" in warning for warning in result.report.warnings)
     assert "--no-load-optim --no-load-rng" in result.how_to_load
     assert (out / "latest_checkpointed_iteration.txt").read_text() == "release"
     assert "optimizer" not in load_rank(out, "00_000")
@@ -129,7 +169,7 @@ def test_virtual_stages_with_a_short_last_stage(tmp_path, out):
 def test_norm_copies_that_differ_by_rounding_are_reported_and_larger_differences_refused(ranks, llama, out):
     name = "decoder.final_layernorm.weight"
     edit_ranks(ranks, lambda saved: saved["model"][name].view(torch.int32)[3].add_(1), only="01_001")
-    warning = run(ranks, out, to="hf").report.warnings[-1]
+    warning = " ".join(run(ranks, out, to="hf").report.warnings)
     assert f"{name} is not equal to its copy in mp_rank_01_001: 1 of 40 values differ, by up to" in warning
     assert_same_weights(out, llama)
     edit_ranks(ranks, lambda saved: saved["model"][name].zero_(), only="01_001")
@@ -156,6 +196,8 @@ def test_a_tied_head_that_is_no_copy_of_the_embedding_is_refused(ranks, out):
         {"no_rope_freq": 4},
         {"position_embedding_type": "none"},
         {"use_mup": True},
+        {"tensor_model_parallel_size": "2"},
+        {"rotary_base": "high"},
     ],
     ids=str,
 )

@@ -151,6 +151,16 @@ def test_a_config_field_that_cannot_be_carried_is_refused_by_name(llama, out, ca
     refuses(cause, llama, out, to="megatron")
 
 
+def test_harmless_spellings_are_accepted(llama, out):
+    edit_json(llama / "config.json", hidden_act="swish", quantization_config=None, sliding_window=None)
+    assert run(llama, out, to="megatron", layers="0,2").layers == 2
+
+
+def test_a_rope_factor_that_no_flag_can_give_is_pointed_out(llama, out):
+    edit_json(llama / "config.json", rope_scaling={"type": "linear", "factor": 2.5})
+    assert "takes only whole numbers" in run(llama, out, to="megatron").report.warnings[0]
+
+
 def test_attention_bias_without_mlp_bias_is_refused(tmp_path, out):
     refuses("attention_bias and mlp_bias", make_llama(tmp_path / "a", attention_bias=True), out, to="megatron")
 

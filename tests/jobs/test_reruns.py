@@ -12,6 +12,7 @@ import xxhash
 
 from ckptflow import BadInputError
 from ckptflow.pipeline.staging import Staging
+from ckptflow.storage import atomic
 from support.jobs import After, flip_bit, interrupt, limit_free_space, made, refuses, run, snapshot
 from support.models import make_llama, read_json
 from support.ranks import rank_path
@@ -66,6 +67,7 @@ def test_a_hit_never_outlives_its_files(llama, out, expected, damage):
     damage(rank_path(made(llama, out, **RANKS), "01_000"))
     result = run(llama, out, **RANKS)
     assert (result.files_written, result.files_reused) == (1, len(expected) - 1)
+    assert ("mp_rank_01_000" in " ".join(result.report.warnings)) == (damage is not os.unlink)
     assert snapshot(out) == expected
     assert run(llama, out, **RANKS).up_to_date
 
@@ -202,6 +204,36 @@ def test_an_empty_folder_a_link_and_a_file_as_destinations(llama, tmp_path):
     refuses("holds a file", llama, file)
     refuses("is not a folder", llama, file / "below")
     assert snapshot(made(llama, file, overwrite=True)) == snapshot(llama)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    refuses("a device, a pipe", llama, pipe, overwrite=True)
+    assert snapshot(made(llama, tmp_path / ("long" * 63))) == snapshot(llama)
+
+
+def test_a_private_destination_stays_private(llama, out):
+    out.mkdir(mode=0o700, parents=True)
+    assert made(llama, out).stat().st_mode & 0o777 == 0o700
+
+
+def test_the_config_that_a_job_reads_is_not_overwritten(llama, out):
+    refuses("overlaps", llama, made(llama, out), config=out / "config.json", layers=1, overwrite=True)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("moment", ["setting up", "after the rename"])
+def test_a_passing_fault_of_the_file_system_is_retried_safely(llama, out, expected, monkeypatch, moment, overwrite):
+    if overwrite:
+        run(llama, out, layers=1)
+    owner, name = (os, "truncate") if moment == "setting up" else (atomic, "sync_folder")
+    original, faults = getattr(owner, name), [OSError(errno.ESTALE, "Stale file handle")]
+
+    def fail_once(path, *rest):
+        if faults and (owner is os or path == out.parent):
+            raise faults.pop()
+        original(path, *rest)
+
+    monkeypatch.setattr(owner, name, fail_once)
+    assert snapshot(made(llama, out, overwrite=overwrite, **RANKS)) == expected
+    assert (faults, list(out.parent.iterdir())) == ([], [out])
 
 
 def test_the_source_is_never_written_to(llama, tmp_path, monkeypatch):

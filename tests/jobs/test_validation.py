@@ -106,6 +106,14 @@ def test_the_old_content_survives_a_failed_overwrite(llama, out, tamper):
     assert snapshot(out, but=None) == before
 
 
+def test_a_published_output_that_fails_a_later_validation_is_called_so(llama, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("ckptflow.tensors.casting.convert", lambda _node, _source, bits: bits.fill(0))
+        run(llama, out, dtype="bf16", validate="none")
+    with pytest.raises(CheckFailedError, match=f"An earlier run published it: delete {out}"):
+        run(llama, out, dtype="bf16")
+
+
 def test_nan_equals_itself(llama, out):
     edit_weights(llama, {"model.norm.weight": torch.full((40,), torch.nan)})
     assert [check.name for check in run(llama, out, to="megatron", dtype="bf16").report.checks] == [

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import sys
 import threading
 from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,10 +26,9 @@ class StandInHub:
 
     def __init__(self):
         handler = type("Handler", (_Handler,), {"hub": self})
-        self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), handler) for _ in range(2)]
+        self._servers = [_Server(("127.0.0.1", 0), handler) for _ in range(2)]
         self.endpoint, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
         for server in self._servers:
-            server.socket.listen(64)
             threading.Thread(target=server.serve_forever, daemon=True).start()
         self.reset()
 
@@ -50,6 +50,14 @@ class StandInHub:
 
     def bytes_served(self, suffix=""):
         return sum(read.stop - read.start for read in self.reads if read.path.endswith(suffix))
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):  # clients are killed on purpose
+            super().handle_error(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):

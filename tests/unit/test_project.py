@@ -29,7 +29,7 @@ def test_the_reference_lists_every_flag_field_and_name():
         re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / "reference.md").read_text())))
     )
     arguments = [argument for name in ("convert", "inspect") for argument in app[name].assemble_argument_collection()]
-    flags = {name for argument in arguments for name in argument.names if name.startswith("--")}
+    flags = {name for argument in arguments for name in argument.names if re.match("--(?!no-)", name)}
     fields = {name for model in (ckptflow.Result, Report, Inspection) for name in model.model_fields}
     assert "--tp" in flags
     assert {*flags, *fields, *ckptflow.__all__} - listed == {"--source", "--destination"}

@@ -1,0 +1,49 @@
+"""Waiting for the network in a way that Ctrl-C can end."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from ..errors import StoppedError
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+POLL_SECONDS = 0.1
+
+
+def map_in_threads(
+    function: Callable[[Item], Answer], items: Iterable[Item], workers: int, stop: threading.Event
+) -> list[Answer]:
+    """An interrupt sets `stop`. An error does not, since the caller may try again."""
+    pool = ThreadPoolExecutor(workers, "ckptflow-io")
+    try:
+        return list(pool.map(function, items))
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            stop.set()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def abandonable(call: Callable[[], Answer], stop: threading.Event, seconds: float = float("inf")) -> Answer:
+    """A blocked socket cannot be interrupted, so the call runs in a thread that nothing ever has to wait for."""
+    future: Future[Answer] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    deadline = time.monotonic() + seconds
+    threading.Thread(target=work, daemon=True).start()
+    while not wait([future], POLL_SECONDS).done:
+        if stop.is_set():
+            raise StoppedError("The job was stopped.")
+        if time.monotonic() > deadline:
+            raise TimeoutError
+    return future.result()
