@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from ..formats.side_files import RECORD
 from ..storage import atomic
 from ..storage.local import disk_errors
+from ..storage.writer import reserve
 from .manifest import Entry, parts_match
 from .plan import PlannedFile, Unit
 from .record import Record
@@ -94,8 +95,7 @@ class Staging:
                 if name in reused:
                     _link_or_copy(self.destination / name, path)
                 else:
-                    path.touch()
-                    os.truncate(path, file.size)
+                    reserve(path, file.size)
 
     def add_entry(self, entry: Entry) -> None:
         path = self._entry_path(entry.fingerprint)

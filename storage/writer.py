@@ -1,5 +1,6 @@
 """Writing ranges of a local file, quickly and durably."""
 
+import ctypes
 import os
 import statistics
 import threading
@@ -11,9 +12,20 @@ from .files import Range
 from .local import disk_errors
 
 WRITEBACK_EVERY = 32 << 20
+RELEASE_BEHIND = 256 << 20
 SMALLEST_KERNEL_COPY = 1 << 20
 RACE_ROUNDS = 5
 WINNING_RATIO = 0.75
+
+
+def reserve(path: Path, size: int) -> None:
+    """Make a file of this size, keeping what it holds. Where its blocks can be reserved, writing is faster."""
+    path.touch()
+    os.truncate(path, size)
+    # Not os.posix_fallocate, which writes to every block where the file system cannot reserve them.
+    if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
+        with path.open("r+b") as stream:
+            fallocate(stream.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
 
 
 class CopyRace:
@@ -97,7 +109,8 @@ class FileWriter:
         if self._unflushed_from is None:
             self._unflushed_from = start
         if stop - self._unflushed_from >= WRITEBACK_EVERY and hasattr(os, "posix_fadvise"):
-            # On dirty pages this advice starts the writing and does not wait for it.
-            size = stop - self._unflushed_from
-            os.posix_fadvise(self._descriptor, self._unflushed_from, size, os.POSIX_FADV_DONTNEED)
+            # This advice starts writing dirty pages, without waiting. Reaching back frees those that are clean by
+            # now, so that a job reuses a few pages instead of flushing the whole page cache.
+            first = max(0, self._unflushed_from - RELEASE_BEHIND)
+            os.posix_fadvise(self._descriptor, first, stop - first, os.POSIX_FADV_DONTNEED)
             self._unflushed_from = stop
