@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import BadInputError
@@ -33,7 +34,7 @@ def write_atomically(path: Path, content: bytes, scratch: Path) -> None:
 
 
 def replace_folder(new: Path, destination: Path, aside: Path) -> None:
-    """Put `new` at `destination`. What was there is left at `new` or at `aside`, for the caller to delete."""
+    """Put `new` at `destination`. What was there is left at `new`, for the caller to delete."""
     if not destination.exists():
         new.rename(destination)
     elif not _exchange(new, destination):
@@ -42,6 +43,8 @@ def replace_folder(new: Path, destination: Path, aside: Path) -> None:
             new.rename(destination)
         finally:
             restore_folder(destination, aside)
+        with suppress(OSError):  # what is being deleted must never be taken for something to restore
+            aside.rename(new)
 
 
 def restore_folder(destination: Path, aside: Path) -> None:

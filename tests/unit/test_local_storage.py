@@ -73,4 +73,4 @@ def test_a_folder_is_replaced_whole(tmp_path, monkeypatch, can_exchange):
         (tmp_path / name).mkdir()
         (tmp_path / name / f"{name}.txt").touch()
     atomic.replace_folder(tmp_path / "new", tmp_path / "old", tmp_path / "aside")
-    assert os.listdir(tmp_path / "old") == ["new.txt"]
+    assert (os.listdir(tmp_path / "old"), os.listdir(tmp_path / "new")) == (["new.txt"], ["old.txt"])
