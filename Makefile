@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/ckptflow" && cd "$$links" && \
 	"$(BIN)/mypy" --config-file ckptflow/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
 		-m ckptflow -m ckptflow.__main__ $(PACKAGES:%=-p ckptflow.%) && \
-	PYTHONPATH="$$links" "$(BIN)/lint-imports" --no-cache --config ckptflow/pyproject.toml
+	PYTHONPATH="$$links" "$(BIN)/lint-imports" --no-cache ckptflow/pyproject.toml
 
 format: .venv/installed-dev
 	"$(BIN)/ruff" check --fix-only .

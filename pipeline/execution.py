@@ -53,7 +53,7 @@ def validate(job: Job, work: Workload) -> Report:
     if level != "none":
         job.storage.fetch(source for unit in work.blueprint.plan.units for source in unit.ranges())
     files = work.source_files()
-    job.progress.begin("checksum", 0 if draft.source.folder.is_local else sum(file.size for file in files))
+    job.progress.begin("checksum", job.storage.bytes_to_confirm(files))
     unconfirmed = job.storage.confirm(files, partial(job.advance, "checksum"))
 
     if draft.expected.copies:

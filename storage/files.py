@@ -48,6 +48,9 @@ class Backend(Protocol):
     def fetch(self, ranges: Sequence[Range]) -> None:
         """Make these ranges quick to read."""
 
+    def bytes_to_confirm(self, file: File) -> int:
+        """How much `confirm` would hash."""
+
     def confirm(self, file: File, advance: Callable[[int], None]) -> bool:
         """Raise if what was read is not the file's pinned version. False if that cannot be told."""
 

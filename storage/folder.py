@@ -98,6 +98,9 @@ class Storage:
         for backend, own in self._by_backend(ranges):
             backend.fetch(own)
 
+    def bytes_to_confirm(self, files: Iterable[File]) -> int:
+        return sum(self._backend(file.location).bytes_to_confirm(file) for file in files)
+
     def confirm(self, files: Iterable[File], advance: Callable[[int], None]) -> list[File]:
         """Raise if a file is not its pinned version. Returns those for which that cannot be told."""
         listed = sorted(set(files))

@@ -76,14 +76,15 @@ class Hub:
             ]
             map_in_threads(self._download, requests, CONNECTIONS, self._stop)
 
+    def bytes_to_confirm(self, file: File) -> int:
+        return 0 if file in self._confirmed or self._cache[file].gaps(0, file.size, verify=False) else file.size
+
     def confirm(self, file: File, advance: Callable[[int], None]) -> bool:
         """Compare with the Hub's checksum, which is possible only when the cache holds the whole file."""
         cached = self._cache[file]
         whole = not cached.gaps(0, file.size, verify=False) and not cached.gaps(0, file.size, verify=True)
-        hashing = whole and file not in self._confirmed
         if whole and not self._matches_checksum(file, advance):
             raise DamagedDownloadError(f"{_damaged(file)} It has been removed from the cache: run the job again.")
-        advance(0 if hashing else file.size)
         return whole
 
     def distrust(self) -> None:

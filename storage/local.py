@@ -74,6 +74,9 @@ class LocalDisk:
     def fetch(self, ranges: Sequence[Range]) -> None:
         """Local files need no fetching."""
 
+    def bytes_to_confirm(self, file: File) -> int:
+        return 0
+
     def confirm(self, file: File, advance: Callable[[int], None]) -> bool:
         with disk_errors("read", file.location):
             if pin(file.location, os.stat(file.location)) != file:

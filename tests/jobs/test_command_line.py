@@ -114,6 +114,12 @@ def test_inspect_reads_only_headers_from_the_hub(cli, hub, llama):
     )
 
 
+def test_the_checksum_bar_appears_only_when_a_file_is_hashed(cli, hub, llama, out):
+    hub.publish("org/model", llama)
+    assert "checksum" not in cli("convert", "org/model", out, "--layers", "1", "--direct")[2]
+    assert "checksum" in cli("convert", "org/model", out, "--overwrite", "--direct")[2]
+
+
 def test_names_cannot_steer_the_terminal(cli, llama):
     edit_weights(llama, {"\x1b[2J[red]": torch.ones(1)})
     assert "\\x1b[2J[red]" in cli("inspect", llama, "--tensors")[1]
