@@ -1,6 +1,6 @@
 """The structure check: the output reads back as the model that was meant, around the weights and apart from them."""
 
-from ..containers import size_of
+from ..containers import size_of, total_size
 from ..errors import BadInputError, CheckFailedError, some
 from ..formats import Format, Output, SourceOptions
 from ..models import Checkpoint, rename
@@ -55,7 +55,7 @@ def _check_headers(output: Output, folder: Folder) -> None:
     """Bytes that our reader passes over may still matter to the framework's."""
     for name, segments in output.files():
         file, offset = folder.find(name), 0
-        if not file or file.size != sum(map(size_of, segments)):
+        if not file or file.size != total_size(segments):
             raise CheckFailedError(f"{name} is missing from the output, or has the wrong size.")
         for segment in segments:
             if isinstance(segment, bytes) and folder.storage.read(file, offset, len(segment)) != segment:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from ..errors import BadInputError
+from ..storage import File, Storage
 from . import signatures
 
 
@@ -26,6 +27,10 @@ def parse_object(content: bytes, where: str, *, unique_keys: bool = False) -> di
     if not isinstance(parsed, dict):
         raise BadInputError(f"{where} must hold a JSON object, not {type(parsed).__name__}.")
     return parsed
+
+
+def read(storage: Storage, file: File) -> dict[str, Any]:
+    return parse_object(storage.read(file), file.location)
 
 
 def decode(content: bytes) -> str:

@@ -86,8 +86,7 @@ def _warnings(checkpoint: Checkpoint) -> tuple[str, ...]:
 
 
 def _read_json(folder: Folder, name: str, why: str) -> Config:
-    file = folder.require(name, why)
-    return json_text.parse_object(folder.storage.read(file), file.location)
+    return json_text.read(folder.storage, folder.require(name, why))
 
 
 def _entry_file(folder: Folder, explicit: str | None) -> str:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from ..errors import BadInputError
 from ..models import Layout
-from ..tensors import Tensor, concatenate
+from ..tensors import Tensor, concatenate, interleave
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,7 @@ class Partition:
         return concatenate([piece for _, piece in self.pieces(tensor, rank, ranks)], self.axis or 0)
 
     def merge(self, shards: Sequence[Tensor]) -> Tensor:
-        if self.axis is None:
-            return shards[0]
-        blocks = zip(*(shard.split(self.axis, self.blocks) for shard in shards), strict=True)
-        return concatenate([piece for block in blocks for piece in block], self.axis)
+        return shards[0] if self.axis is None else interleave(shards, self.axis, self.blocks)
 
 
 COPY = Partition(None)

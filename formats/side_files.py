@@ -51,10 +51,11 @@ def collect(folder: Folder, used: Collection[str] = ()) -> tuple[dict[str, File]
     return carried, tuple(left)
 
 
-def plan(checkpoint: Checkpoint, prefix: str = "") -> list[Files]:
+def plan(checkpoint: Checkpoint, prefix: str = "", *, with_config: bool = True) -> list[Files]:
     """The config and the side files, byte for byte, each a group of its own."""
     files: Files = {name: [whole_file(file)] for name, file in checkpoint.side_files.items()}
-    files[CONFIG] = [json_text.render(checkpoint.config)]
+    if with_config:
+        files[CONFIG] = [json_text.render(checkpoint.config)]
     return [{prefix + name: segments} for name, segments in sorted(files.items())]
 
 

@@ -71,6 +71,9 @@ class Checkpoint:
     vocab_is_padded: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
 
+    def weight_files(self) -> set[File]:
+        return {source.file for tensor in self.tensors.values() for source in tensor.ranges()}
+
     def padding_for(self, name: str, like: Tensor, count: int) -> Tensor:
         """`count` rows of the dtype and width of `like`: the source's own, which training may have used, then zeros."""
         own = next((item.rows for item in self.padding if item.name == name), like.slice(0, 0, 0))

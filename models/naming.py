@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ..errors import BadInputError, some
-from ..tensors import Tensor, concatenate
+from ..tensors import Tensor, concatenate, interleave
 from ..tensors.expressions import Shape
 from .architecture import Architecture, Role
 from .checkpoint import Checkpoint, Copy, Dropped
@@ -26,8 +26,7 @@ class Rule:
     groups: int = 1
 
     def fuse(self, parts: list[Tensor]) -> Tensor:
-        blocks = zip(*(part.split(0, self.groups) for part in parts), strict=True)
-        return concatenate([block for group in blocks for block in group])
+        return interleave(parts, 0, self.groups)
 
     def separate(self, fused: Tensor, rows: list[int]) -> list[Tensor]:
         groups = fused.split(0, self.groups)

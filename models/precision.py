@@ -30,12 +30,16 @@ def cast_checkpoint(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, config=state_dtype(checkpoint.config, dtype))
 
 
-def main_dtype(tensors: Iterable[Tensor]) -> DType:
-    """The dtype of most of the parameters."""
+def parameters_by_dtype(tensors: Iterable[Tensor]) -> Counter[DType]:
     counts: Counter[DType] = Counter()
     for tensor in tensors:
         counts[tensor.dtype] += tensor.count
-    return counts.most_common(1)[0][0]
+    return counts
+
+
+def main_dtype(tensors: Iterable[Tensor]) -> DType:
+    """The dtype of most of the parameters."""
+    return parameters_by_dtype(tensors).most_common(1)[0][0]
 
 
 def state_dtype(config: Config, dtype: DType) -> Config:

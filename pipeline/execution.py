@@ -9,7 +9,7 @@ from ..errors import CheckFailedError, some
 from ..storage import Folder
 from .job import PARALLEL_UNITS, Job
 from .manifest import Part
-from .plan import Unit
+from .plan import Unit, source_ranges
 from .record import Record, RecordedFile, RecordedSource
 from .result import Result, summarise
 from .unit_writer import write_unit
@@ -51,7 +51,7 @@ def validate(job: Job, work: Workload) -> Report:
     warnings = list(work.blueprint.warnings)
     job.storage.fetch(work.copy_ranges())
     if level != "none":
-        job.storage.fetch(source for unit in work.blueprint.plan.units for source in unit.ranges())
+        job.storage.fetch(source_ranges(work.blueprint.plan.units))
     files = work.source_files()
     job.progress.begin("checksum", job.storage.bytes_to_confirm(files))
     unconfirmed = job.storage.confirm(files, partial(job.advance, "checksum"))
@@ -69,7 +69,7 @@ def validate(job: Job, work: Workload) -> Report:
             raise CheckFailedError(f"{error} {published if work.is_up_to_date else 'Nothing was published.'}") from None
     report = Report.of(level, checks, draft.converted.dropped, warnings)
     if unconfirmed:
-        names = some(file.location.removeprefix(f"{draft.source.folder}/") for file in unconfirmed)
+        names = some(draft.source.folder.path_of(file) for file in unconfirmed)
         report.not_checked.append(f"Only part of {names} was downloaded, and the Hub has no checksum for a part.")
     return report
 

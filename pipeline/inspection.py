@@ -1,10 +1,10 @@
 """Describes a checkpoint from its headers alone."""
 
-from collections import Counter
-
 from pydantic import BaseModel
 
 from ..models.layer_config import stated_layer_count
+from ..models.precision import parameters_by_dtype
+from ..tensors import Tensor
 from .source import Source
 
 
@@ -35,11 +35,7 @@ class Inspection(BaseModel):
 
 def inspect(source: Source, *, list_tensors: bool) -> Inspection:
     checkpoint, tensors = source.checkpoint, source.checkpoint.tensors
-    dtypes: Counter[str] = Counter()
-    for tensor in tensors.values():
-        dtypes[str(tensor.dtype)] += tensor.count
-    files = sorted({item.file for tensor in tensors.values() for item in tensor.ranges()})
-    listed = {name: TensorSummary(dtype=str(tensor.dtype), shape=[*tensor.shape]) for name, tensor in tensors.items()}
+    dtypes = parameters_by_dtype(tensors.values())
     family = checkpoint.config.get("model_type")
     return Inspection(
         source=source.folder.location,
@@ -49,12 +45,16 @@ def inspect(source: Source, *, list_tensors: bool) -> Inspection:
         layers=stated_layer_count(checkpoint.config),
         parameters=dtypes.total(),
         bytes=sum(tensor.nbytes for tensor in tensors.values()),
-        dtypes=dict(dtypes.most_common()),
+        dtypes={str(dtype): count for dtype, count in dtypes.most_common()},
         tp=checkpoint.layout.tp,
         pp=checkpoint.layout.pp,
         tensor_count=len(tensors),
-        files={file.location.removeprefix(f"{source.folder}/"): file.size for file in files},
+        files={source.folder.path_of(file): file.size for file in sorted(checkpoint.weight_files())},
         side_files=sorted(checkpoint.side_files),
         obstacle=checkpoint.obstacle,
-        tensors=listed if list_tensors else None,
+        tensors=_summaries(tensors) if list_tensors else None,
     )
+
+
+def _summaries(tensors: dict[str, Tensor]) -> dict[str, TensorSummary]:
+    return {name: TensorSummary(dtype=str(tensor.dtype), shape=[*tensor.shape]) for name, tensor in tensors.items()}

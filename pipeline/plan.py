@@ -89,6 +89,10 @@ class Plan:
     fingerprint: str
 
 
+def source_ranges(units: Iterable[Unit]) -> Iterator[Range]:
+    return (source for unit in units for source in unit.ranges())
+
+
 def fingerprint(description: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps([WRITER_VERSION, description], separators=(",", ":")).encode())
 

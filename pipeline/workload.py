@@ -20,7 +20,7 @@ from ..storage.writer import CopyRace
 from .destination import Destination, existing_parent, resolve
 from .job import PARALLEL_UNITS, Job
 from .manifest import Entry
-from .plan import Unit
+from .plan import Unit, source_ranges
 from .planning import Blueprint
 from .record import RecordedFile
 from .staging import Staging
@@ -51,6 +51,10 @@ class Workload:
         plan = self.blueprint.plan
         return self.destination.holds(plan) and self.reused.keys() == plan.files.keys()
 
+    def reuse(self, files: dict[str, RecordedFile]) -> None:
+        self.reused = files
+        self.units = [unit.without(files) for unit in self.blueprint.plan.units]
+
     def is_finished(self, unit: Unit) -> bool:
         return not unit.sizes or unit.number in self.finished
 
@@ -66,15 +70,14 @@ class Workload:
             yield from (*copy.kept.ranges(), *copy.other.ranges())
 
     def source_files(self) -> set[File]:
-        ranges = [source for unit in self.blueprint.plan.units for source in unit.ranges()]
-        return {source.file for source in (*ranges, *self.copy_ranges())}
+        return {source.file for source in (*source_ranges(self.blueprint.plan.units), *self.copy_ranges())}
 
 
 def check_destination(job: Job, blueprint: Blueprint) -> None:
     """The refusals of `survey` that need no hashing, for a caller that wants them sooner."""
     staging = _staging_of(job, blueprint)
     work = Workload(blueprint, Destination(staging.destination), staging)
-    work.reused = work.destination.candidates(blueprint.plan)
+    work.reuse(work.destination.candidates(blueprint.plan))
     _admit(job, work)
 
 
@@ -116,10 +119,10 @@ def require_unchanged(work: Workload) -> None:
 
 
 def _staging_of(job: Job, blueprint: Blueprint) -> Staging:
-    source = blueprint.draft.source
-    inputs = {source.folder.location, *(file.location for file in source.checkpoint.side_files.values())}
-    inputs |= {item.file.location for tensor in source.checkpoint.tensors.values() for item in tensor.ranges()}
-    inputs = inputs if source.folder.is_local else set()
+    source, inputs = blueprint.draft.source, set[str]()
+    if source.folder.is_local:
+        files = (*source.checkpoint.weight_files(), *source.checkpoint.side_files.values())
+        inputs = {source.folder.location, *(file.location for file in files)}
     inputs |= {os.path.expanduser(job.recipe.config)} if job.recipe.config else set()
     return Staging(resolve(job.recipe.destination, sorted(inputs), job.storage.cache_dir))
 
@@ -129,11 +132,10 @@ def _find_intact(job: Job, work: Workload) -> None:
     candidates = work.destination.candidates(plan)
     job.progress.begin("check", sum(file.size for file in candidates.values()))
     intact = _passing(job, lambda name: work.destination.is_intact(name, candidates[name], advance), [*candidates])
-    work.reused = {name: candidates[name] for name in intact}
+    work.reuse({name: candidates[name] for name in intact})
     work.altered = sorted(candidates.keys() - work.reused.keys())
 
-    units = [unit.without(work.reused) for unit in plan.units]
-    claims = [(unit, entry) for unit in units if (entry := work.staging.claimed_entry(unit))]
+    claims = [(unit, entry) for unit in work.units if (entry := work.staging.claimed_entry(unit))]
     job.progress.begin("check", sum(unit.size for unit, _ in claims))
     finished = _passing(job, lambda claim: work.staging.is_intact(claim[1], advance), claims)
     work.finished = {unit.number: entry for unit, entry in finished}
@@ -145,15 +147,13 @@ def _passing(job: Job, test: Callable[[Item], bool], items: list[Item]) -> list[
 
 def _admit(job: Job, work: Workload) -> None:
     plan = work.blueprint.plan
-    work.units = [unit.without(work.reused) for unit in plan.units]
     if work.is_up_to_date:
         return
     if not job.recipe.overwrite:
         work.destination.require_replaceable(plan)
 
     read = work.pending() if job.recipe.validate == "none" else plan.units
-    ranges = [source for unit in read for source in unit.ranges()]
-    work.bytes_to_download = job.storage.bytes_to_fetch([*ranges, *work.copy_ranges()])
+    work.bytes_to_download = job.storage.bytes_to_fetch([*source_ranges(read), *work.copy_ranges()])
     new_files = {name: file.size for name, file in plan.files.items() if name not in work.reused}
     to_write = sum(max(0, size - work.staging.allocated(name)) for name, size in new_files.items())
     _require_room([(work.staging.root, to_write), (job.storage.cache_dir, work.bytes_to_download)])

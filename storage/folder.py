@@ -149,6 +149,10 @@ class Folder:
         first, _, rest = path.partition("/")
         return (self / first).find(rest) if rest else self.listing.files.get(first)
 
+    def path_of(self, file: File) -> str:
+        """The path that `find` takes for this file."""
+        return file.location.removeprefix(f"{self}/")
+
     def require(self, path: str, why: str) -> File:
         """The file at `path`; `why` completes the sentence 'X is missing, but ...'."""
         if file := self.find(path):

@@ -11,31 +11,31 @@ from ..pipeline.workload import Workload, survey
 from .support import Handle, finished, step
 
 
-@step("download", task_run_name="download")
+@step("download")
 def download(job: Job) -> State[Handle[Draft]]:
     draft = planning.download(job)
     return finished(draft, cached=not draft.source.folder.is_local and not job.bytes_downloaded)
 
 
-@step("truncate", task_run_name="truncate")
+@step("truncate")
 def truncate(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
     truncated = planning.truncate(job, draft.value)
     return finished(truncated, cached=truncated is draft.value)
 
 
-@step("convert", task_run_name="convert")
+@step("convert")
 def convert(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
     converted = planning.convert(job, draft.value)
     return finished(converted, cached=converted is draft.value)
 
 
-@step("reshard", task_run_name="reshard")
+@step("reshard")
 def reshard(job: Job, draft: Handle[Draft]) -> State[Handle[Workload]]:
     work = survey(job, planning.reshard(job, draft.value))
     return finished(work, cached=work.is_up_to_date)
 
 
-@step("write", task_run_name="write-{number}")
+@step("write", run_name="write-{number}")
 def write(job: Job, work: Handle[Workload], number: int) -> State[Handle[None]]:
     unit = work.value.units[number - 1]
     cached = work.value.is_finished(unit)
@@ -43,13 +43,13 @@ def write(job: Job, work: Handle[Workload], number: int) -> State[Handle[None]]:
     return finished(None, cached=cached)
 
 
-@step("validate", task_run_name="validate")
+@step("validate")
 def validate(job: Job, work: Handle[Workload]) -> State[Handle[Report]]:
     cached = execution.standing_report(job, work.value) is not None
     return finished(execution.validate(job, work.value), cached=cached)
 
 
-@step("upload", task_run_name="upload")
+@step("upload")
 def upload(job: Job, work: Handle[Workload], report: Handle[Report]) -> State[Handle[Result]]:
     cached = execution.standing_report(job, work.value) is not None
     return finished(execution.upload(job, work.value, report.value), cached=cached)

@@ -34,12 +34,13 @@ def finished(value: Value, *, cached: bool) -> State[Handle[Value]]:
     return Completed(name="Cached" if cached else "Completed", data=Handle(value))
 
 
-def step(name: str, **options: Any) -> Callable[[Callable[Arguments, Any]], Task[Arguments, Any]]:
+def step(name: str, run_name: str | None = None) -> Callable[[Callable[Arguments, Any]], Task[Arguments, Any]]:
     """Prefect's own cache is off: it would report a hit after the files are gone. Manifests say what is done."""
 
     def decorate(function: Callable[Arguments, Any]) -> Task[Arguments, Any]:
         configured: Task[Arguments, Any] = task(
             name=name,
+            task_run_name=run_name or name,
             cache_policy=NO_CACHE,
             persist_result=False,
             retries=len(RETRY_DELAYS),
@@ -47,7 +48,6 @@ def step(name: str, **options: Any) -> Callable[[Callable[Arguments, Any]], Task
             retry_condition_fn=_may_pass,
             on_completion=[_note_end],
             on_failure=[_note_end],
-            **options,
         )(function)
         return configured
 

@@ -2,6 +2,18 @@
 
 from .dtypes import DType
 from .evaluator import Block, evaluate
-from .expressions import Stored, Tensor, Zeros, cast, concatenate, pad, whole_file
+from .expressions import Stored, Tensor, Zeros, cast, concatenate, interleave, pad, whole_file
 
-__all__ = ["Block", "DType", "Stored", "Tensor", "Zeros", "cast", "concatenate", "evaluate", "pad", "whole_file"]
+__all__ = [
+    "Block",
+    "DType",
+    "Stored",
+    "Tensor",
+    "Zeros",
+    "cast",
+    "concatenate",
+    "evaluate",
+    "interleave",
+    "pad",
+    "whole_file",
+]

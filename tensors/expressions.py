@@ -251,6 +251,12 @@ def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return Concatenated(first.dtype, shape, tuple(parts), axis)
 
 
+def interleave(tensors: Sequence[Tensor], axis: int, blocks: int) -> Tensor:
+    """Cut each tensor into `blocks` blocks, and join the first block of each, then the second, and so on."""
+    turns = zip(*(tensor.split(axis, blocks) for tensor in tensors), strict=True)
+    return concatenate([block for turn in turns for block in turn], axis)
+
+
 def pad(tensor: Tensor, axis: int, length: int) -> Tensor:
     """Append zeros until the axis has this length."""
     if length < tensor.shape[axis]:

@@ -30,7 +30,6 @@ class Description:
 
     def apply(self, checkpoint: Checkpoint, rows: int) -> Checkpoint:
         """Give the checkpoint its config. `rows` counts the embedding's rows, padding included."""
-        dtype = main_dtype(checkpoint.tensors.values())
         if self.config is None:
             return self._from_args(checkpoint, rows)
         architecture, config = read_architecture(self.config), self.config
@@ -39,7 +38,7 @@ class Description:
             known = {name: self.facts[name] for name in TRAINING_SETTINGS if name in self.facts}
             config = config | {name: value for name, value in known.items() if value != getattr(architecture, name)}
         if (self.config_is_given or not self.is_release) and any(name in config for name in DTYPE_FIELDS):
-            config = state_dtype(config, dtype)
+            config = state_dtype(config, main_dtype(checkpoint.tensors.values()))
         return replace(checkpoint, config=config)
 
     def _from_args(self, checkpoint: Checkpoint, rows: int) -> Checkpoint:
@@ -71,7 +70,7 @@ def describe(folder: Folder, args: Args, options: SourceOptions) -> Description:
     """Args that name another family, and a config that contradicts the args, are refused."""
     facts, config, name = read_facts(args), options.config, "--config"
     if config is None and (carried := folder.find(f"{CARRIED}/{side_files.CONFIG}")):
-        config, name = json_text.parse_object(folder.storage.read(carried), carried.location), carried.location
+        config, name = json_text.read(folder.storage, carried), carried.location
     if config is not None:
         _check_agreement(facts, portable_architecture(config), name)
     elif not args:

@@ -111,7 +111,7 @@ def _require_one_dtype_per_key(tensors: dict[str, Tensor]) -> None:
 
 def _check_backend(iteration: Folder) -> None:
     file = iteration.require(BACKENDS, "Megatron writes it last, when a checkpoint is complete")
-    backend = json_text.parse_object(iteration.storage.read(file), file.location).get("sharded_backend")
+    backend = json_text.read(iteration.storage, file).get("sharded_backend")
     if backend != "torch_dist":
         raise BadInputError(f"{file.location} gives the sharded_backend {backend!r}. ckptflow reads only torch_dist.")
 

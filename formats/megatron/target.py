@@ -48,9 +48,8 @@ class Target:
     def output(self, iteration: list[Files]) -> Output:
         """The load directory around an iteration's files. As `release`, it needs no optimizer or RNG state."""
         groups = [{f"{RELEASE}/{name}": segments for name, segments in group.items()} for group in iteration]
-        groups += side_files.plan(self._checkpoint, f"{CARRIED}/")
-        if self._checkpoint.config_is_derived:  # it adds nothing to the args, and would hide what they leave open
-            groups = [group for group in groups if f"{CARRIED}/{side_files.CONFIG}" not in group]
+        # A config that is derived from args adds nothing to them, and would hide what they leave open.
+        groups += side_files.plan(self._checkpoint, f"{CARRIED}/", with_config=not self._checkpoint.config_is_derived)
         flags = ['--load "{destination}"', "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
         flags += load_flags(self._args)
         if side_files.has_tokenizer(self._checkpoint.side_files):
