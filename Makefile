@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
-PACKAGES := cli flows tasks pipeline checks formats models containers tensors storage
+PACKAGES := cli deployments flows tasks pipeline checks formats models containers tensors storage
 
 .PHONY: demo test test-frameworks test-demo test-install lint format bench
 
@@ -16,6 +16,15 @@ test-frameworks: .venv/installed-megatron
 
 test-demo: .venv/installed-megatron
 	"$(BIN)/pytest" -m hub
+
+test-service: .venv/installed-dev
+	"$(BIN)/pytest" -m service
+
+conformance: .venv/installed-megatron
+	"$(BIN)/pytest" -m conformance
+
+sweep: .venv/installed-dev
+	"$(BIN)/pytest" -m sweep
 
 test-install: .venv/installed-dev
 	"$(BIN)/pytest" -m install

@@ -12,8 +12,8 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
+from . import examine, service
 from .convert import convert
-from .inspect_command import inspect
 from .terminal import printable
 
 app = App(
@@ -24,7 +24,8 @@ app = App(
     result_action="return_value",
 )
 app.command(convert)
-app.command(inspect)
+examine.register(app)
+service.register(app)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -42,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
     failure: CkptflowError
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
-        command(*bound.args, **bound.kwargs)
+        status = command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
         failure = BadInputError(_usage_message(error))
     except TransientError as error:
@@ -52,7 +53,7 @@ def run(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         failure = StoppedError("Interrupted. The same command continues from the finished work.")
     else:
-        return 0
+        return status if isinstance(status, int) else 0
     print(f"Error: {printable(str(failure))}", file=sys.stderr)
     if "--json" in arguments:
         print(json.dumps({"error": str(failure), "exit_code": failure.exit_code}))

@@ -5,12 +5,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ..errors import human_size, some
 from ..pipeline import direct as direct_run
-from ..pipeline.job import Job, find_cache_dir
+from ..pipeline.job import Job, Trust, find_cache_dir
 from ..pipeline.recipe import Recipe
-from ..pipeline.result import Result
-from .terminal import ProgressBars, human_count, print_rows
+from .summary import show
+from .terminal import ProgressBars
 
 
 def convert(
@@ -18,7 +17,10 @@ def convert(
     *,
     direct: bool = False,
     json: bool = False,
+    report: Path | None = None,
     cache_dir: Path | None = None,
+    native_python: str | None = None,
+    trust_remote_code: bool = False,
 ) -> None:
     """Make a checked checkpoint from another one.
 
@@ -28,11 +30,17 @@ def convert(
         Run the steps in this process, without Prefect.
     json
         Print the result as one JSON object.
+    report
+        Write the report to this file, as one HTML page.
     cache_dir
         Where downloads are kept. Default: $CKPTFLOW_CACHE_DIR, or else ~/.cache/ckptflow.
+    native_python
+        The Python of the environment that --validate native runs in. Default: this one.
+    trust_remote_code
+        Let --validate logits and native run the model's own Python files.
     """
     with ProgressBars() as progress:
-        job = Job(recipe, find_cache_dir(cache_dir), progress)
+        job = Job(recipe, find_cache_dir(cache_dir), progress, trust=Trust.of_machine(trust_remote_code, native_python))
         if direct or recipe.dry_run:
             result = direct_run.run(job)
         else:
@@ -40,40 +48,4 @@ def convert(
 
             local.silence_console()
             result = local.run(job)
-    if json:
-        print(result.model_dump_json(indent=2))
-    else:
-        print_rows(_headline(result), _summary(result))
-
-
-def _headline(result: Result) -> str:
-    if result.up_to_date:
-        return (
-            f"{result.destination} is up to date: no weights were {'written' if result.bytes_downloaded else 'moved'}."
-        )
-    if result.dry_run:
-        return f"Dry run: nothing was written. The job would make {result.destination}."
-    return f"Made {result.destination} in {result.seconds:.1f} s."
-
-
-def _summary(result: Result) -> list[tuple[str, str]]:
-    layout = f", TP {result.tp}, PP {result.pp}" if result.format.startswith("megatron") else ""
-    layers = f"{result.layers} layers, " if result.layers else ""
-    rows = [
-        ("Source", result.source),
-        ("Format", result.format + layout),
-        ("Model", f"{layers}{human_count(result.parameters)} parameters, {result.dtype}"),
-    ]
-    reused = f"reused {human_size(result.bytes_reused)} ({result.files_reused} whole files)"
-    if result.dry_run:
-        todo = f"download {human_size(result.bytes_to_download)}, write {human_size(result.bytes_to_write)}"
-        rows.append(("Would", f"{todo}, keep {human_size(result.bytes_reused)}"))
-        rows += [("File", f"{name}  {human_size(size)}") for name, size in result.files.items()]
-    else:
-        written = f"wrote {human_size(result.bytes_written)} ({result.files_written} files)"
-        rows.append(("Work", f"downloaded {human_size(result.bytes_downloaded)}, {written}, {reused}"))
-        rows += [("Checked", f"{check.name}: {check.detail}") for check in result.report.checks]
-        rows += [("Limit", text) for text in result.report.not_checked]
-    rows += [("Dropped", f"{rule}: {some(names, limit=2)}") for rule, names in result.report.dropped.items()]
-    rows += [("Warning", text) for text in result.report.warnings]
-    return [*rows, ("Load in", result.how_to_load)]
+    show(result, json=json, report=report)

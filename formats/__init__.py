@@ -2,13 +2,12 @@
 
 from ..errors import BadInputError, some
 from ..storage import Folder
+from . import hf, megatron
 from .base import Format, Output, SourceOptions, TargetOptions
-from .hf import HF
-from .megatron import MEGATRON, MEGATRON_RANKS
 
 __all__ = ["FORMATS", "Format", "Output", "SourceOptions", "TargetOptions", "detect"]
 
-FORMATS = {known.name: known for known in (HF, MEGATRON, MEGATRON_RANKS)}
+FORMATS = {known.name: known for known in (*hf.FORMATS, *megatron.FORMATS)}
 
 
 def detect(folder: Folder) -> Format:

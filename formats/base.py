@@ -15,6 +15,7 @@ class SourceOptions:
     """What the user says about a source that it does not say itself."""
 
     config: Config | None = None
+    model_type: str | None = None
 
 
 @dataclass(frozen=True)

@@ -147,3 +147,4 @@ def _index(shards: dict[str, dict[str, Tensor]]) -> dict[str, Any]:
 
 
 HF = Format("hf", HUGGING_FACE, has_ranks=False, detect=detect, read=read, plan=plan)
+FORMATS = (HF,)

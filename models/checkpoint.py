@@ -20,6 +20,7 @@ class Layout:
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
     vocab_multiple: int = 128
+    ep: int = 1
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,9 @@ class Destination:
         self.record = Record.load(path / RECORD)
         self.content = {"."} if path.is_file() else _files_under(path)
 
+    def __str__(self) -> str:
+        return str(self.path)
+
     def is_unchanged(self) -> bool:
         now = Destination(self.path)
         return (now.record, now.content) == (self.record, self.content)

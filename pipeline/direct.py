@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
 from ..errors import StoppedError, TransientError
-from . import execution, planning
+from . import execution, planning, validation
 from .job import PARALLEL_UNITS, RETRY_DELAYS, Job
 from .result import Result, preview
 from .workload import check_destination, survey
@@ -22,7 +22,7 @@ def run(job: Job) -> Result:
             for wave in work.waves():
                 for future in as_completed(pool.submit(_retrying, job, execution.write, work, unit) for unit in wave):
                     future.result()
-        return _retrying(job, execution.upload, work, _retrying(job, execution.validate, work))
+        return _retrying(job, execution.upload, work, _retrying(job, validation.validate, work))
 
 
 def preflight(job: Job) -> None:

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from ..errors import BadInputError
 from ..formats import FORMATS, Format, TargetOptions
 from ..models import Checkpoint, Layout, rename
 from ..models.families import portable_architecture
 from ..models.layers import keep_layers
 from ..models.naming import canonical
 from ..models.precision import cast_checkpoint
-from .job import Job
+from .job import Job, timed
+from .layout import choose_layout
 from .plan import Plan, make_plan
-from .recipe import DEFAULT_SHARD_SIZE, DTYPES, Recipe, parse_size
-from .source import Source, open_source
+from .recipe import DEFAULT_SHARD_SIZE, DTYPES, parse_size
+from .source import Source, open_job_source
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,21 @@ class Blueprint:
         return self.draft.converted.warnings + self.plan.output.warnings
 
 
+@timed("download")
 def download(job: Job) -> Draft:
     """Pin the source, and fetch its config and tensor headers."""
-    source = open_source(job.storage, job.recipe.source, job.recipe.config)
-    if source.checkpoint.obstacle:
-        raise BadInputError(source.checkpoint.obstacle)
+    source = open_job_source(job)
     return Draft(source, FORMATS[job.recipe.to or source.format.name], source.checkpoint, source.checkpoint)
 
 
+@timed("truncate")
 def truncate(job: Job, draft: Draft) -> Draft:
     """Drop layers, and make the config follow. Returns the same draft if there is nothing to drop."""
     kept = draft.expected if job.recipe.layers is None else keep_layers(draft.expected, job.recipe.layers)
     return draft if kept is draft.expected else replace(draft, expected=kept, converted=kept)
 
 
+@timed("convert")
 def convert(job: Job, draft: Draft) -> Draft:
     """Cast, rename and fuse for the target. Returns the same draft if there is nothing to do."""
     expected = draft.expected
@@ -64,9 +65,10 @@ def convert(job: Job, draft: Draft) -> Draft:
     return replace(draft, expected=expected, converted=rename(expected, draft.target.naming))
 
 
+@timed("reshard")
 def reshard(job: Job, draft: Draft) -> Blueprint:
     """Cut the model over ranks and files, and the files into units."""
-    layout = _choose_layout(job.recipe, draft)
+    layout = choose_layout(job.recipe, draft.source, draft.target)
     if draft.target.has_ranks and job.recipe.max_shard_size != DEFAULT_SHARD_SIZE:
         warning = f"--max-shard-size has no effect on {draft.target.name}, which has a file per rank."
         draft = replace(draft, converted=draft.converted.warn(warning))
@@ -76,16 +78,3 @@ def reshard(job: Job, draft: Draft) -> Blueprint:
 
 def plan_job(job: Job) -> Blueprint:
     return reshard(job, convert(job, truncate(job, download(job))))
-
-
-def _choose_layout(recipe: Recipe, draft: Draft) -> Layout:
-    chosen = {name: value for name in vars(Layout()) if (value := getattr(recipe, name)) is not None}
-    if not draft.target.has_ranks:
-        if parallel := [name for name, value in chosen.items() if value != getattr(Layout(), name)]:
-            flag = parallel[0].replace("_", "-")
-            raise BadInputError(f"--{flag} does not apply to {draft.target.name}. Add --to megatron or megatron-ranks.")
-        return Layout()
-    inherited = draft.source.checkpoint.layout if draft.target == draft.source.format else Layout()
-    if recipe.layers is not None or recipe.pp not in (None, inherited.pp):
-        inherited = replace(inherited, first_stage_layers=None, last_stage_layers=None)
-    return replace(inherited, **chosen)

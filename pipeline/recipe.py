@@ -19,7 +19,8 @@ from ..checks import Level
 from ..models.layers import parse_selection
 from ..tensors import DType
 
-FormatName = Literal["hf", "megatron", "megatron-ranks"]
+FormatName = Literal["hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2"]
+Fill = Literal["real", "constant", "random"]
 DTypeName = Literal["bf16", "fp16", "fp32"]
 
 DTYPES: dict[DTypeName, DType] = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
@@ -71,22 +72,30 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    source: Location = Field(description="A local folder, hf://org/name@revision, or org/name on the Hub.")
-    destination: Location = Field(description="The local folder to make.")
+    source: Location = Field(description="A local folder, s3://bucket/prefix, hf://org/name@revision or org/name.")
+    destination: Location = Field(description="A local folder, s3://bucket/prefix or hf://org/name@branch.")
 
     to: FormatName | None = _option(None, "The format to write. Default: the source's.")
     layers: Layers | None = _option(None, "Keep the first N layers, or a selection such as 0-2,31.")
+    experts: Count | None = _option(None, "Keep the first N experts of each mixture-of-experts layer.")
     tp: Count | None = _option(None, "Tensor-parallel size. Default: the source's when the format stays, else 1.")
     pp: Count | None = _option(None, "Pipeline-parallel size. Default: the source's when the format stays, else 1.")
+    ep: Count | None = _option(None, "Expert-parallel size. Default: the source's when the format stays, else 1.")
     first_stage_layers: Count | None = _option(None, "Layers in the first pipeline stage, for an uneven split.")
     last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")
     vocab_multiple: Count | None = _option(None, "Megatron pads the vocabulary to this times TP. Default: 128.")
     dtype: DTypeName | None = _option(None, "Cast the weights. Default: unchanged.")
-    max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest safetensors file, for the hf format.")
+    fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
+    max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
+    public: bool = _option(False, "Make a new Hub repository public. Default: private.")
 
     config: Location | None = _option(None, "The model's config.json, for a source that lacks one.")
+    model_type: str | None = _option(None, "The model's family, for a source that does not name it.")
 
     validate: Level = _option("bytes", "bytes reads the output back and compares it with the source.")  # type: ignore[assignment]
     memory: Size = _option("128MB", "The budget for buffers of weights.")
+    stream: bool = _option(False, "Read a remote source without keeping it on local disk.")
+    staging: Location | None = _option(None, "A folder or S3 prefix for unfinished work. Default: by the destination.")
+    workers: Count = _option(1, "Share the writing among this many workers, in a deployed job.")
     overwrite: bool = _option(False, "Replace a destination that holds something else, once the new one is checked.")
     dry_run: bool = _option(False, "Check the job and say what it would write, but move no weights.")

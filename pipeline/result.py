@@ -24,6 +24,7 @@ class Result(BaseModel):
     dtype: str
     tp: int
     pp: int
+    ep: int
     files: dict[str, int]
     dry_run: bool
     up_to_date: bool
@@ -57,6 +58,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         dtype=str(main_dtype(tensors)),
         tp=layout.tp,
         pp=layout.pp,
+        ep=layout.ep,
         files={name: file.size for name, file in sorted(plan.files.items())},
         dry_run=job.recipe.dry_run,
         up_to_date=work.is_up_to_date,

@@ -10,6 +10,7 @@ from ..formats import Format, SourceOptions
 from ..models import Checkpoint, Config
 from ..storage import Folder, Storage
 from ..storage.local import disk_errors
+from .job import Job
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,8 @@ class Source:
     checkpoint: Checkpoint
 
 
-def open_source(storage: Storage, location: str, config: str | None) -> Source:
-    options = SourceOptions(_read_config(Path(config).expanduser()) if config else None)
+def open_source(storage: Storage, location: str, config: str | None, model_type: str | None = None) -> Source:
+    options = SourceOptions(_read_config(Path(config).expanduser()) if config else None, model_type)
     folder = storage.open(location)
     try:
         found = formats.detect(folder)
@@ -31,6 +32,13 @@ def open_source(storage: Storage, location: str, config: str | None) -> Source:
     if checkpoint.obstacle:
         storage.distrust(folder)
     return Source(folder, found, checkpoint)
+
+
+def open_job_source(job: Job) -> Source:
+    source = open_source(job.storage, job.source, job.recipe.config, job.recipe.model_type)
+    if source.checkpoint.obstacle:
+        raise BadInputError(source.checkpoint.obstacle)
+    return source
 
 
 def _read_config(path: Path) -> Config:

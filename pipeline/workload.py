@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError, human_size
-from ..storage import File, Range
+from ..storage import File, Folder, Range, Storage
 from ..storage.local import disk_errors
 from ..storage.threads import map_in_threads
 from ..storage.writer import CopyRace
@@ -50,6 +50,10 @@ class Workload:
         """Whether the destination is already this job's whole output."""
         plan = self.blueprint.plan
         return self.destination.holds(plan) and self.reused.keys() == plan.files.keys()
+
+    def output_folder(self, storage: Storage) -> Folder:
+        """The finished output: staged or, if there was nothing to write, published. It may be on any storage."""
+        return Folder(storage, str(self.destination.path if self.is_up_to_date else self.staging.files))
 
     def reuse(self, files: dict[str, RecordedFile]) -> None:
         self.reused = files

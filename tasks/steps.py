@@ -3,7 +3,7 @@
 from prefect.states import State
 
 from ..checks import Report
-from ..pipeline import execution, planning
+from ..pipeline import execution, planning, validation
 from ..pipeline.job import Job
 from ..pipeline.planning import Draft
 from ..pipeline.result import Result
@@ -45,11 +45,11 @@ def write(job: Job, work: Handle[Workload], number: int) -> State[Handle[None]]:
 
 @step("validate")
 def validate(job: Job, work: Handle[Workload]) -> State[Handle[Report]]:
-    cached = execution.standing_report(job, work.value) is not None
-    return finished(execution.validate(job, work.value), cached=cached)
+    cached = validation.standing_report(job, work.value) is not None
+    return finished(validation.validate(job, work.value), cached=cached)
 
 
 @step("upload")
 def upload(job: Job, work: Handle[Workload], report: Handle[Report]) -> State[Handle[Result]]:
-    cached = execution.standing_report(job, work.value) is not None
+    cached = validation.standing_report(job, work.value) is not None
     return finished(execution.upload(job, work.value, report.value), cached=cached)

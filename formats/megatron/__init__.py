@@ -8,3 +8,4 @@ MEGATRON = Format("megatron", MEGATRON_CORE, has_ranks=True, detect=dist.detect,
 MEGATRON_RANKS = Format(
     "megatron-ranks", MEGATRON_CORE, has_ranks=True, detect=ranks.detect, read=ranks.read, plan=ranks.plan
 )
+FORMATS = (MEGATRON, MEGATRON_RANKS)

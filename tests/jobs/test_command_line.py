@@ -9,7 +9,7 @@ import torch
 
 import ckptflow
 from ckptflow.cli.app import run
-from ckptflow.pipeline import execution
+from ckptflow.pipeline import validation
 from support.jobs import COMMAND, command, snapshot
 from support.models import edit_weights, make_llama, weights
 
@@ -88,7 +88,7 @@ def test_other_exit_statuses(cli, llama, out, monkeypatch, error, status):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(execution, "validate", fail)
+    monkeypatch.setattr(validation, "validate", fail)
     assert cli("convert", llama, out, "--direct")[0] == status
 
 

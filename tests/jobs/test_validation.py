@@ -6,7 +6,7 @@ import torch
 from ckptflow import CheckFailedError
 from ckptflow.formats.partition import Partition
 from ckptflow.models import Rule
-from ckptflow.pipeline import execution
+from ckptflow.pipeline import validation
 from support.jobs import flip_bit, made, run, snapshot
 from support.models import edit_json, edit_weights, make_llama, weights
 from support.ranks import load_rank, rank_path
@@ -21,8 +21,8 @@ def tamper(monkeypatch):
             change(work.staging.files)
             return original(job, work)
 
-        original = execution.validate
-        monkeypatch.setattr(execution, "validate", validate)
+        original = validation.validate
+        monkeypatch.setattr(validation, "validate", validate)
 
     return install
 

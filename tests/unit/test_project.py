@@ -24,11 +24,17 @@ def test_no_top_level_name_hides_a_standard_module():
     assert not {path.stem for path in ROOT.iterdir()} & sys.stdlib_module_names
 
 
-def test_the_reference_lists_every_flag_field_and_name():
-    listed = set(
-        re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / "reference.md").read_text())))
-    )
-    arguments = [argument for name in ("convert", "inspect") for argument in app[name].assemble_argument_collection()]
+def commands(parent):
+    for name in parent:
+        if not name.startswith("-"):
+            yield from [parent[name]] if parent[name].default_command else []
+            yield from commands(parent[name])
+
+
+def test_the_docs_list_every_flag_field_and_name():
+    pages = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    listed = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", pages))))
+    arguments = [argument for command in commands(app) for argument in command.assemble_argument_collection()]
     flags = {name for argument in arguments for name in argument.names if re.match("--(?!no-)", name)}
     fields = {name for model in (ckptflow.Result, Report, Inspection) for name in model.model_fields}
     assert "--tp" in flags

@@ -1,0 +1,1 @@
+"""Work pools, deployments, schedules and the local stack."""

@@ -1,0 +1,22 @@
+"""Which parallel layout a job writes: the recipe's sizes, and the source's where the recipe is silent."""
+
+from dataclasses import replace
+
+from ..errors import BadInputError
+from ..formats import Format
+from ..models import Layout
+from .recipe import Recipe
+from .source import Source
+
+
+def choose_layout(recipe: Recipe, source: Source, target: Format) -> Layout:
+    chosen = {name: value for name in vars(Layout()) if (value := getattr(recipe, name)) is not None}
+    if not target.has_ranks:
+        if parallel := [name for name, value in chosen.items() if value != getattr(Layout(), name)]:
+            flag = parallel[0].replace("_", "-")
+            raise BadInputError(f"--{flag} does not apply to {target.name}. Add --to megatron or megatron-ranks.")
+        return Layout()
+    inherited = source.checkpoint.layout if target == source.format else Layout()
+    if recipe.layers is not None or recipe.pp not in (None, inherited.pp):
+        inherited = replace(inherited, first_stage_layers=None, last_stage_layers=None)
+    return replace(inherited, **chosen)
