@@ -1,5 +1,6 @@
 """Lazy tensors over byte ranges of files, and the one evaluator that turns them into bytes."""
 
+from .computed import Operation, Region, computed, within
 from .dtypes import DType
 from .evaluator import Block, evaluate
 from .expressions import Stored, Tensor, Zeros, cast, concatenate, interleave, pad, whole_file
@@ -7,13 +8,17 @@ from .expressions import Stored, Tensor, Zeros, cast, concatenate, interleave, p
 __all__ = [
     "Block",
     "DType",
+    "Operation",
+    "Region",
     "Stored",
     "Tensor",
     "Zeros",
     "cast",
+    "computed",
     "concatenate",
     "evaluate",
     "interleave",
     "pad",
     "whole_file",
+    "within",
 ]

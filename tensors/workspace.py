@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..storage import File
 from . import casting
+from .computed import Computed
 from .expressions import Cast, Concatenated, Stored, Taken, Tensor, Zeros
 
 Array = NDArray[Any]
@@ -17,6 +18,7 @@ Reader = Callable[[File, int, memoryview], None]
 Leaf = tuple[Stored, Array]
 
 ALIGNMENT = 8
+SCRATCH_PRICE = 4  # an operation's own arrays lie outside the arena, so they are kept to a fraction of its size
 DIRECT_READ = 256 << 10  # from this size on, a read of its own is cheaper than a merged read and a copy
 
 
@@ -30,7 +32,16 @@ def _temporaries(tensor: Tensor) -> int:
         return footprint(tensor.source)
     if isinstance(tensor, Taken):
         return 2 * footprint(tensor.source.slice(tensor.axis, 0, 1)) * len(tensor.indices)
+    if isinstance(tensor, Computed) and tensor.count:
+        # What a single value needs, such as its whole row, cannot be cut away, so it is not charged.
+        return _needs(tensor) - _needs(tensor.first_value())
     return sum(map(_temporaries, tensor.children()))
+
+
+def _needs(tensor: Computed) -> int:
+    inputs = tensor.children()
+    scratch = tensor.operation.scratch * max(item.count for item in (tensor, *inputs))
+    return sum(map(footprint, inputs)) + SCRATCH_PRICE * scratch
 
 
 def _aligned(size: int) -> int:
@@ -90,6 +101,8 @@ class Workspace:
                 afterwards.append(partial(casting.convert, tensor, source, out))
             case Taken():
                 afterwards.append(partial(self._gather, tensor, out))
+            case Computed():
+                afterwards.append(partial(self._work_out, tensor, out))
             case _:
                 raise TypeError(f"cannot evaluate {type(tensor).__name__}")
 
@@ -141,6 +154,15 @@ class Workspace:
             wanted = np.flatnonzero((indices >= start) & (indices < stop))
             out[_on(node.axis, wanted)] = values.take(indices[wanted] - start, node.axis)
             self._used = used
+
+    def _work_out(self, node: Computed, out: Array) -> None:
+        inputs, used = node.children(), self._used
+        arrays = [bits.view(item.dtype.numpy) for item, bits in zip(inputs, self._compute(inputs), strict=True)]
+        values = np.broadcast_to(node.operation.values(node.region, arrays), tuple(map(len, node.region)))
+        hidden = [axis for axis in range(len(node.region)) if axis not in node.axes]
+        shown = values.transpose(*node.axes, *hidden).reshape(node.shape) if node.region else values
+        np.copyto(out.view(node.dtype.numpy), shown, casting="unsafe")
+        self._used = used
 
 
 def _on(axis: int, index: slice | Array) -> tuple[slice | Array, ...]:

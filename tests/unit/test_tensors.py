@@ -1,6 +1,7 @@
 """Lazy expressions give what NumPy gives, however they are nested and however small the memory."""
 
 import tracemalloc
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptflow.storage import File, Range, merge_ranges
-from ckptflow.tensors import DType, Stored, cast, concatenate, evaluate, pad
+from ckptflow.tensors import DType, Operation, Stored, Tensor, cast, computed, concatenate, evaluate, pad, within
+from ckptflow.tensors.generated import constant, uniform
 
 
 class Source:
@@ -32,6 +34,27 @@ class Source:
 
 def counting(*shape):
     return np.arange(np.prod(shape), dtype=np.float32).reshape(shape) / 7
+
+
+@dataclass(frozen=True)
+class ShareOfRow(Operation):
+    """An operation that the evaluator has never heard of, and that needs more than the values it gives."""
+
+    source: Tensor
+    scratch = 4
+
+    def inputs(self, region):
+        return [within(self.source, region[:-1])]
+
+    def values(self, region, inputs):
+        return (inputs[0] / inputs[0].sum(-1, keepdims=True))[..., region[-1]]
+
+    def describe(self):
+        return ["share of row", self.source.describe()]
+
+
+def share_of_row(tensor):
+    return computed(ShareOfRow(tensor), tensor.dtype, tensor.shape)
 
 
 def apply_some_operation(draw, tensor, array):
@@ -73,6 +96,12 @@ def test_any_expression_equals_numpy(data, shape, memory):
     array = counting(*shape)
     source = Source(array)
     tensor = source.tensor
+    match data.draw(st.sampled_from(["stored", "stored", "arithmetic", "noise"])):
+        case "arithmetic":
+            tensor, array = share_of_row(tensor), array / array.sum(-1, keepdims=True)
+        case "noise":
+            tensor = uniform("seed", 0, 1, DType.F32, shape)
+            array = np.frombuffer(source.evaluate(tensor)[0], np.float32).reshape(shape)
     for _ in range(data.draw(st.integers(1, 6))):
         tensor, array = apply_some_operation(data.draw, tensor, array)
     assert tensor.shape == array.shape
@@ -124,6 +153,10 @@ def test_column_slices_for_several_ranks_read_each_byte_once():
         lambda tensor: tensor.slice(1, 0, 2048, 64),
         lambda tensor: tensor.take(0, range(4095, -1, -3)),
         lambda tensor: cast(tensor, DType.F16, "t"),
+        share_of_row,
+        lambda tensor: share_of_row(tensor).slice(1, 0, 16),
+        lambda tensor: uniform("seed", 0, 1, DType.BF16, tensor.shape),
+        lambda tensor: constant(0.5, DType.BF16, tensor.shape),
     ],
 )
 def test_buffers_stay_within_the_budget(expression):
@@ -146,3 +179,32 @@ def test_slices_outside_a_tensor_and_unequal_parts_are_errors():
         tensor.take(0, [-1])
     with pytest.raises(ValueError, match="cannot join"):
         concatenate([tensor, tensor.slice(1, 0, 3)])
+
+
+def test_rows_of_a_computed_tensor_need_only_their_own_inputs():
+    rows = share_of_row(Source(counting(100, 10)).tensor).slice(0, 2, 5).slice(1, 3, 4)
+    assert [(start, stop) for _, start, stop in rows.ranges()] == [(80, 200)]
+
+
+def test_noise_is_even_and_unrelated_between_rows_columns_and_seeds():
+    tensors = [uniform(seed, 1, 0.5, DType.F32, (512, 512)) for seed in "ab"]
+    first, second = (
+        np.frombuffer(data, np.float32).reshape(512, 512) for data in Source(counting(1)).evaluate(*tensors)
+    )
+    assert np.histogram(first, 8, (0.5, 1.5))[0] == pytest.approx([512 * 64] * 8, rel=0.02)
+    for one, other in [(first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])]:
+        assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 0.01
+    assert np.linalg.norm(first - 1, 2) < 1.05 * 2 * first.std() * 512**0.5  # as for independent values
+
+
+def test_computed_tensors_that_differ_are_described_differently():
+    noise = uniform("a", 0, 1, DType.F32, (4, 4))
+    others = [uniform("b", 0, 1, DType.F32, (4, 4)), uniform("a", 0, 2, DType.F32, (4, 4)), noise.transpose()]
+    tensors = [noise, *others, *noise.split(0, 2), *(constant(value, DType.F32, (4, 4)) for value in (1, 2))]
+    assert len({repr(tensor.describe()) for tensor in tensors}) == len(tensors)
+
+
+def test_scalars_can_be_generated():
+    half, noise = Source(counting(1)).evaluate(constant(0.5, DType.F16, ()), uniform("a", 3, 1, DType.F32, ()))
+    assert half == np.float16(0.5).tobytes()
+    assert 2 < np.frombuffer(noise, np.float32).item() < 4

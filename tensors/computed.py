@@ -1,0 +1,80 @@
+"""Tensors whose values are worked out. A new kind is a subclass of `Operation`, in a file of its own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from numpy.typing import NDArray
+
+from .dtypes import DType
+from .expressions import Shape, Tensor
+
+Region = tuple[range, ...]  # the positions wanted on each axis of an operation's whole result
+
+
+class Operation(ABC):
+    """Immutable data that can give any region of one tensor.
+
+    A value must depend on its position alone, never on the region that it is asked for with: that is what makes the
+    output the same under every --memory and layout. So sum over whole rows, in an order that their number does not
+    change (a BLAS product does not promise that), and derive random values from the position.
+    """
+
+    scratch: ClassVar[int] = 0  # bytes that `values` allocates per value of its region or its largest input
+
+    def inputs(self, region: Region) -> Sequence[Tensor]:
+        """The parts of other tensors that this region needs. Only these are downloaded and read."""
+        return ()
+
+    @abstractmethod
+    def values(self, region: Region, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """An array that broadcasts to the region. It is rounded once, to the dtype of the tensor."""
+
+    @abstractmethod
+    def describe(self) -> list[Any]:
+        """A name, and all that the values depend on, as JSON. Change the name when the arithmetic changes."""
+
+
+@dataclass(frozen=True)
+class Computed(Tensor):
+    """A region of an operation's result. `axes` are the region's axes that it shows, in their order."""
+
+    dtype: DType
+    shape: Shape
+    operation: Operation
+    region: Region
+    axes: Shape
+
+    def children(self) -> Sequence[Tensor]:
+        return self.operation.inputs(self.region) if self.count else ()
+
+    def describe(self) -> list[Any]:
+        region = [(positions.start, len(positions), positions.step) for positions in self.region]
+        return ["computed", self.dtype.name, self.operation.describe(), region, self.axes]
+
+    def first_value(self) -> "Computed":
+        return self._showing(tuple(positions[:1] for positions in self.region), self.axes)
+
+    def _slice(self, axis: int, picked: range) -> Tensor:
+        region = list(self.region)
+        region[self.axes[axis]] = region[self.axes[axis]][picked.start : picked.stop : picked.step]
+        return self._showing(tuple(region), self.axes)
+
+    def _keep_axes(self, axes: Shape) -> Tensor:
+        return self._showing(self.region, tuple(self.axes[axis] for axis in axes))
+
+    def _showing(self, region: Region, axes: Shape) -> "Computed":
+        return replace(self, shape=tuple(len(region[axis]) for axis in axes), region=region, axes=axes)
+
+
+def computed(operation: Operation, dtype: DType, shape: Shape) -> Tensor:
+    """The whole result of an operation. It can be sliced, joined, permuted and cast like any other tensor."""
+    return Computed(dtype, shape, operation, tuple(map(range, shape)), tuple(range(len(shape))))
+
+
+def within(tensor: Tensor, region: Region) -> Tensor:
+    """The tensor at a region's positions. Axes beyond those of the region stay whole."""
+    for axis, positions in enumerate(region):
+        tensor = tensor.slice(axis, positions[0], positions[-1] + 1, positions.step)
+    return tensor
