@@ -3,8 +3,9 @@
 import os
 
 from .errors import BadInputError, CheckFailedError, CkptflowError, TransientError
-from .pipeline import direct as _direct
+from .flows.launch import launch as _launch
 from .pipeline.job import Job as _Job
+from .pipeline.job import Trust as _Trust
 from .pipeline.job import find_cache_dir as _find_cache_dir
 from .pipeline.recipe import Recipe
 from .pipeline.result import Result
@@ -12,14 +13,18 @@ from .pipeline.result import Result
 __all__ = ["BadInputError", "CheckFailedError", "CkptflowError", "Recipe", "Result", "TransientError", "convert"]
 
 
-def convert(recipe: Recipe, *, direct: bool = False, cache_dir: str | os.PathLike[str] | None = None) -> Result:
+def convert(
+    recipe: Recipe,
+    *,
+    direct: bool = False,
+    cache_dir: str | os.PathLike[str] | None = None,
+    native_python: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Result:
     """Run a job as a Prefect flow or, with `direct`, without importing Prefect. A dry run never needs Prefect.
 
     `cache_dir` holds what is downloaded. It defaults to `$CKPTFLOW_CACHE_DIR`, or else `~/.cache/ckptflow`.
+    `native_python` and `trust_remote_code` say what validation may execute, as the flags of those names do.
     """
-    job = _Job(recipe, _find_cache_dir(cache_dir))
-    if direct or recipe.dry_run:
-        return _direct.run(job)
-    from .flows import local
-
-    return local.run(job)
+    job = _Job(recipe, _find_cache_dir(cache_dir), trust=_Trust.of_machine(trust_remote_code, native_python))
+    return _launch(job, direct=direct)

@@ -2,6 +2,8 @@
 
 from cyclopts import App
 
+from .run import run
+
 
 def register(app: App) -> None:
-    """Add these commands to the app."""
+    app.command(run)

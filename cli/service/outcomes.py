@@ -1,0 +1,73 @@
+"""The table that ends a command which ran several jobs."""
+
+import json as json_text
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import CkptflowError, StoppedError, human_size
+from ...pipeline.recipe import Recipe
+from ...pipeline.result import Result
+from ..terminal import printable
+
+
+@dataclass(frozen=True)
+class Outcome:
+    recipe: Recipe
+    end: Result | CkptflowError
+
+    @classmethod
+    def of(cls, recipe: Recipe, run: Callable[[], Result]) -> "Outcome":
+        """One job's failure does not stop the others."""
+        try:
+            return cls(recipe, run())
+        except CkptflowError as error:
+            return cls(recipe, error)
+
+    @property
+    def exit_code(self) -> int:
+        return 0 if isinstance(self.end, Result) else self.end.exit_code
+
+    @property
+    def status(self) -> str:
+        if isinstance(self.end, CkptflowError):
+            return "cancelled" if isinstance(self.end, StoppedError) else "failed"
+        return "up to date" if self.end.up_to_date else "planned" if self.end.dry_run else "done"
+
+    @property
+    def detail(self) -> str:
+        if isinstance(end := self.end, CkptflowError):
+            return str(end)
+        if end.dry_run:
+            return f"would download {human_size(end.bytes_to_download)}, write {human_size(end.bytes_to_write)}"
+        moved = f"downloaded {human_size(end.bytes_downloaded)}, wrote {human_size(end.bytes_written)}"
+        return f"{moved}, reused {human_size(end.bytes_reused)}, {end.seconds:.1f} s"
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "source": self.recipe.source,
+            "destination": self.recipe.destination,
+            "status": self.status,
+            "exit_code": self.exit_code,
+            "result": self.end.model_dump(mode="json") if isinstance(self.end, Result) else None,
+            "error": None if isinstance(self.end, Result) else str(self.end),
+        }
+
+
+def show_outcomes(outcomes: Sequence[Outcome], *, json: bool) -> int:
+    """Returns the exit status: that of the first job that failed."""
+    if json:
+        print(json_text.dumps({"jobs": [outcome.as_json() for outcome in outcomes]}, indent=2))
+    else:
+        rows = [(item.status, item.recipe.source, item.recipe.destination, item.detail) for item in outcomes]
+        print_table(("Outcome", "Source", "Destination", "Detail"), rows)
+        print(f"{sum(not item.exit_code for item in outcomes)} of {len(outcomes)} jobs succeeded.")
+    return next((item.exit_code for item in outcomes if item.exit_code), 0)
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Plain lines that are never wrapped, so that ids and paths can be copied."""
+    lines = [[printable(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -1,0 +1,100 @@
+"""Job files: many recipes, from defaults, a matrix and a list of jobs."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from ..errors import BadInputError
+from ..storage.local import disk_errors
+from .locations import comparable, hub_name, short_name
+from .recipe import Recipe
+from .templates import checked_keys, make_recipe
+
+FORMAT_VERSION = 1
+SECTIONS = ("format_version", "defaults", "matrix", "exclude", "jobs")
+OPTIONS = tuple(Recipe.model_fields)
+
+Fields = dict[str, Any]
+
+
+def read_recipes(path: Path) -> list[Recipe]:
+    """Every job of the file, in order. One bad job refuses the whole file, before any has run."""
+    recipes: dict[str, Recipe] = {}
+    for where, fields in read_jobs(path):
+        try:
+            recipe = make_recipe(fields, _facts(str(fields.get("source"))))
+        except BadInputError as error:
+            raise BadInputError(f"{where}: {error}") from None
+        if recipes.setdefault(comparable(recipe.destination), recipe) != recipe:
+            raise BadInputError(
+                f"{where}: two different jobs would write to {recipe.destination}. "
+                "Tell them apart with placeholders such as {name}, {to} and {tp}."
+            )
+    return list(recipes.values())
+
+
+def read_jobs(path: Path) -> list[tuple[str, Fields]]:
+    """The fields of each job, not yet validated, with words that say where in the file it is."""
+    document = _load(path)
+    sections = checked_keys({"jobs": document} if isinstance(document, list) else document, SECTIONS, str(path))
+    if (version := sections.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise BadInputError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}.")
+    jobs = sections.get("jobs", [{}] if sections else []) or []
+    if not isinstance(jobs, list):
+        raise BadInputError(f"{path}: jobs must be a list, in which each job starts with `- `.")
+    defaults = checked_keys(sections.get("defaults"), OPTIONS, f"{path}: defaults")
+    matrix, exclusions = _matrix(sections, str(path)), _exclusions(sections, str(path))
+    found = []
+    for number, written in enumerate(jobs, 1):
+        where = f"{path}, job {number}" if "jobs" in sections else str(path)
+        job = checked_keys(written, (*OPTIONS, "matrix", "exclude"), where)
+        own = {name: value for name, value in job.items() if name in OPTIONS}
+        axes = {name: values for name, values in matrix.items() if name not in own} | _matrix(job, where)
+        unwanted = exclusions + _exclusions(job, where)
+        found += [(where, fields) for fields in _combinations(defaults | own, axes, unwanted)]
+    if not found:
+        raise BadInputError(f"{path} holds no jobs.")
+    return found
+
+
+def _load(path: Path) -> Any:
+    with disk_errors("read", path):
+        content = path.read_bytes()
+    try:
+        return YAML(typ="safe", pure=True).load(content)
+    except (YAMLError, ValueError, TypeError) as error:  # the last two for a date that is none, or an odd key
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise BadInputError(
+            f"{path}{f', line {mark.line + 1},' if mark else ''} is not valid YAML: {problem}."
+        ) from None
+
+
+def _matrix(section: Fields, where: str) -> dict[str, list[Any]]:
+    axes = checked_keys(section.get("matrix"), OPTIONS, f"{where}: matrix")
+    for name, values in axes.items():
+        if not isinstance(values, list) or not values:
+            raise BadInputError(f"{where}: {name} in the matrix must be a list of values, such as [a, b].")
+    return axes
+
+
+def _exclusions(section: Fields, where: str) -> list[Fields]:
+    listed = section.get("exclude") or []
+    if not isinstance(listed, list) or not all(listed):
+        raise BadInputError(f"{where}: exclude must be a list, such as [{{to: hf, tp: 2}}].")
+    return [checked_keys(item, OPTIONS, f"{where}: exclude") for item in listed]
+
+
+def _combinations(base: Fields, axes: dict[str, list[Any]], unwanted: list[Fields]) -> Iterator[Fields]:
+    for values in itertools.product(*axes.values()):
+        fields = base | dict(zip(axes, values, strict=True))
+        if not any(all(str(fields.get(name)) == str(value) for name, value in item.items()) for item in unwanted):
+            yield fields
+
+
+def _facts(source: str) -> dict[str, str | None]:
+    repository, _, revision = (hub_name(source) or "").partition("@")
+    return {"name": short_name(source), "org": repository.partition("/")[0] or None, "revision": revision or None}

@@ -1,0 +1,60 @@
+"""The locations in a recipe: what kind each is, and how to say them so that they mean the same on a worker."""
+
+import os
+import posixpath
+
+from ..errors import BadInputError
+from ..storage.folder import HUB_NAME, HUB_SCHEME
+from .recipe import Recipe
+
+FIELDS = ("source", "destination", "config", "staging")
+
+
+def hub_name(source: str, base: str = "") -> str | None:
+    """`org/name[@revision]` if the source is on the Hub. A bare name is, unless it is a path under `base`."""
+    if source.startswith(HUB_SCHEME):
+        return source.removeprefix(HUB_SCHEME)
+    return source if HUB_NAME.fullmatch(source) and not os.path.exists(os.path.join(base, source)) else None
+
+
+def absolute_source(source: str, base: str) -> str:
+    return HUB_SCHEME + name if (name := hub_name(source, base)) else absolute_location(source, base)
+
+
+def absolute_location(location: str, base: str) -> str:
+    return location if "://" in location else os.path.join(base, os.path.expanduser(location).removeprefix("./"))
+
+
+def absolute(recipe: Recipe, base: str) -> Recipe:
+    """The same job, whatever the working directory. Its paths were meant relative to `base`."""
+    changes = {name: absolute_location(value, base) for name in FIELDS if (value := getattr(recipe, name))}
+    return recipe.model_copy(update=changes | {"source": absolute_source(recipe.source, base)})
+
+
+def require_absolute(recipe: Recipe) -> None:
+    """A worker runs each job in a temporary folder, which it then deletes with all that the job wrote there."""
+    for name in FIELDS:
+        value = getattr(recipe, name)
+        if not value or "://" in value or os.path.isabs(os.path.expanduser(value)):
+            continue
+        if name != "source" or not hub_name(value):
+            raise BadInputError(
+                f"The {name} {value} is a relative path, which means nothing on a worker. Start it with /."
+            )
+
+
+def comparable(location: str) -> str:
+    """One spelling for each place, as far as the text shows."""
+    scheme, separator, rest = location.rpartition("://")
+    return scheme + separator + posixpath.normpath(rest) if separator else os.path.abspath(os.path.expanduser(rest))
+
+
+def short_name(location: str) -> str:
+    """The last part of a location, without its revision."""
+    repository = location.partition("@")[0] if hub_name(location) else location
+    return comparable(repository).rpartition("/")[2]
+
+
+def run_name(recipe: Recipe) -> str:
+    """Such as `SmolLM2-135M to smol-tp3 (megatron)`."""
+    return f"{short_name(recipe.source)} to {short_name(recipe.destination)}" + (f" ({recipe.to})" if recipe.to else "")
