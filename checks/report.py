@@ -7,10 +7,11 @@ from pydantic import BaseModel
 
 from ..models import Dropped
 
-Level = Literal["none", "bytes"]
+Level = Literal["none", "bytes", "logits", "native"]
 
+MODEL_LEVELS: tuple[Level, ...] = ("logits", "native")
 NOT_CHECKED: dict[Level, list[str]] = {
-    "none": ["The output was not read back."],
+    "none": ["The output was not read back, and the weights were not searched for NaN or infinity."],
     "bytes": ["The output was read back by ckptflow's own reader, and not loaded in the framework that owns it."],
 }
 
@@ -18,6 +19,34 @@ NOT_CHECKED: dict[Level, list[str]] = {
 class Check(BaseModel):
     name: str
     detail: str
+
+
+class LayerError(BaseModel):
+    """How far the output of one layer, or the logits, lies from the source's, relative to its size.
+
+    `error` and `native` are against the source after any cast. `rounding` is what that cast itself changes.
+    """
+
+    name: str
+    error: float
+    rounding: float | None = None
+    native: float | None = None
+
+
+class TaskCost(BaseModel):
+    name: str
+    seconds: float
+    bytes: int
+
+
+class Evidence(BaseModel):
+    """What checks established. It is small, so that another machine can send it."""
+
+    checks: list[Check] = []
+    not_checked: list[str] = []
+    warnings: list[str] = []
+    device: str | None = None
+    layers: list[LayerError] = []
 
 
 class Report(BaseModel):
@@ -28,13 +57,24 @@ class Report(BaseModel):
     not_checked: list[str]
     dropped: dict[str, list[str]]
     warnings: list[str]
+    device: str | None = None
+    layers: list[LayerError] = []
+    tasks: list[TaskCost] = []
 
     @classmethod
     def of(cls, level: Level, checks: list[Check], dropped: Iterable[Dropped], warnings: Iterable[str]) -> "Report":
         by_rule: dict[str, list[str]] = {}
         for item in dropped:
             by_rule.setdefault(item.rule, []).append(item.name)
-        return cls(level=level, checks=checks, not_checked=[*NOT_CHECKED[level]], dropped=by_rule, warnings=[*warnings])
+        limits = NOT_CHECKED.get(level, [])
+        return cls(level=level, checks=checks, not_checked=[*limits], dropped=by_rule, warnings=[*warnings])
+
+    def add(self, evidence: Evidence) -> None:
+        self.checks += evidence.checks
+        self.not_checked += evidence.not_checked
+        self.warnings += evidence.warnings
+        self.layers += evidence.layers
+        self.device = evidence.device or self.device
 
     def covers(self, level: Level) -> bool:
         return get_args(Level).index(self.level) >= get_args(Level).index(level)

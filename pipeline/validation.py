@@ -1,13 +1,48 @@
 """The validate step."""
 
-from functools import partial
+from __future__ import annotations
 
-from ..checks import Check, Report, source_copies, structure, values
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..checks import MODEL_LEVELS, Check, Evidence, Report, source_copies, structure, values
 from ..checks.comparison import Comparer
-from ..errors import CheckFailedError, some
+from ..checks.report import TaskCost
+from ..errors import BadInputError, CheckFailedError, some
 from .job import Job, timed
 from .plan import source_ranges
-from .workload import Workload
+
+if TYPE_CHECKING:  # the survey calls `admit`
+    from .planning import Blueprint
+    from .workload import Workload
+
+
+def admit(job: Job, blueprint: Blueprint, *, here: bool = True) -> None:
+    """Refuse a level that cannot run for this model or, if the models will run `here`, on this machine."""
+    if job.recipe.validate in MODEL_LEVELS:
+        raise BadInputError(f"--validate {job.recipe.validate} cannot run.")
+
+
+def run_models(job: Job, work: Workload) -> Evidence:
+    """The part of `logits` and `native` that runs models, for an output that has passed `bytes`."""
+    raise BadInputError(f"--validate {job.recipe.validate} cannot run.")
+
+
+def with_costs(job: Job, work: Workload, report: Report) -> Report:
+    """The report, with the time and bytes of this run's tasks so far."""
+    output = sum(file.size for file in work.blueprint.plan.files.values())
+    is_checked = job.recipe.validate != "none" and not standing_report(job, work)
+    moved = {
+        "download": job.bytes_downloaded,
+        "write": sum(unit.size for unit in work.written),
+        "validate": output if is_checked else 0,
+        "upload": 0 if work.is_up_to_date else output,
+    }
+    tasks = [
+        TaskCost(name=name, seconds=round(took, 3), bytes=moved.get(name, 0)) for name, took in job.seconds.items()
+    ]
+    return report.model_copy(update={"tasks": tasks})
 
 
 def standing_report(job: Job, work: Workload) -> Report | None:
@@ -17,7 +52,7 @@ def standing_report(job: Job, work: Workload) -> Report | None:
 
 
 @timed("validate")
-def validate(job: Job, work: Workload) -> Report:
+def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evidence] = run_models) -> Report:
     """Whatever the level, check that the source was consistent and did not change. Then check the output."""
     if report := standing_report(job, work):
         return report
@@ -36,13 +71,17 @@ def validate(job: Job, work: Workload) -> Report:
         check, drifted = source_copies.check(draft.expected.copies, comparer)
         checks.append(check)
         warnings += drifted
+    evidence = Evidence()
     if level != "none":
         try:
             checks += _check_output(job, work)
+            if level in MODEL_LEVELS:
+                evidence = run_models(job, work)
         except CheckFailedError as error:
             published = f"An earlier run published it: delete {work.destination} and run the job again."
             raise CheckFailedError(f"{error} {published if work.is_up_to_date else 'Nothing was published.'}") from None
     report = Report.of(level, checks, draft.converted.dropped, warnings)
+    report.add(evidence)
     if unconfirmed:
         names = some(draft.source.folder.path_of(file) for file in unconfirmed)
         report.not_checked.append(f"Only part of {names} was downloaded, and the Hub has no checksum for a part.")
