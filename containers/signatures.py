@@ -6,7 +6,7 @@ SIGNATURES = {
     b"<html": "a web page that was saved in place of the file. Download it again",
     b"PK\x03\x04": "a zip archive, such as torch.save writes",
     b"GGUF": "a GGUF file",
-    b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "in the format of torch 1.5 and older. Save it again with a newer torch",
+    b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": "what torch.save wrote before version 1.6",
 }
 LONGEST = max(map(len, SIGNATURES))
 

@@ -1,5 +1,6 @@
 """What `torch.save` writes: a zip of one pickle and the raw storages of its tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ from ..errors import BadInputError
 from ..storage import File, Range, Storage
 from ..tensors import DType, Stored, Tensor
 from ..tensors.expressions import dense_strides
-from . import pickle_reader, pickle_writer, zip_archive
+from . import pickle_reader, pickle_writer, torch_legacy, zip_archive
 from .pickle_reader import origin_of
 from .pickle_writer import Call, Global, Persistent
 from .segments import Segment
@@ -31,6 +32,9 @@ TORCH_DTYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DType}
 REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"
 REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"
 
+EMPTY_FILE_BOUND = 800
+ENTRY_BOUND = 450
+
 
 class _Storage(NamedTuple):
     dtype: DType
@@ -51,7 +55,12 @@ def read(storage: Storage, file: File) -> Any:
 
 
 def read_range(storage: Storage, span: Range, where: str) -> Any:
-    archive = zip_archive.Archive(storage, span, where)
+    try:
+        archive = zip_archive.Archive(storage, span, where)
+    except BadInputError:
+        if storage.read(span.file, span.start, min(span.size, len(torch_legacy.SIGNATURE))) != torch_legacy.SIGNATURE:
+            raise
+        return _read_legacy(storage, span, where)
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise BadInputError(f"{where} was saved on a big-endian machine, and ckptflow reads only little-endian data.")
 
@@ -62,8 +71,36 @@ def read_range(storage: Storage, span: Range, where: str) -> Any:
             raise BadInputError(f"{where} is damaged: data/{key} has {place.size} bytes for {count} {dtype} values.")
         return _Storage(dtype, place)
 
-    def typed(data: _Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None) -> Any:
-        if flags:
+    return _unpickle(archive.read("data.pkl"), where, find_storage)
+
+
+def _read_legacy(storage: Storage, span: Range, where: str) -> Any:
+    """The pickle gives the storages' sizes, which give their places. So it is parsed twice."""
+    header = torch_legacy.read_header(storage, span, where)
+    sizes: dict[str, int] = {}
+    places: dict[str, Range] = {}
+
+    def find_storage(identifier: Any) -> _Storage:
+        _, kind, key, _device, count, view = identifier
+        dtype = _dtype(STORAGE_DTYPES, kind, where)
+        if view is not None:
+            raise BadInputError(f"{where} holds a view of a storage, as torch 0.3 wrote them. Save it again.")
+        if (
+            type(count) is not int
+            or count < 0
+            or sizes.setdefault(key, count * dtype.itemsize) != count * dtype.itemsize
+        ):
+            raise torch_legacy.damaged(where, f"the storage {key} has no one size")
+        return _Storage(dtype, places.get(key) or Range(span.file, 0, sizes[key]))
+
+    _unpickle(header.pickled_object, where, find_storage)
+    places.update(torch_legacy.locate(header, sizes, span, where))
+    return _unpickle(header.pickled_object, where, find_storage)
+
+
+def _unpickle(content: bytes, where: str, find_storage: Callable[[Any], _Storage]) -> Any:
+    def typed(data: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+        if any(rest[2:]):  # after requires_grad and the hooks
             raise BadInputError(f"{where} holds a lazily negated or conjugated tensor, which ckptflow cannot read.")
         return _view(data, offset, tuple(shape), tuple(strides), where)
 
@@ -71,25 +108,32 @@ def read_range(storage: Storage, span: Range, where: str) -> Any:
         return typed(data._replace(dtype=_dtype(TORCH_DTYPES, rest[5], where)), *rest[:5], *rest[6:])
 
     stand_ins: pickle_reader.StandIns = {
+        "torch._utils._rebuild_tensor": typed,
         REBUILD_TYPED: typed,
         REBUILD_UNTYPED: untyped,
         "torch._utils._rebuild_parameter": _first,
         "torch._utils._rebuild_parameter_with_state": _first,
         "torch._tensor._rebuild_from_type_v2": _without_subclass,
     }
-    return pickle_reader.load(archive.read("data.pkl"), where, stand_ins, find_storage)
+    return pickle_reader.load(content, where, stand_ins, find_storage)
 
 
-def layout(value: Any) -> list[Segment]:
-    """The file that `torch.load` turns into `value`: plain data, lazy tensors and `pickle_writer`'s objects."""
+def layout(value: Any, *, keep_ties: bool = False) -> list[Segment]:
+    """The file that `torch.load` turns into `value`: plain data, lazy tensors and `pickle_writer`'s objects.
+
+    With `keep_ties`, tensors that are the same bytes of the source share one storage.
+    """
     storages: list[Tensor] = []
+    keys: dict[Tensor, int] = {}
 
     def reduce(item: Tensor | Reshaped) -> Call:
         tensor = item.tensor if isinstance(item, Reshaped) else item
         kind = STORAGE_CLASSES.get(tensor.dtype)
         count = tensor.count if kind else tensor.nbytes
-        data = Persistent(("storage", Global(kind or UNTYPED_STORAGE), str(len(storages)), "cpu", count))
-        storages.append(tensor)
+        key = keys.setdefault(tensor, len(storages)) if keep_ties and any(tensor.ranges()) else len(storages)
+        if key == len(storages):
+            storages.append(tensor)
+        data = Persistent(("storage", Global(kind or UNTYPED_STORAGE), str(key), "cpu", count))
         args = (data, 0, item.shape, dense_strides(item.shape), False, Call("collections.OrderedDict"))
         return Call(REBUILD_TYPED, args) if kind else Call(REBUILD_UNTYPED, (*args, dtype_global(tensor.dtype)))
 
@@ -97,6 +141,11 @@ def layout(value: Any) -> list[Segment]:
     entries |= {f"data/{key}": tensor if tensor.count else b"" for key, tensor in enumerate(storages)}
     entries["version"] = b"3\n"
     return zip_archive.layout({f"archive/{name}": content for name, content in entries.items()})
+
+
+def size_bound(name: str, tensor: Tensor) -> int:
+    """The most that an entry of a flat dictionary adds to a file: its data, its pickle and its zip records."""
+    return tensor.nbytes + len(name.encode()) + 22 * len(tensor.shape) + ENTRY_BOUND
 
 
 def dtype_global(dtype: DType) -> Global:

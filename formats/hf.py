@@ -1,41 +1,99 @@
-"""The `hf` format: a Hugging Face folder with safetensors weights, in one file or in shards."""
+"""The `hf` and `hf-bin` formats: a Hugging Face folder with its weights in one file or in shards."""
 
 import re
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from ..containers import json_text, safetensors
+from ..containers import Segment, json_text, safetensors, torch_save
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Config
 from ..models.families import check_field_types, follows_family, read_architecture
 from ..models.naming import HUGGING_FACE, require_shapes, resolve_tied_head
-from ..storage import Folder
+from ..models.tensor_names import natural_order
+from ..storage import File, Folder, Storage
 from ..tensors import Tensor
 from . import side_files
 from .base import Files, Format, Output, SourceOptions, TargetOptions
 
-SINGLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 EXPLICIT_WEIGHTS = "transformers_weights"
 ANY_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
 
+Tensors = dict[str, Tensor]
 
-def detect(folder: Folder) -> bool:
+
+@dataclass(frozen=True)
+class Container:
+    """What the two formats differ in. `size_bound` is the most that a tensor adds to a file of a given size."""
+
+    stem: str
+    suffix: str
+    read: Callable[[Storage, File], Tensors]
+    layout: Callable[[Tensors], list[Segment]]
+    size_bound: Callable[[str, Tensor, int], int]
+    empty_size: int
+
+    @property
+    def single(self) -> str:
+        return self.stem + self.suffix
+
+    @property
+    def index(self) -> str:
+        return f"{self.single}.index.json"
+
+
+def _read_state_dict(storage: Storage, file: File) -> Tensors:
+    saved = torch_save.read(storage, file)
+    if not isinstance(saved, dict):
+        raise BadInputError(f"{file.location} holds a pickled object, and not a dictionary of tensors.")
+    if others := [name for name, value in saved.items() if not (isinstance(name, str) and isinstance(value, Tensor))]:
+        raise BadInputError(f"{file.location} is not a flat dictionary of tensors: it holds {some(others)}.")
+    return dict(saved)
+
+
+SAFETENSORS = Container(
+    "model", ".safetensors", safetensors.read, safetensors.layout, safetensors.size_bound, safetensors.EMPTY_FILE_BOUND
+)
+BIN = Container(
+    "pytorch_model",
+    ".bin",
+    _read_state_dict,
+    partial(torch_save.layout, keep_ties=True),
+    lambda name, tensor, _limit: torch_save.size_bound(name, tensor),
+    torch_save.EMPTY_FILE_BOUND,
+)
+
+
+def _container_of(folder: Folder) -> Container | None:
+    """Of several copies of the weights, the one that transformers would load. Else what the folder comes closest to."""
     names = [*folder.listing.files, *folder.listing.unreadable]
-    other_name = side_files.CONFIG in names and any(name.endswith(".safetensors") for name in names)
-    return other_name or any(map(ANY_WEIGHTS.fullmatch, names))
+    for container in (SAFETENSORS, BIN):
+        if container.single in names or container.index in names:
+            return container
+    near = [name for name in names if side_files.CONFIG in names or ANY_WEIGHTS.fullmatch(name)]
+    if any(name.endswith(SAFETENSORS.suffix) for name in near):
+        return SAFETENSORS
+    return BIN if any(map(ANY_WEIGHTS.fullmatch, near)) else None
 
 
-def read(folder: Folder, options: SourceOptions) -> Checkpoint:
-    config = dict(
-        options.config or _read_json(folder, side_files.CONFIG, "it says what the model is (or give --config)")
-    )
-    check_field_types(config)
-    entry = _entry_file(folder, config.pop(EXPLICIT_WEIGHTS, None))
+def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
+    """The config and the side files alone. No weight file is opened, and there need be none."""
+    config = _read_config(folder, options)
+    config.pop(EXPLICIT_WEIGHTS, None)
+    carried, left = side_files.collect(folder)
+    return Checkpoint(HUGGING_FACE, {}, config, carried, dropped=left)
+
+
+def read(container: Container, folder: Folder, options: SourceOptions) -> Checkpoint:
+    config = _read_config(folder, options)
+    explicit = config.pop(EXPLICIT_WEIGHTS, None)
+    container = SAFETENSORS if explicit else container
+    entry = str(explicit or _entry_file(folder, container))
     weight_map = _read_weight_map(folder, entry) if entry.endswith(".json") else None
     names = sorted(set(weight_map.values())) if weight_map else [entry]
     files = [folder.require(name, f"{entry if weight_map else side_files.CONFIG} names it") for name in names]
-    shards = folder.read_headers(lambda file: safetensors.read(folder.storage, file), files)
+    shards = folder.read_headers(partial(container.read, folder.storage), files)
     if weight_map:
         _check_index(weight_map, dict(zip(names, shards, strict=True)), f"{folder}/{entry}")
     tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
@@ -53,19 +111,22 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     return checkpoint
 
 
-def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
+def plan(container: Container, checkpoint: Checkpoint, options: TargetOptions) -> Output:
     if checkpoint.vocab_is_padded:
         raise BadInputError(
             "The source does not state its vocab_size, so its padding rows cannot be told from real ones. "
             "Give the model's config.json with --config."
         )
-    shards = _fill_shards(checkpoint.tensors, options.max_shard_size)
+    shards = _fill_shards(container, checkpoint.tensors, options.max_shard_size)
     if len(shards) == 1:
-        groups: list[Files] = [{SINGLE: safetensors.layout(shards[0])}]
+        groups: list[Files] = [{container.single: container.layout(shards[0])}]
     else:
-        named = {f"model-{at:05d}-of-{len(shards):05d}.safetensors": shard for at, shard in enumerate(shards, 1)}
-        groups = [{name: safetensors.layout(shard)} for name, shard in named.items()]
-        groups.append({INDEX: [json_text.render(_index(named))]})
+        named = {
+            f"{container.stem}-{at:05d}-of-{len(shards):05d}{container.suffix}": shard
+            for at, shard in enumerate(shards, 1)
+        }
+        groups = [{name: container.layout(shard)} for name, shard in named.items()]
+        groups.append({container.index: [json_text.render(_index(named))]})
 
     how_to_load = f'transformers.{_model_class(checkpoint.config)}.from_pretrained("{{destination}}")'
     return Output(groups + side_files.plan(checkpoint), how_to_load, _warnings(checkpoint))
@@ -89,20 +150,27 @@ def _read_json(folder: Folder, name: str, why: str) -> Config:
     return json_text.read(folder.storage, folder.require(name, why))
 
 
-def _entry_file(folder: Folder, explicit: str | None) -> str:
+def _read_config(folder: Folder, options: SourceOptions) -> Config:
+    config = options.config or _read_json(folder, side_files.CONFIG, "it says what the model is (or give --config)")
+    check_field_types(config)
+    return dict(config)
+
+
+def _entry_file(folder: Folder, container: Container) -> str:
     """The file that transformers would open first."""
-    if explicit:
-        return str(explicit)
-    present = [name for name in (SINGLE, INDEX) if folder.find(name)]
-    if len(present) == 2 and set(_read_weight_map(folder, INDEX).values()) != {SINGLE}:
-        raise BadInputError(f"{folder} has both {SINGLE} and an index of other shards. Remove the one that is stale.")
+    single, index = container.single, container.index
+    present = [name for name in (single, index) if folder.find(name)]
+    if len(present) == 2 and set(_read_weight_map(folder, index).values()) != {single}:
+        raise BadInputError(f"{folder} has both {single} and an index of other shards. Remove the one that is stale.")
     if present:
         return present[0]
-    if broken := sorted(filter(ANY_WEIGHTS.fullmatch, folder.listing.unreadable)):
+    if broken := sorted(name for name in folder.listing.unreadable if container.suffix in name):
         raise BadInputError(f"{folder}/{broken[0]} is a dangling link. Copy the files that the links point to.")
-    if found := [name for name in sorted(folder.listing.files) if name.endswith(".safetensors")]:
-        raise BadInputError(f"{folder} has {some(found)}, but neither {SINGLE} nor {INDEX}.")
-    raise BadInputError(f"{folder} has only pytorch_model.bin weights, and ckptflow reads only safetensors.")
+    found = sorted(name for name in folder.listing.files if container.suffix in name)
+    variant = re.compile(rf"{container.stem}\.\w+\{container.suffix}|{re.escape(single)}\.index\.\w+\.json")
+    if len(variants := list(filter(variant.fullmatch, found))) == 1:  # such as model.fp16.safetensors
+        return variants[0]
+    raise BadInputError(f"{folder} has {some(found)}, but neither {single} nor {index}.")
 
 
 def _read_weight_map(folder: Folder, index: str) -> dict[str, str]:
@@ -121,22 +189,18 @@ def _check_index(weight_map: dict[str, str], shards: dict[str, dict[str, Tensor]
             raise BadInputError(f"{shard} holds {some(strays)}, which {index} does not list there.")
 
 
-def _fill_shards(tensors: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+def _fill_shards(container: Container, tensors: Tensors, limit: int) -> list[Tensors]:
     """Layers stay in order. A file, header included, exceeds the limit only if it holds a single tensor."""
-    shards: list[dict[str, Tensor]] = []
+    shards: list[Tensors] = []
     size = 0
-    for name in sorted(tensors, key=_natural_order):
-        needed = safetensors.size_bound(name, tensors[name], limit)
+    for name in sorted(tensors, key=natural_order):
+        needed = container.size_bound(name, tensors[name], limit)
         if not shards or size + needed > limit:
             shards.append({})
-            size = safetensors.EMPTY_FILE_BOUND
+            size = container.empty_size
         shards[-1][name] = tensors[name]
         size += needed
     return shards
-
-
-def _natural_order(name: str) -> list[tuple[int, str]]:
-    return [(int(part) if part.isdecimal() else -1, part) for part in name.split(".")]
 
 
 def _index(shards: dict[str, dict[str, Tensor]]) -> dict[str, Any]:
@@ -146,5 +210,15 @@ def _index(shards: dict[str, dict[str, Tensor]]) -> dict[str, Any]:
     return {"metadata": totals, "weight_map": dict(sorted(weight_map.items()))}
 
 
-HF = Format("hf", HUGGING_FACE, has_ranks=False, detect=detect, read=read, plan=plan)
-FORMATS = (HF,)
+def _format(name: str, container: Container) -> Format:
+    def detect(folder: Folder) -> bool:
+        return _container_of(folder) is container
+
+    return Format(
+        name, HUGGING_FACE, has_ranks=False, detect=detect, read=partial(read, container), plan=partial(plan, container)
+    )
+
+
+HF = _format("hf", SAFETENSORS)
+HF_BIN = _format("hf-bin", BIN)
+FORMATS = (HF, HF_BIN)

@@ -15,6 +15,7 @@ ROUTER_BIAS = re.compile(
     r"(^|\.)(e_score_correction_bias|expert_bias|balancing_biases|(router|gate|router\.\w+)\.bias)$"
 )
 DTYPE_FIELDS = ("dtype", "torch_dtype")
+QUANTISATION_FIELDS = ("quantization_config", "compression_config")
 
 
 def cast_checkpoint(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
@@ -28,6 +29,17 @@ def cast_checkpoint(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
         for name, tensor in checkpoint.tensors.items()
     }
     return replace(checkpoint, tensors=tensors, config=state_dtype(checkpoint.config, dtype))
+
+
+def is_quantised(checkpoint: Checkpoint) -> bool:
+    stated = any(checkpoint.config.get(name) for name in QUANTISATION_FIELDS)
+    return stated or any(tensor.dtype.is_fp8 for tensor in checkpoint.tensors.values())
+
+
+def stated_dtype(config: Config) -> DType | None:
+    parts = [config, *(value for value in config.values() if isinstance(value, dict))]
+    stated = next((part[name] for part in parts for name in DTYPE_FIELDS if part.get(name)), None)
+    return next((dtype for dtype in DType if dtype.is_plain_float and dtype.torch_name == stated), None)
 
 
 def parameters_by_dtype(tensors: Iterable[Tensor]) -> Counter[DType]:

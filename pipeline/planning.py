@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from ..formats import FORMATS, Format, TargetOptions
+from ..formats import FORMATS, Format, TargetOptions, hf
 from ..models import Checkpoint, Layout, rename
 from ..models.families import portable_architecture
+from ..models.fill import fill_constant, fill_random
 from ..models.layers import keep_layers
 from ..models.naming import canonical
 from ..models.precision import cast_checkpoint
+from ..models.ties import without_tied_head
 from .job import Job, timed
 from .layout import choose_layout
 from .plan import Plan, make_plan
@@ -47,8 +49,10 @@ def download(job: Job) -> Draft:
 
 @timed("truncate")
 def truncate(job: Job, draft: Draft) -> Draft:
-    """Drop layers, and make the config follow. Returns the same draft if there is nothing to drop."""
+    """Drop layers, make the config follow, and fill what is left. Returns the same draft if there is nothing to do."""
     kept = draft.expected if job.recipe.layers is None else keep_layers(draft.expected, job.recipe.layers)
+    if job.recipe.fill != "real":
+        kept = fill_constant(kept) if job.recipe.fill == "constant" else fill_random(kept)
     return draft if kept is draft.expected else replace(draft, expected=kept, converted=kept)
 
 
@@ -58,6 +62,8 @@ def convert(job: Job, draft: Draft) -> Draft:
     expected = draft.expected
     if expected.naming != draft.target.naming:
         expected = canonical(expected, portable_architecture(expected.config))
+    if draft.target == hf.HF:
+        expected = without_tied_head(expected)
     if job.recipe.dtype:
         expected = cast_checkpoint(expected, DTYPES[job.recipe.dtype])
     if expected is draft.expected:

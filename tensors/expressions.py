@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -215,7 +215,7 @@ class Cast(Tensor):
     dtype: DType
     shape: Shape
     source: Tensor
-    name: str
+    name: str = field(compare=False)
 
     def children(self) -> Sequence[Tensor]:
         return (self.source,)

@@ -1,4 +1,4 @@
-"""Values that come from no file: a constant, and seeded noise."""
+"""Values that come from no file: a constant, seeded noise, and small tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,6 +58,24 @@ class Uniform(Operation):
 
     def describe(self) -> list[Any]:
         return ["uniform", self.seed, self.shape, self.centre, self.reach]
+
+
+@dataclass(frozen=True)
+class Given(Operation):
+    content: bytes
+    dtype: DType
+    shape: Shape
+
+    def values(self, region: Region, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        whole = np.frombuffer(self.content, self.dtype.numpy).reshape(self.shape)
+        return np.asarray(whole[tuple(slice(item.start, item.stop, item.step) for item in region)])
+
+    def describe(self) -> list[Any]:
+        return ["given", self.shape, xxhash.xxh3_128_hexdigest(self.content)]
+
+
+def given(content: bytes, dtype: DType, shape: Shape) -> Tensor:
+    return computed(Given(content, dtype, shape), dtype, shape)
 
 
 def constant(value: float, dtype: DType, shape: Shape) -> Tensor:

@@ -1,0 +1,58 @@
+"""A model's tensors without their values, from its config alone."""
+
+from dataclasses import replace
+
+from ..errors import BadInputError
+from ..tensors import DType, Tensor, Zeros
+from .architecture import Config
+from .checkpoint import Checkpoint
+from .families import follows_family, read_architecture
+from .naming import HUGGING_FACE
+from .precision import QUANTISATION_FIELDS, is_quantised, state_dtype, stated_dtype
+
+
+class UnknownShapesError(BadInputError):
+    """Only the model's own code could say what tensors it has."""
+
+
+def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:
+    """Give a checkpoint the tensors that its config calls for, under Hugging Face's names."""
+    config = _unquantised(described.config)
+    if config != described.config:
+        described = described.warn("--fill makes unquantised weights, so the output has no quantization_config.")
+    dtype = dtype or stated_dtype(config) or DType.F32
+    if follows_family(config):
+        shapes = HUGGING_FACE.shapes(read_architecture(config))
+        tensors: dict[str, Tensor] = {name: Zeros(dtype, shape) for name, shape in shapes.items()}
+    else:
+        from . import built  # it imports torch and transformers
+
+        if not (model_class := built.model_class(config)):
+            kind = next(iter(config.get("architectures") or ()), config.get("model_type"))
+            raise UnknownShapesError(
+                f"--fill cannot tell the tensors of a {kind} model: transformers has no such class, and the model's "
+                "own code is never run. Give a source that has its unquantised weights; only their headers are read."
+            )
+        tensors = built.blank_tensors(model_class, config, dtype)
+        config = config | {"architectures": config.get("architectures") or [model_class.__name__]}
+    config = state_dtype(config, dtype)
+    return replace(described, naming=HUGGING_FACE, tensors=tensors, config=config, copies=(), padding=())
+
+
+def blank_from_headers(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
+    """The same tensors as a checkpoint has, where its config is not enough."""
+    if is_quantised(checkpoint):
+        raise UnknownShapesError("its weights are quantised")
+    tensors: dict[str, Tensor] = {
+        name: Zeros(dtype or tensor.dtype, tensor.shape) if tensor.dtype.is_plain_float else tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    return replace(checkpoint, tensors=tensors, copies=())
+
+
+def _unquantised(config: Config) -> Config:
+    return {
+        name: _unquantised(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if not (name in QUANTISATION_FIELDS and value)
+    }
