@@ -1,11 +1,11 @@
 """What a format offers: it detects a folder, reads it into a `Checkpoint`, and plans the files of a new one."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..containers import Segment
 from ..models import Checkpoint, Config, Layout, Naming
-from ..storage import Folder
+from ..storage import Folder, Storage
 
 Files = dict[str, list[Segment]]
 
@@ -20,8 +20,11 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class TargetOptions:
+    """`storage` is for looking into side files."""
+
     layout: Layout
     max_shard_size: int
+    storage: Storage | None = None
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,4 @@ class Format:
     detect: Callable[[Folder], bool]
     read: Callable[[Folder, SourceOptions], Checkpoint]
     plan: Callable[[Checkpoint, TargetOptions], Output]
+    default_layout: Layout = field(default_factory=Layout)

@@ -9,26 +9,40 @@ from ..tensors import Tensor, concatenate, interleave
 from ..tensors.expressions import Shape
 from .architecture import Architecture, Role
 from .checkpoint import Checkpoint, Copy, Dropped
-from .families import family_of, portable_architecture
+from .families import FAMILIES, portable_architecture
+from .spellings import declared_spelling
 
-DERIVED_BUFFER = re.compile(r"(^|\.)(rotary_emb\.inv_freq|position_ids)$")
+DERIVED_BUFFER = re.compile(r"(^|\.)(rotary_(pos_)?emb\.inv_freq|position_ids|attn\.(masked_)?bias)$")
+PREDICTION_RULE = "multi-token prediction layer"
+PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
+LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
 class Rule:
     """`name` holds the rows of `modules`. Each is cut into `groups` blocks, and the blocks take turns.
 
-    In `name`, `{layer}` stands for the layer's number and `{parameter}` for `weight` or `bias`.
+    In `name`, `{layer}` and `{expert}` stand for numbers, and `{parameter}` for `weight` or `bias`.
+    A `transposed` matrix is stored [in, out].
     """
 
     name: str
     modules: tuple[str, ...]
     groups: int = 1
+    transposed: bool = False
+
+    def shape(self, parts: list[Shape]) -> Shape:
+        shape = (sum(part[0] for part in parts), *parts[0][1:])
+        return shape[::-1] if self.transposed else shape
 
     def fuse(self, parts: list[Tensor]) -> Tensor:
-        return interleave(parts, 0, self.groups)
+        fused = interleave(parts, 0, self.groups) if len(parts) > 1 else parts[0]
+        return fused.transpose() if self.transposed else fused
 
     def separate(self, fused: Tensor, rows: list[int]) -> list[Tensor]:
+        fused = fused.transpose() if self.transposed else fused
+        if len(rows) == 1:
+            return [fused]
         groups = fused.split(0, self.groups)
         parts, start = [], 0
         for count in rows:
@@ -40,8 +54,11 @@ class Rule:
 
 @dataclass(frozen=True)
 class Naming:
+    """`respell` brings tensors that are stored under other names of the same naming to those of `rules`."""
+
     title: str
     rules: Callable[[Architecture], list[Rule]]
+    respell: Callable[[Mapping[str, Tensor], Architecture], dict[str, Tensor]] = lambda tensors, _: dict(tensors)
 
     def bind(self, architecture: Architecture) -> Iterator[tuple[str, Rule, dict[Role, Shape]]]:
         """Each tensor of the model: its name, its rule, and the roles in it."""
@@ -51,14 +68,11 @@ class Naming:
             rule = by_module[role.module]
             if role.module == rule.modules[0]:
                 roles = [role._replace(module=module) for module in rule.modules]
-                name = rule.name.format(layer=role.layer, parameter=role.parameter)
+                name = rule.name.format(layer=role.layer, expert=role.expert, parameter=role.parameter)
                 yield name, rule, {member: shapes[member] for member in roles}
 
     def shapes(self, architecture: Architecture) -> dict[str, Shape]:
-        return {
-            name: (sum(shape[0] for shape in roles.values()), *next(iter(roles.values()))[1:])
-            for name, _, roles in self.bind(architecture)
-        }
+        return {name: rule.shape(list(roles.values())) for name, rule, roles in self.bind(architecture)}
 
     def name_of(self, module: str, architecture: Architecture) -> str:
         """The weight of a module that lies outside the layers."""
@@ -66,16 +80,21 @@ class Naming:
 
 
 def _hugging_face_rules(architecture: Architecture) -> list[Rule]:
-    modules = family_of({"model_type": architecture.model_type}).modules
-    return [Rule(f"{name}.{{parameter}}", (module,)) for module, name in modules.items()]
+    family = FAMILIES[architecture.model_type]
+    fused: dict[str, tuple[str, ...]] = {}
+    for module, name in family.modules.items():
+        name += "" if module == "router_bias" else ".{parameter}"
+        fused[name] = (*fused.get(name, ()), module)
+    rules = [Rule(name, modules, transposed=modules[0] in family.transposed) for name, modules in fused.items()]
+    return [*rules, Rule(family.modules["mlp_norm"] + ".{parameter}", ("moe_norm",))]
 
 
-HUGGING_FACE = Naming("Hugging Face", _hugging_face_rules)
+HUGGING_FACE = Naming("Hugging Face", _hugging_face_rules, declared_spelling)
 
 
 def canonical(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
     """Keep exactly the architecture's tensors, in its order. Whatever else is there needs a rule to be dropped."""
-    checkpoint = resolve_tied_head(checkpoint, architecture)
+    checkpoint = _without_prediction_layers(resolve_tied_head(checkpoint, architecture), architecture)
     expected = checkpoint.naming.shapes(architecture)
     spare = [name for name in checkpoint.tensors if name not in expected]
     if unmapped := [name for name in spare if not DERIVED_BUFFER.search(name)]:
@@ -90,7 +109,8 @@ def canonical(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
 
 
 def resolve_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    """A tied model may store its embedding, its head, or both. Leave only the embedding."""
+    """A tied model may store its embedding, its head, or both. Leave only the embedding, and the usual spelling."""
+    checkpoint = replace(checkpoint, tensors=checkpoint.naming.respell(checkpoint.tensors, architecture))
     embedding, head = (checkpoint.naming.name_of(module, architecture) for module in ("embedding", "head"))
     if not architecture.tie_word_embeddings or head not in checkpoint.tensors:
         return checkpoint
@@ -101,6 +121,23 @@ def resolve_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> Che
     copy = Copy(embedding, f"{head}, which tie_word_embeddings ties to it", tensors[embedding], stored_head)
     dropped = (*checkpoint.dropped, Dropped(head, "copy of the tied embedding"))
     return replace(checkpoint, tensors=tensors, copies=(*checkpoint.copies, copy), dropped=dropped)
+
+
+def _without_prediction_layers(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
+    """Hugging Face numbers them after the counted layers, and Megatron keeps them apart. They change no logit."""
+    config, count = checkpoint.config, architecture.num_hidden_layers
+    stated = [config[name] for name in PREDICTION_COUNTS if type(config.get(name)) is int]
+    layers = range(count, count + max(stated, default=1)) if architecture.model_type == "deepseek_v3" else ()
+
+    def predicts(name: str) -> bool:
+        return name.startswith("mtp.layers.") or bool((match := LAYER_NUMBER.match(name)) and int(match[1]) in layers)
+
+    if not (dropped := [Dropped(name, PREDICTION_RULE) for name in checkpoint.tensors if predicts(name)]):
+        return checkpoint
+    if layers:
+        config = config | {name: 0 for name in PREDICTION_COUNTS if name in config or name == PREDICTION_COUNTS[0]}
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not predicts(name)}
+    return replace(checkpoint, tensors=tensors, config=config, dropped=(*checkpoint.dropped, *dropped))
 
 
 def require_shapes(tensors: Mapping[str, Tensor], expected: Mapping[str, Shape]) -> None:

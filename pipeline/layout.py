@@ -14,9 +14,9 @@ def choose_layout(recipe: Recipe, source: Source, target: Format) -> Layout:
     if not target.has_ranks:
         if parallel := [name for name, value in chosen.items() if value != getattr(Layout(), name)]:
             flag = parallel[0].replace("_", "-")
-            raise BadInputError(f"--{flag} does not apply to {target.name}. Add --to megatron or megatron-ranks.")
+            raise BadInputError(f"--{flag} does not apply to {target.name}. Add --to megatron, or another Megatron format.")
         return Layout()
-    inherited = source.checkpoint.layout if target == source.format else Layout()
+    inherited = source.checkpoint.layout if target == source.format else target.default_layout
     if recipe.layers is not None or recipe.pp not in (None, inherited.pp):
         inherited = replace(inherited, first_stage_layers=None, last_stage_layers=None)
     return replace(inherited, **chosen)

@@ -1,22 +1,52 @@
-"""A Megatron-LM load directory: a tracker file that names one of its iterations."""
+"""A Megatron-LM or Bridge load directory, and which of its iterations is meant."""
 
-from ...containers import json_text
+import re
+
+from ...containers import json_text, torch_save
 from ...errors import BadInputError
 from ...storage import Folder
+from ...tensors import DType, Stored
 
 TRACKER = "latest_checkpointed_iteration.txt"
+TRAIN_STATE = "train_state.pt"
+LATEST_STATE = f"latest_{TRAIN_STATE}"  # Bridge's tracker, which it prefers
 RELEASE = "release"
+FIRST = "iter_0000000"
 CARRIED = "huggingface"  # the folder in which the config and side files wait for the way back
+ITERATION = re.compile(r"iter_\d{7,}")
 
 
 def iteration_folder(folder: Folder) -> Folder:
-    """The folder that the tracker names; without a tracker, `folder` itself."""
-    if not (tracker := folder.find(TRACKER)):
-        return folder
+    """The folder that a tracker names, else the latest iteration. A folder without iterations is one itself."""
+    name, tracker = _named_by_state(folder), LATEST_STATE
+    if folder.find(TRACKER) and (tracked := _named_by_tracker(folder)) and (tracked == RELEASE or not name):
+        name, tracker = tracked, TRACKER
+    if not name:
+        found = sorted(filter(ITERATION.fullmatch, folder.listing.folders), key=lambda name: int(name[5:]))
+        return folder / found[-1] if found else folder
+    if name not in folder.listing.folders:
+        raise BadInputError(f"{folder}/{name} is missing, but {tracker} names it.")
+    return folder / name
+
+
+def is_trained(iteration: Folder) -> bool:
+    """False for the iteration that a converter writes."""
+    return not iteration.location.endswith((f"/{RELEASE}", f"/{FIRST}"))
+
+
+def _named_by_tracker(folder: Folder) -> str:
+    tracker = folder.require(TRACKER, "it was just listed")
     text = json_text.decode(folder.storage.read(tracker)).strip()
     if text != RELEASE and not (text.isascii() and text.isdigit()):
         raise BadInputError(f"{tracker.location} must hold an iteration number or the word release, not {text!r:.60}.")
-    name = text if text == RELEASE else f"iter_{int(text):07d}"
-    if name not in folder.listing.folders:
-        raise BadInputError(f"{folder}/{name} is missing, but {TRACKER} names it.")
-    return folder / name
+    return text if text == RELEASE else f"iter_{int(text):07d}"
+
+
+def _named_by_state(folder: Folder) -> str | None:
+    if not (file := folder.find(LATEST_STATE)):
+        return None
+    state = torch_save.read(folder.storage, file)
+    step = state.get("step") if isinstance(state, dict) else None
+    if not isinstance(step, Stored) or step.dtype not in (DType.I32, DType.I64) or step.count != 1:
+        raise BadInputError(f"{file.location} is damaged: it holds no step.")
+    return f"iter_{int.from_bytes(folder.storage.read(file, step.offset, step.nbytes), 'little'):07d}"

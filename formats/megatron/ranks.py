@@ -1,33 +1,36 @@
-"""The `megatron-ranks` format: a torch.save file per rank, which loads only at the TP and PP it was cut for."""
+"""The `megatron-ranks` format: a torch.save file per rank, which loads only at the TP, PP and EP it was cut for."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ...containers import torch_save
 from ...containers.pickle_reader import fields_of
 from ...errors import BadInputError, some
-from ...models import Checkpoint, Copy, Dropped, Layout
+from ...models import Checkpoint, Dropped, Layout
 from ...storage import Folder
 from ...tensors import DType, Tensor, Zeros
 from ..base import Files, Output, SourceOptions, TargetOptions
-from ..partition import COPY
-from . import names, source
-from .args import read_facts, read_layout
+from . import args, names, source
 from .description import describe
 from .directory import iteration_folder
+from .load_directory import LoadDirectory
+from .merging import Merger
+from .statement import Statement
 from .target import Stage, Target
 
 FILE = "model_optim_rng.pt"
-RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_\d+)?")
+RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?")
 MODEL_KEY = re.compile(r"model(\d*)")
 TRAINING_KEYS = ("optimizer", "opt_param_scheduler", "lr_scheduler", "rng_state", "rerun_state_machine")
 
 Saved = dict[str, Any]
 
 
-def rank_folder(layout: Layout, stage: int, rank: int) -> str:
-    return f"mp_rank_{rank:02d}" + (f"_{stage:03d}" if layout.pp > 1 else "")
+def rank_folders(layout: Layout, stage: int, expert_rank: int) -> list[str]:
+    """Those of the tensor-parallel ranks."""
+    suffix = (f"_{stage:03d}" if layout.pp > 1 else "") + (f"_{expert_rank:03d}" if layout.ep > 1 else "")
+    return [f"mp_rank_{rank:02d}{suffix}" for rank in range(layout.tp)]
 
 
 def detect(folder: Folder) -> bool:
@@ -38,49 +41,60 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     iteration = iteration_folder(folder)
     present = sorted(filter(RANK_FOLDER.fullmatch, iteration.listing.folders))
     saved = dict(zip(present, iteration.read_headers(lambda name: _read_file(iteration, name), present), strict=True))
-    args = fields_of(saved[present[0]].get("args"))
-    description = describe(folder, args, options)
-    layout = read_layout(args) if "tensor_model_parallel_size" in args else _layout_of_folders(present)
-    grid = [[rank_folder(layout, stage, rank) for rank in range(layout.tp)] for stage in range(layout.pp)]
-    _check_one_save(iteration, saved, [name for stage in grid for name in stage], layout)
+    statement = _statement(saved[present[0]])
+    if "tensor_model_parallel_size" not in statement.fields:
+        statement = replace(statement, layout=_layout_of_folders(present))
+    description, layout = describe(folder, statement, options), statement.layout
+    _check_experts(description.architecture.num_experts, statement)
+    grid = [[rank_folders(layout, stage, rank) for rank in range(layout.ep)] for stage in range(layout.pp)]
+    _check_one_save(iteration, saved, [name for stage in grid for ranks in stage for name in ranks], layout)
 
-    merger = _Merger()
+    merger = Merger(description.architecture, layout.ep)
     # Whatever the split, layers run through every stage's first virtual chunk, then every stage's second.
     for key in sorted({key for file in saved.values() for key in file if MODEL_KEY.fullmatch(key)}, key=_chunk_number):
         for stage in grid:
-            merger.add_chunk({name: saved[name].get(key) or {} for name in stage})
+            merger.add_chunk([{name: saved[name].get(key) or {} for name in ranks} for ranks in stage])
 
     training = [key for key in TRAINING_KEYS if any(file.get(key) is not None for file in saved.values())]
     training += sorted({name for rank in present for name in (iteration / rank).listing.files if "optim.pt" in name})
     dropped = (*merger.dropped, *(Dropped(name, names.TRAINING_STATE_RULE) for name in training))
-    checkpoint = Checkpoint(names.MEGATRON_CORE, merger.tensors, {}, layout=layout, copies=tuple(merger.copies))
-    return source.complete(replace(checkpoint, dropped=dropped), folder, description)
+    checkpoint = Checkpoint(names.MEGATRON_CORE, merger.tensors, {}, copies=tuple(merger.copies), dropped=dropped)
+    return source.complete(checkpoint, folder, description)
 
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     layout = options.layout
-    target = Target(checkpoint, layout, "torch")
+    target = Target(checkpoint, layout)
+    directory = LoadDirectory(target, "torch")
     if target.architecture.tie_word_embeddings and layout.pp > 1:
         # The last stage computes logits from a copy of its own.
-        target.stages[-1].tensors[names.HEAD] = target.stages[0].tensors[names.EMBEDDING]
+        target.stages[-1].shared[names.HEAD] = target.stages[0].shared[names.EMBEDDING]
+    is_grouped = bool(directory.args.get("moe_grouped_gemm"))
     groups: list[Files] = []
     for number, stage in enumerate(target.stages):
-        states = (_rank_state(stage, rank, layout.tp, number == layout.pp - 1) for rank in range(layout.tp))
-        files = (torch_save.layout(target.common_state() | {"model": state}) for state in states)
-        groups.append({f"{rank_folder(layout, number, rank)}/{FILE}": file for rank, file in enumerate(files)})
-    return target.output(groups)
+        for expert_rank, experts in enumerate(stage.experts):
+            groups.append({})
+            for rank, folder in enumerate(rank_folders(layout, number, expert_rank)):
+                state = _rank_state(target, stage, stage.shared | experts, rank, is_grouped)
+                groups[-1][f"{folder}/{FILE}"] = torch_save.layout(directory.common_state() | {"model": state})
+    return directory.output(groups)
 
 
-def _rank_state(stage: Stage, rank: int, tp: int, is_last: bool) -> dict[str, Tensor | None]:
-    state: dict[str, Tensor | None] = {}
-    for name, tensor in stage.tensors.items():
+def _rank_state(target: Target, stage: Stage, tensors: dict[str, Tensor], rank: int, is_grouped: bool) -> Saved:
+    state: Saved = {}
+    for name, tensor in tensors.items():
         layer, rest = names.split_name(name)
-        local_name = names.join_name(None if layer is None else layer - stage.layers.start, rest)
-        state[local_name] = names.partition_of(name).shard(tensor, rank, tp)
-    for layer in range(len(stage.layers)):
-        for module in names.LINEAR_MODULES:
-            state[names.join_name(layer, f"{module}.{names.EXTRA_STATE}")] = Zeros(DType.U8, (0,))
-    if is_last:
+        expert, within = names.split_expert(rest)
+        if expert is not None:
+            local = expert % target.local_experts
+            rest = names.EXPERTS + (f"{within}{local}" if is_grouped else f"local_experts.{local}.{within}")
+        shard = names.partition_of(name, target.architecture).shard(tensor, rank, target.layout.tp)
+        state[names.join_name(None if layer is None else layer - stage.layers.start, rest)] = shard
+    for name in list(state):
+        module, parameter = names.module_of(name)
+        if module.startswith("linear_") and parameter.startswith("weight"):
+            state[name.removesuffix(parameter) + names.EXTRA_STATE] = Zeros(DType.U8, (0,))
+    if stage is target.stages[-1]:
         state[f"{names.HEAD_MODULE}.{names.EXTRA_STATE}"] = None
     return state
 
@@ -99,25 +113,41 @@ def _read_file(iteration: Folder, rank: str) -> Saved:
     return saved
 
 
+def _statement(saved: Saved) -> Statement:
+    return args.read(fields) if (fields := fields_of(saved.get("args"))) else Statement()
+
+
 def _chunk_number(key: str) -> int:
     return int(key.removeprefix("model") or 0)
 
 
 def _layout_of_folders(present: list[str]) -> Layout:
     matches = list(filter(None, map(RANK_FOLDER.fullmatch, present)))
-    return Layout(tp=1 + max(int(match[1]) for match in matches), pp=1 + max(int(match[2] or 0) for match in matches))
+    tp, pp, ep = (1 + max(int(match[axis] or 0) for match in matches) for axis in (1, 2, 3))
+    return Layout(tp=tp, pp=pp, ep=ep)
+
+
+def _check_experts(experts: int, statement: Statement) -> None:
+    layout, expert_tp = statement.layout, statement.fields.get("expert_tensor_parallel_size")
+    if experts and expert_tp not in (None, layout.tp):
+        raise BadInputError(
+            f"The checkpoint's expert_tensor_parallel_size is {expert_tp} and its TP is {layout.tp}. ckptflow reads "
+            "such a layout only from torch_dist: save it with --ckpt-format torch_dist."
+        )
+    if experts % layout.ep or layout.ep > max(experts, 1):
+        raise BadInputError(f"The checkpoint's expert_model_parallel_size is {layout.ep}, for {experts} experts.")
 
 
 def _check_one_save(iteration: Folder, saved: dict[str, Saved], expected: list[str], layout: Layout) -> None:
-    grid = f"a checkpoint of TP {layout.tp} and PP {layout.pp}"
+    grid = f"a checkpoint of TP {layout.tp}, PP {layout.pp} and EP {layout.ep}"
     if missing := [name for name in expected if name not in saved]:
         raise BadInputError(f"{iteration} lacks {some(missing)}, which {grid} needs. Download or copy it again.")
     if spare := [name for name in saved if name not in expected]:
         raise BadInputError(f"{iteration} holds {some(spare)}, which is no part of {grid}. Remove what is stale.")
 
     def marks(name: str) -> dict[str, Any]:
-        args = fields_of(saved[name].get("args"))
-        return {"iteration": saved[name].get("iteration"), **vars(read_layout(args)), **read_facts(args)}
+        statement = _statement(saved[name])
+        return {"iteration": saved[name].get("iteration"), **vars(statement.layout), **statement.facts}
 
     first = marks(expected[0])
     for name in expected[1:]:
@@ -125,54 +155,3 @@ def _check_one_save(iteration: Folder, saved: dict[str, Saved], expected: list[s
             raise BadInputError(
                 f"{expected[0]} and {name} in {iteration} are of different saves: {some(differing)} differ."
             )
-
-
-@dataclass
-class _Merger:
-    """Joins the tensor-parallel ranks of one chunk of layers after another."""
-
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    copies: list[Copy] = field(default_factory=list)
-    dropped: list[Dropped] = field(default_factory=list)
-    layers: int = 0
-
-    def add_chunk(self, models: dict[str, dict[str, Any]]) -> None:
-        weights = {rank: self._weights(rank, model) for rank, model in models.items()}
-        first = next(iter(models))
-        for rank in weights:
-            if differing := sorted(weights[rank].keys() ^ weights[first].keys()):
-                raise BadInputError(f"Only one of {first} and {rank} holds {some(differing)}.")
-        numbers = {names.split_name(name)[0] for name in weights[first]} - {None}
-        if numbers != set(range(len(numbers))):
-            raise BadInputError(f"The layers in {first} are not numbered from 0 without gaps: {some(numbers, 8)}.")
-
-        self.dropped += [
-            Dropped(self._global(key), names.EXTRA_STATE_RULE) for key in models[first] if names.EXTRA_STATE in key
-        ]
-        for name in weights[first]:
-            self._merge(self._global(name), {rank: weights[rank][name] for rank in weights})
-        self.layers += len(numbers)
-
-    def _global(self, name: str) -> str:
-        layer, rest = names.split_name(name)
-        return names.join_name(None if layer is None else self.layers + layer, rest)
-
-    def _merge(self, name: str, shards: dict[str, Tensor]) -> None:
-        partition, (first, *others) = names.partition_of(name), shards
-        if name in self.tensors:
-            raise BadInputError(f"{name} is in two pipeline stages; the second is {first}.")
-        for rank in others:
-            if (shards[rank].dtype, shards[rank].shape) != (shards[first].dtype, shards[first].shape):
-                raise BadInputError(f"{name} has one dtype or shape in {first} and another in {rank}.")
-        if len(shards[first].shape) <= (partition.axis or 0):
-            raise BadInputError(f"{name} in {first} has too few axes: its shape is {list(shards[first].shape)}.")
-        self.tensors[name] = partition.merge(list(shards.values()))
-        if partition == COPY:
-            self.copies += [Copy(name, f"its copy in {rank}", shards[first], shards[rank]) for rank in others]
-
-    @staticmethod
-    def _weights(rank: str, model: dict[str, Any]) -> dict[str, Tensor]:
-        entries = [(key, value) for key, value in model.items() if names.EXTRA_STATE not in key and value is not None]
-        if odd := [key for key, value in entries if not isinstance(value, Tensor)]:
-            raise BadInputError(f"{odd[0]} in {rank} is not a plain tensor, but {model[odd[0]]!r:.80}.")
-        return names.respelled(entries)

@@ -1,4 +1,4 @@
-"""What reading has in common for both forms, once the whole tensors are known."""
+"""What reading has in common for all forms, once the whole tensors are known."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,9 +9,8 @@ from ...models.families import read_architecture
 from ...models.naming import canonical
 from ...storage import Folder
 from .. import side_files
-from .args import read_settings
 from .description import Description
-from .directory import CARRIED, iteration_folder
+from .directory import CARRIED, is_trained, iteration_folder
 from .names import EMBEDDING, HEAD, TRAINING_STATE_RULE
 
 PADDING_RULE = "vocabulary padding, as far as the output has no rows for it"
@@ -25,24 +24,37 @@ def check_version(saved: dict[str, Any], where: object) -> None:
         )
 
 
-def complete(checkpoint: Checkpoint, folder: Folder, description: Description) -> Checkpoint:
-    """Give bare tensors their config and side files, set the padding apart, and account for every tensor."""
-    embedding = checkpoint.tensors.get(EMBEDDING)
-    if embedding is None or len(embedding.shape) != 2:
-        raise BadInputError(f"{folder} has no matrix {EMBEDDING}. Its tensors are {some(checkpoint.tensors)}.")
-    checkpoint = description.apply(checkpoint, rows=embedding.shape[0])
-    architecture = read_architecture(checkpoint.config)
-    checkpoint = canonical(_without_padding(checkpoint, architecture), architecture)
+def complete(
+    checkpoint: Checkpoint, folder: Folder, description: Description, trained: bool | None = None
+) -> Checkpoint:
+    """Give bare tensors their config and side files, set the padding apart, and account for every tensor.
 
-    source = folder / CARRIED if CARRIED in folder.listing.folders else iteration_folder(folder) / "tokenizer"
-    carried, left = side_files.collect(source)
+    What does not fit becomes the checkpoint's obstacle, so that it can still be inspected and compared.
+    """
+    statement, iteration = description.statement, iteration_folder(folder)
+    checkpoint = replace(checkpoint, layout=statement.layout, settings=statement.settings)
+    if not checkpoint.side_files:
+        carried, left = side_files.collect(
+            folder / CARRIED if CARRIED in folder.listing.folders else iteration / "tokenizer"
+        )
+        checkpoint = replace(checkpoint, side_files=carried, dropped=checkpoint.dropped + left)
+    try:
+        embedding = checkpoint.tensors.get(EMBEDDING)
+        if embedding is None or len(embedding.shape) != 2:
+            raise BadInputError(f"{folder} has no matrix {EMBEDDING}. Its tensors are {some(checkpoint.tensors)}.")
+        trained = is_trained(iteration) if trained is None else trained
+        checkpoint = description.apply(checkpoint, embedding.shape[0], folder, trained)
+        architecture = read_architecture(checkpoint.config)
+        checkpoint = _without_padding(checkpoint, architecture)
+        checkpoint = canonical(checkpoint, architecture)
+    except BadInputError as error:
+        return replace(checkpoint, config=checkpoint.config or description.config or {}, obstacle=str(error))
     if any(item.rule == TRAINING_STATE_RULE for item in checkpoint.dropped):
         checkpoint = checkpoint.warn(
             "The source's optimizer, scheduler and RNG state is dropped. The output holds weights only: "
             "it can start a new training run (--finetune), but cannot resume this one."
         )
-    settings = read_settings(description.args)
-    return replace(checkpoint, side_files=carried, dropped=checkpoint.dropped + left, settings=settings)
+    return checkpoint
 
 
 def _without_padding(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:

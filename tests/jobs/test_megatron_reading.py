@@ -15,8 +15,11 @@ from support.models import assert_same_weights, edit_json, load_strictly, logits
 from support.oracles import largest_difference
 from support.ranks import edit_args, edit_ranks, load, load_rank, rank_path
 
-BARE = ["llama-dist-tp2", "llama-dist-per-layer", "llama-bridge"]
+BARE = [f"{family}-dist-tp2" for family in ("llama", "mixtral", "gemma", "nemotron", "qwen2", "qwen3")]
+BARE += ["llama-dist-per-layer", "mixtral-dist-singleton"]
 WITH_ARGS = ["llama-tied-dist-tp2-pp2", "llama-ranks-tp2-pp2", "llama-tied-ranks-tp2-pp2"]
+WITH_ARGS += ["mixtral-ranks-ep2", "mixtral-ranks-tp2-pp2"]
+DESCRIBED = [*WITH_ARGS, "llama-bridge", "llama-nemo2"]
 
 
 @pytest.fixture
@@ -27,7 +30,7 @@ def ranks(llama, tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("case", BARE + WITH_ARGS)
+@pytest.mark.parametrize("case", BARE + DESCRIBED)
 def test_fixtures_convert_to_their_twins_bit_for_bit(fixtures, out, case):
     twin = fixtures / case / "hf"
     run(fixtures / case / "checkpoint", out, to="hf", config=twin / "config.json" if case in BARE else None)
@@ -188,11 +191,11 @@ def test_a_tied_head_that_is_no_copy_of_the_embedding_is_refused(ranks, out):
     [
         {"normalization": "LayerNorm"},
         {"swiglu": False},
-        {"rotary_percent": 0.5},
         {"rotary_interleaved": True},
         {"apply_layernorm_1p": True},
-        {"window_size": (7, 0)},
-        {"add_qkv_bias": True},
+        {"window_size": (7, 3)},
+        {"softmax_scale": 0.1},
+        {"quick_geglu": True, "swiglu": False},
         {"no_rope_freq": 4},
         {"position_embedding_type": "none"},
         {"use_mup": True},
@@ -201,7 +204,7 @@ def test_a_tied_head_that_is_no_copy_of_the_embedding_is_refused(ranks, out):
     ],
     ids=str,
 )
-def test_args_that_llama_cannot_express_are_refused_by_name(ranks, llama, out, change):
+def test_args_that_no_family_can_express_are_refused_by_name(ranks, llama, out, change):
     edit_args(ranks, **change)
     refuses(next(iter(change)), ranks, out, to="hf")
     refuses(next(iter(change)), ranks, out, to="hf", config=llama / "config.json")
@@ -235,11 +238,15 @@ def test_the_carried_config_follows_a_longer_context_but_not_another_rope(llama,
     refuses("rope_theta", folder, out, to="hf", overwrite=True)
 
 
-def test_other_families_are_refused(fixtures, out):
-    refuses("num_experts", fixtures / "mixtral-ranks-ep2" / "checkpoint", out, to="hf")
-    case = fixtures / "qwen3-dist-tp2"
-    refuses("qwen3", case / "checkpoint", out, to="hf", config=case / "hf" / "config.json")
-    refuses("no place for .*_layernorm", case / "checkpoint", out, config=fixtures / BARE[0] / "hf" / "config.json")
+@pytest.mark.parametrize("change", [{"rotary_percent": 0.5}, {"window_size": (7, 0)}, {"add_qkv_bias": True}], ids=str)
+def test_args_of_another_family_than_the_configs_are_refused(ranks, llama, out, change):
+    edit_args(ranks, **change)
+    refuses(next(iter(change)), ranks, out, to="hf", config=llama / "config.json")
+
+
+def test_a_config_of_another_family_than_the_tensors_is_refused(fixtures, out):
+    config = fixtures / "llama-dist-tp2" / "hf" / "config.json"
+    refuses("no place for .*_layernorm", fixtures / "qwen3-dist-tp2" / "checkpoint", out, config=config)
 
 
 def cut_short(path):

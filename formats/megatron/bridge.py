@@ -1,0 +1,109 @@
+"""The `bridge` format: a Megatron-Bridge directory, whose iterations describe their model in run_config.yaml."""
+
+import re
+
+from ...containers import json_text, torch_save
+from ...containers.pickle_reader import fields_of
+from ...models import Checkpoint
+from ...models.architecture import TANH_GELU
+from ...storage import Folder
+from ...tensors import DType, Zeros
+from .. import side_files
+from ..base import Files, Output, SourceOptions, TargetOptions
+from . import args, core, providers, tokenizer, torch_dist
+from .core import Fields
+from .directory import CARRIED, FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
+from .providers import TARGET, Symbol
+from .statement import Statement
+from .target import Target
+
+RUN_CONFIG = "run_config.yaml"
+PACKAGE = "megatron.bridge"
+PROVIDERS = {
+    "gemma": "gemma.gemma_provider.GemmaModelProvider",
+    "gemma2": "gemma.gemma2_provider.Gemma2ModelProvider",
+    "gemma3_text": "gemma.gemma3_provider.Gemma3ModelProvider",
+    "deepseek_v3": "mla_provider.MLAModelProvider",
+}
+PLAIN_PROVIDER = "gpt_provider.GPTModelProvider"
+# How the name of a class starts, and the family that it is for. None leaves that to the settings.
+CLASSES = {
+    r"(Code)?Gemma(?=Model)": "gemma",
+    r"Gemma2(?=Model)": "gemma2",
+    r"Gemma3(?=Model)": "gemma3_text",
+    r"Mistral": "mistral",
+    r"(Bridge)?GPT(Model|Provider)|MLAModel|(Code)?Llama(2|3\d?)?Model|Qwen(25?|3|3MoE)Model|Nemotron[34]?Model": None,
+    r"DeepSeek|Moonlight|KimiK2": None,
+}
+ACTIVATIONS = {TANH_GELU: "megatron.core.activations.fast_gelu", "relu2": "megatron.core.activations.squared_relu"}
+COUNTERS = ("step", "consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
+
+
+def detect(folder: Folder) -> bool:
+    """Recent versions of Megatron-LM write a file of the same name, for classes of their own."""
+    iteration = iteration_folder(folder)
+    if not (file := iteration.find(RUN_CONFIG)) or not torch_dist.is_present(iteration):
+        return False
+    text = json_text.decode(folder.storage.read(file))
+    return PACKAGE in text or "megatron.training." not in text
+
+
+def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+    iteration = iteration_folder(folder)
+    weights = torch_dist.Weights(iteration)
+    saved = fields_of(weights.common.get("args"))
+    return weights.described(folder, lambda: args.read(saved) if saved else _statement(iteration), options)
+
+
+def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
+    target = Target(checkpoint, options.layout)
+    train_state = {name: Zeros(DType.I64, ()) for name in COUNTERS}
+    train_state["floating_point_operations_so_far"] = Zeros(DType.F64, ())
+    train_state |= {f"do_{phase}": Zeros(DType.BOOL, ()) for phase in ("train", "valid", "test")}
+
+    iteration = torch_dist.plan(target, {"checkpoint_version": 3.0, "iteration": 0})
+    iteration += tokenizer.copy(options.storage, checkpoint.side_files, "tokenizer/")
+    iteration += [
+        {RUN_CONFIG: [providers.render_yaml(_run_config(target))]},
+        {TRAIN_STATE: torch_save.layout(train_state)},
+    ]
+    groups: list[Files] = [{f"{FIRST}/{name}": segments for name, segments in group.items()} for group in iteration]
+    groups += side_files.plan(checkpoint, f"{CARRIED}/")
+    groups += [{LATEST_STATE: torch_save.layout(train_state)}, {TRACKER: [b"0"]}]
+    how_to_load = 'Megatron-Bridge with checkpoint.pretrained_checkpoint="{destination}"'
+    return Output(groups, how_to_load, providers.warnings(target))
+
+
+def _statement(iteration: Folder) -> Statement:
+    file = iteration.require(RUN_CONFIG, "it describes the model")
+    content = providers.read_yaml(iteration.storage, file)
+    fields = providers.section(content, "model", file)
+    if isinstance(content["model"].get("transformer"), dict):
+        fields = providers.section(content["model"], "transformer", file) | fields
+    name = str(fields.get(TARGET))
+    is_own = name.startswith(("megatron.bridge.", "megatron.training."))
+    found = [family for start, family in CLASSES.items() if is_own and re.match(start, name.rpartition(".")[2])]
+    doubt = None if found else f"{RUN_CONFIG} names the class {name}"
+    return providers.read(RUN_CONFIG, fields, found[0] if found else None, doubt)
+
+
+def _run_config(target: Target) -> Fields:
+    architecture = target.architecture
+    model = providers.write(target, ACTIVATIONS) | {"vocab_size": architecture.vocab_size, "should_pad_vocab": True}
+    model[TARGET] = f"{PACKAGE}.models.{PROVIDERS.get(architecture.model_type, PLAIN_PROVIDER)}"
+    if architecture.model_type == "gemma3_text":  # its embedding is built from vocab_size as it stands
+        rows = architecture.vocab_size + -architecture.vocab_size % target.layout.tp
+        model |= {"vocab_size": rows, "should_pad_vocab": False}
+    if core.has_mixed_layers(architecture):
+        model["transformer_layer_spec"] = Symbol(providers.MIXED_LAYERS, {"use_transformer_engine": True})
+    # Bridge takes an empty path for the iteration's own tokenizer folder.
+    own_files = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": {TARGET: "pathlib.Path"}}
+    has_tokenizer = side_files.has_tokenizer(target.checkpoint.side_files)
+    words = own_files if has_tokenizer else {"tokenizer_type": "NullTokenizer", "vocab_size": architecture.vocab_size}
+    saving = {"ckpt_format": "torch_dist", "save_optim": False, "save_rng": False, "fully_parallel_save": True}
+    return {
+        TARGET: f"{PACKAGE}.training.config.ConfigContainer",
+        "model": model,
+        "tokenizer": {TARGET: f"{PACKAGE}.training.tokenizers.config.TokenizerConfig", **words},
+        "checkpoint": {TARGET: f"{PACKAGE}.training.config.CheckpointConfig", **saving},
+    }

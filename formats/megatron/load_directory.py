@@ -1,0 +1,57 @@
+"""Writing a Megatron-LM load directory around an iteration: the args, the tracker, and the flags that load it."""
+
+from typing import Any
+
+from ...containers.pickle_writer import Instance
+from ...models.families import plainest, write_config
+from ...models.precision import DTYPE_FIELDS
+from .. import side_files
+from ..base import Files, Output
+from . import args, flags
+from .directory import CARRIED, RELEASE, TRACKER
+from .target import Target
+from .tokenizer import TOKEN_IDS
+
+
+class LoadDirectory:
+    def __init__(self, target: Target, ckpt_format: str) -> None:
+        self._target, checkpoint = target, target.checkpoint
+        self._has_tokenizer = side_files.has_tokenizer(checkpoint.side_files)
+        self.args = args.write(target.architecture, target.layout, target.dtype) | {
+            "ckpt_format": ckpt_format,
+            "tokenizer_type": "HuggingFaceTokenizer" if self._has_tokenizer else None,
+            **checkpoint.settings,
+        }
+        if checkpoint.vocab_is_padded:
+            self.args["vocab_size"] = None
+            if target.rows != target.architecture.vocab_size:
+                self.args[args.SOURCE_ROWS] = target.architecture.vocab_size
+
+    def common_state(self) -> dict[str, Any]:
+        saved = Instance("argparse.Namespace", self.args)
+        return {"args": saved, "checkpoint_version": 3.0, "iteration": 0, "num_floating_point_operations_so_far": 0}
+
+    def output(self, iteration: list[Files]) -> Output:
+        """As `release`, an iteration needs no optimizer or RNG state."""
+        groups = [{f"{RELEASE}/{name}": segments for name, segments in group.items()} for group in iteration]
+        groups += side_files.plan(self._target.checkpoint, f"{CARRIED}/", with_config=self._config_adds_to_args())
+        warnings = (*self._target.warnings, *flags.flag_warnings(self.args))
+        return Output([*groups, {TRACKER: [RELEASE.encode()]}], self._how_to_load(), warnings)
+
+    def _config_adds_to_args(self) -> bool:
+        """A config that is only derived from args would hide what they leave open."""
+        checkpoint = self._target.checkpoint
+        if checkpoint.vocab_is_padded or not checkpoint.config_is_derived:
+            return not checkpoint.vocab_is_padded
+        stated = {name: value for name, value in checkpoint.config.items() if name not in DTYPE_FIELDS}
+        plain = plainest(self._target.architecture)
+        return not plain or write_config(plain) != stated or any(stated.get(name) for name in TOKEN_IDS)
+
+    def _how_to_load(self) -> str:
+        if reason := flags.beyond_flags(self._target.architecture, self.args):
+            return f"Megatron-Core with a model of your own. {reason}. --to bridge and --to nemo2 can."
+        line = ['--load "{destination}"', "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
+        line += flags.model_flags(self.args)
+        if self._has_tokenizer:
+            line.append(f'--tokenizer-type HuggingFaceTokenizer --tokenizer-model "{{destination}}/{CARRIED}"')
+        return f"Megatron-LM with {' '.join(line)}"

@@ -1,0 +1,154 @@
+"""The `nemo2` format: `weights/`, a torch_dist checkpoint, and `context/`, from which NeMo builds the model."""
+
+import re
+from dataclasses import replace
+
+from ...containers import json_text
+from ...errors import BadInputError
+from ...models import Architecture, Checkpoint
+from ...models.architecture import TANH_GELU
+from ...models.families import FAMILIES
+from ...storage import Folder
+from ...tensors import whole_file
+from .. import side_files
+from ..base import Files, Output, SourceOptions, TargetOptions
+from . import core, fiddle, nemo2_defaults, providers, tokenizer, torch_dist
+from .core import Fields
+from .directory import CARRIED
+from .fiddle import Call
+from .providers import TARGET, Symbol
+from .statement import Statement
+from .target import Target
+
+CONTEXT, WEIGHTS = "context", "weights"
+GRAPH, LISTING = "io.json", "model.yaml"
+TOKENIZER, ARTIFACTS = "nemo_tokenizer", "artifacts"
+MODELS = "nemo.collections.llm.gpt.model."
+# Each family's module, model class and config class. A size in a class's name only sets defaults.
+CLASSES = {
+    "llama": ("llama", "LlamaModel", "LlamaConfig"),
+    "mistral": ("mistral", "MistralModel", "MistralConfig7B"),
+    "qwen2": ("qwen2", "Qwen2Model", "Qwen2Config"),
+    "qwen3": ("qwen3", "Qwen3Model", "Qwen3Config"),
+    "phi3": ("phi3mini", "Phi3Model", "Phi3ConfigMini"),
+    "nemotron": ("nemotron", "NemotronModel", "Nemotron3Config4B"),
+    "gpt2": ("base", "GPTModel", "GPTConfig"),
+    "gemma": ("gemma", "GemmaModel", "GemmaConfig2B"),
+    "gemma2": ("gemma2", "Gemma2Model", "Gemma2Config"),
+    "gemma3_text": ("gemma3", "Gemma3Model", "Gemma3Config1B"),
+    "mixtral": ("mixtral", "MixtralModel", "MixtralConfig8x7B"),
+    "qwen3_moe": ("qwen3", "Qwen3Model", "Qwen3MoEConfig"),
+    "deepseek_v3": ("deepseek", "DeepSeekModel", "DeepSeekV3Config"),
+    "chatglm": ("chatglm", "ChatGLMModel", "ChatGLM2Config6B"),
+    "baichuan": ("baichuan", "Baichuan2Model", "Baichuan2Config7B"),
+}
+ACTIVATIONS = {
+    TANH_GELU: "nemo.collections.llm.fn.activation.openai_gelu",
+    "relu2": "nemo.collections.llm.fn.activation.squared_relu",
+}
+AUTO_TOKENIZER = "nemo.collections.common.tokenizers.huggingface.auto_tokenizer.AutoTokenizer"
+STEP = re.compile(r"step=(\d+)")
+
+
+def detect(folder: Folder) -> bool:
+    folders = _latest(folder).listing.folders
+    return CONTEXT in folders and (WEIGHTS in folders or bool(_latest(folder).find(f"{CONTEXT}/{GRAPH}")))
+
+
+def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+    folder = _latest(folder)
+    weights = torch_dist.Weights(folder / WEIGHTS)
+    is_converted = CARRIED in folder.listing.folders  # NeMo does not hand that folder on
+    if not is_converted:
+        found, left = side_files.collect(folder / CONTEXT, used=[GRAPH, LISTING])
+        files = {re.sub(f"^({TOKENIZER}|{ARTIFACTS})/", "", name): file for name, file in found.items()}
+        weights.checkpoint = replace(weights.checkpoint, side_files=files, dropped=weights.checkpoint.dropped + left)
+    return weights.described(folder, lambda: _statement(folder / CONTEXT), options, trained=not is_converted)
+
+
+def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
+    target, files = Target(checkpoint, options.layout), checkpoint.side_files
+    module, model_class, _ = CLASSES[target.architecture.model_type]
+    model = Call(f"{MODELS}{module}.{model_class}", {"config": _config(target)})
+    warnings = providers.warnings(target)
+
+    context = tokenizer.copy(options.storage, files, f"{TOKENIZER}/")
+    if not context:
+        warnings += ("The source has no Hugging Face tokenizer files, so the context names no tokenizer.",)
+    elif "auto_map" in tokenizer.read_settings(options.storage, files):
+        warnings += (
+            f"The tokenizer has code of its own, so the context does not name it. It is in {CONTEXT}/{TOKENIZER}: "
+            "to run that code, load it with trust_remote_code=True.",
+        )
+    else:
+        model.arguments["tokenizer"] = Call(AUTO_TOKENIZER, {"pretrained_model_name": TOKENIZER})
+        if not FAMILIES[target.architecture.model_type].needs_code:  # for a tokenizer that does not name its class
+            hint = json_text.render({"model_type": target.architecture.model_type})
+            context.append({f"{TOKENIZER}/{side_files.CONFIG}": [hint]})
+    if tokenizer.GENERATION in files:
+        context.append({f"{ARTIFACTS}/{tokenizer.GENERATION}": [whole_file(files[tokenizer.GENERATION])]})
+    listed = {name: {TARGET: call.target, **call.arguments} for name, call in model.arguments.items()}
+    context.append({LISTING: [providers.render_yaml({TARGET: model.target, **listed})]})
+    root = Call("nemo.lightning.io.pl.TrainerContext", {"model": model, "trainer": None})
+    context.append({GRAPH: [json_text.render(fiddle.write_graph(root))]})
+
+    groups = _under(WEIGHTS, torch_dist.plan(target, {}, torch_dist.NEMO_PREFIX))
+    groups += side_files.plan(checkpoint, f"{CARRIED}/") + _under(CONTEXT, context)
+    return Output(groups, f'NeMo 2 as llm.{model_class}, with RestoreConfig(path="{{destination}}")', warnings)
+
+
+def _latest(folder: Folder) -> Folder:
+    """In the folder of a training run's checkpoints, the finished one of the highest step."""
+    listing = folder.listing
+    steps = {name: int(match[1]) for name in listing.folders if (match := STEP.search(name))}
+    finished = sorted((step, name) for name, step in steps.items() if f"{name}-unfinished" not in listing.files)
+    return folder / finished[-1][1] if finished and CONTEXT not in listing.folders else folder
+
+
+def _statement(context: Folder) -> Statement:
+    """io.json leaves out what has its class's default. model.yaml lists those too, for the NeMo that wrote it."""
+    if not (file := context.find(GRAPH)):
+        return Statement()
+    graph = json_text.read(context.storage, file)
+    stated = fiddle.read_call(graph, "<root>.model.config", file.location)
+    config_class, model_class = str(stated[TARGET]), str(fiddle.read_call(graph, "<root>.model", file.location)[TARGET])
+    defaults = nemo2_defaults.of(config_class.removeprefix(MODELS))
+    listed: Fields = {}
+    if listing := context.find(LISTING):
+        listed = providers.section(providers.read_yaml(context.storage, listing), "config", listing)
+    fields = (defaults or {}) | listed | stated
+
+    modules = [name.removeprefix(MODELS).rpartition(".")[0] for name in (config_class, model_class)]
+    families = [family for family, (module, _, _) in CLASSES.items() if module == modules[0]]
+    is_known = families and modules[1] in {module for module, _, _ in CLASSES.values()}
+    if not is_known or (modules[0] != modules[1] and "gemma" in "".join(modules)):  # Gemma's model class has arithmetic
+        return providers.read(GRAPH, fields, None, f"{GRAPH} names the classes {model_class} and {config_class}")
+    return providers.read(GRAPH, fields, families[-1 if fields.get("num_moe_experts") else 0], None)
+
+
+def _config(target: Target) -> Call:
+    architecture = target.architecture
+    module, _, name = CLASSES[architecture.model_type]
+    fields = providers.write(target, ACTIVATIONS, any_llama3=True) | {"vocab_size": target.rows}
+    if fields.pop("rope_scaling", False):
+        if architecture.model_type != "llama":
+            raise BadInputError(f"The config's rope_scaling is llama3, which NeMo's {name} does not have.")
+        name, fields["scale_factor"] = "Llama31Config", fields["rope_scaling_factor"]
+    if architecture.model_type != "gemma3_text":
+        fields.pop("rope_scaling_factor", None)
+    if "max_position_embeddings" in (nemo2_defaults.of(f"{module}.{name}") or {}):
+        fields["max_position_embeddings"] = architecture.max_position_embeddings
+    if _needs_block_spec(architecture):
+        fields["transformer_layer_spec"] = Symbol(providers.MIXED_LAYERS, {"use_transformer_engine": True})
+    if architecture.kv_lora_rank and not architecture.shared_intermediate_size:
+        fields["moe_shared_expert_overlap"] = False
+    return Call(f"{MODELS}{module}.{name}", fields)
+
+
+def _needs_block_spec(architecture: Architecture) -> bool:
+    """NeMo's usual spec repeats one kind of layer. Its DeepSeek has a better one already."""
+    return core.has_mixed_layers(architecture) and architecture.model_type != "deepseek_v3"
+
+
+def _under(folder: str, groups: list[Files]) -> list[Files]:
+    return [{f"{folder}/{name}": segments for name, segments in group.items()} for group in groups]
