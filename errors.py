@@ -17,6 +17,10 @@ class BadWeightsError(BadInputError):
     """Bad input that only the values show, so that what was staged so far is worthless."""
 
 
+class DestinationBusyError(BadInputError):
+    """Another job holds the lock."""
+
+
 class CheckFailedError(CkptflowError):
     """The output differs from the source. Nothing is published."""
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
 from . import examine, service
+from .cache import cache
 from .convert import convert
 from .terminal import printable
 
@@ -26,6 +27,7 @@ app = App(
 app.command(convert)
 examine.register(app)
 service.register(app)
+app.command(cache)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

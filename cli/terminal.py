@@ -28,7 +28,7 @@ def human_count(count: int) -> str:
 def print_rows(headline: str, rows: list[tuple[str, str]]) -> None:
     """Plain lines that are never wrapped, so that paths and flags can be copied. A repeated label is left out."""
     print(printable(headline))
-    width, previous = max(len(label) for label, _ in rows), None
+    width, previous = max((len(label) for label, _ in rows), default=0), None
     for label, text in rows:
         print(f"  {'' if label == previous else label:{width}}  {printable(text)}")
         previous = label

@@ -10,8 +10,8 @@ from .plan import Unit
 from .record import Record, RecordedFile, RecordedSource
 from .result import Result, summarise
 from .unit_writer import write_unit
-from .validation import standing_report
-from .workload import Workload, require_unchanged
+from .validation import standing_report, with_costs
+from .workload import Workload
 
 
 @timed("write")
@@ -21,31 +21,35 @@ def write(job: Job, work: Workload, unit: Unit) -> None:
         return
     job.advance("write", 0)
     job.storage.fetch(unit.ranges())
-    entry = write_unit(
-        unit,
-        work.staging.files,
-        list(work.finished.values()) if unit.is_last else (),
-        read=job.storage.read_into,
-        memory=job.memory // PARALLEL_UNITS,
-        race=work.race,
-        advance=partial(job.advance, "write"),
-    )
+    memory = job.memory // PARALLEL_UNITS
+    with work.staging.sinks(work.blueprint.plan, unit, memory // 2) as sinks:
+        entry = write_unit(
+            unit,
+            sinks,
+            list(work.finished.values()) if unit.is_last else (),
+            read=job.storage.read_into,
+            memory=memory // 4 if job.storage.is_streaming else memory,
+            advance=partial(job.advance, "write"),
+        )
     work.staging.add_entry(entry)
     work.finished[unit.number] = entry
     work.written.append(unit)
 
 
-@timed("upload")
 def upload(job: Job, work: Workload, report: Report) -> Result:
-    """Publish: the destination changes in one step, from its old content to the whole new one."""
-    if not standing_report(job, work):
-        work.staging.lock()
-        if (work.is_up_to_date or not job.recipe.overwrite) and not work.staging.is_published:
-            require_unchanged(work)
-        if work.is_up_to_date:
-            work.staging.write_record(_record(job, work, report), work.destination.path)
-        else:
-            work.staging.publish(_record(job, work, report))
+    """Publish: the destination changes from its old content to the whole new one."""
+    destination = work.destination
+    with job.timing("upload"):
+        if not standing_report(job, work):
+            work.lock()
+            has_begun = destination.is_published or destination.is_publishing
+            if (work.is_up_to_date or not job.recipe.overwrite) and not has_begun:
+                destination.require_unchanged()
+            if work.is_up_to_date:
+                destination.write_record(_record(job, work, report))
+            else:
+                staged = {} if destination.is_published else work.staged()
+                destination.publish(_record(job, work, report), work.staging, staged)
     return summarise(job, work, report)
 
 
@@ -69,5 +73,5 @@ def _record(job: Job, work: Workload, report: Report) -> Record:
         recipe=job.recipe.model_dump(mode="json"),
         format=work.blueprint.draft.target.name,
         files=files,
-        report=report,
+        report=with_costs(job, work, report),
     )

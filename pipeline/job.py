@@ -15,7 +15,7 @@ from ..errors import BadInputError, StoppedError
 from ..storage import Storage
 from .recipe import Recipe, parse_size
 
-Phase = Literal["check", "download", "write", "checksum", "validate"]
+Phase = Literal["check", "download", "write", "checksum", "validate", "logits", "native", "upload"]
 Step = TypeVar("Step", bound=Callable[..., Any])
 
 CACHE_DIR_VARIABLE = "CKPTFLOW_CACHE_DIR"
@@ -76,10 +76,18 @@ class Job(ExitStack):
         self.seconds: dict[str, float] = {}  # by step; steps that overlap, as writes do, count once
         self._running: Counter[str] = Counter()
         self._since: dict[str, float] = {}
+        self.runs_models = True  # false where another worker runs --validate logits or native
         self.memory = parse_size(recipe.memory)
         self.started = time.monotonic()
         self.stop = threading.Event()
-        self.storage = Storage(cache_dir, self._count_download, self.stop)
+        self.storage = Storage(
+            cache_dir,
+            self._count_download,
+            self.stop,
+            stream=self.memory // 2 if recipe.stream else None,
+            output_memory=self.memory // 2,
+            say=self.progress.say,
+        )
         self.bytes_downloaded = 0
         self._counting = threading.Lock()
 

@@ -1,12 +1,14 @@
-"""Manifest entries, which say that a unit is on disk, and the hashes by which that claim is checked."""
+"""Manifest entries, which say that a unit is staged, and the hashes by which that claim is checked."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import xxhash
 from pydantic import BaseModel
 
+from ..storage import File, Storage
 from ..storage.local import read_fully
 
 HASH_BLOCK = 1 << 20
@@ -26,9 +28,19 @@ class PieceCrc(BaseModel):
     crc32: int
 
 
+class StagedObject(BaseModel):
+    """On S3, the object that holds a part."""
+
+    offset: int
+    size: int
+    name: str
+    etag: str
+
+
 class WrittenRanges(BaseModel):
     parts: list[Part]
     crcs: list[PieceCrc]
+    objects: list[StagedObject] = []
 
 
 class Entry(BaseModel):
@@ -39,21 +51,34 @@ class Entry(BaseModel):
     files: dict[str, WrittenRanges]
 
 
-def parts_match(path: Path, parts: Iterable[Part], advance: Callable[[int], None]) -> bool:
+def parts_match(storage: Storage, file: File, parts: Iterable[Part], advance: Callable[[int], None]) -> bool:
     """Whether the file still holds these parts. Sizes and times can lie, so the bytes are read."""
-    buffer = memoryview(bytearray(HASH_BLOCK))
+    storage.fetch([file.whole])
+    return _match(partial(storage.read_into, file), parts, advance)
+
+
+def parts_match_on_disk(path: Path, parts: Iterable[Part], advance: Callable[[int], None]) -> bool:
+    """Other ranges of the file may be written meanwhile. A file that cannot be read does not match."""
+
+    def read(offset: int, block: memoryview) -> None:
+        if not read_fully(stream.fileno(), offset, block):
+            raise EOFError
+
     try:
         with path.open("rb", buffering=0) as stream:
-            for part in parts:
-                digest, stop = xxhash.xxh3_128(), part.offset + part.size
-                for offset in range(part.offset, stop, HASH_BLOCK):
-                    block = buffer[: stop - offset]
-                    if not read_fully(stream.fileno(), offset, block):
-                        return False
-                    digest.update(block)
-                    advance(len(block))
-                if digest.hexdigest() != part.xxh3:
-                    return False
-    except OSError:
+            return _match(read, parts, advance)
+    except (OSError, EOFError):
         return False
+
+
+def _match(read: Callable[[int, memoryview], None], parts: Iterable[Part], advance: Callable[[int], None]) -> bool:
+    buffer = memoryview(bytearray(HASH_BLOCK))
+    for part in parts:
+        digest, stop = xxhash.xxh3_128(), part.offset + part.size
+        for offset in range(part.offset, stop, HASH_BLOCK):
+            read(offset, block := buffer[: stop - offset])
+            digest.update(block)
+            advance(len(block))
+        if digest.hexdigest() != part.xxh3:
+            return False
     return True

@@ -1,12 +1,15 @@
 """`ckptflow.json`: what an output was made from, the hashes of its files, and the report."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from ..checks import Report
-from .manifest import Part
+from ..formats.side_files import RECORD
+from ..storage import File, Folder
+from .manifest import Part, parts_match
 
 
 class RecordedSource(BaseModel):
@@ -16,9 +19,17 @@ class RecordedSource(BaseModel):
 
 
 class RecordedFile(BaseModel):
+    """`stamp` is the ETag on S3 or the checksum on the Hub, with which the file was published."""
+
     size: int
     fingerprint: str
     parts: list[Part]
+    stamp: str | None = None
+
+    def has_size_of(self, file: File) -> bool:
+        """And whether the parts cover all of it."""
+        stops = [0, *(part.offset + part.size for part in self.parts)]
+        return file.size == self.size and [*(part.offset for part in self.parts), self.size] == stops
 
 
 class Record(BaseModel):
@@ -32,12 +43,30 @@ class Record(BaseModel):
     report: Report
 
     @classmethod
-    def load(cls, path: Path) -> "Record | None":
+    def parse(cls, content: bytes | None) -> "Record | None":
         """None if the file is absent, damaged, or from a newer release: it then vouches for nothing."""
         try:
-            return cls.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError):
+            return cls.model_validate_json(content or b"")
+        except ValidationError:
             return None
+
+    @classmethod
+    def load(cls, path: Path) -> "Record | None":
+        try:
+            return cls.parse(path.read_bytes())
+        except OSError:
+            return None
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Record | None":
+        file = folder.find(RECORD)
+        return cls.parse(folder.storage.read(file)) if file else None
 
     def render(self) -> bytes:
         return (self.model_dump_json(indent=2) + "\n").encode()
+
+
+def is_intact(folder: Folder, name: str, recorded: RecordedFile, advance: Callable[[int], None]) -> bool:
+    """Hash a file of an output again."""
+    file = folder.find(name)
+    return bool(file and recorded.has_size_of(file) and parts_match(folder.storage, file, recorded.parts, advance))

@@ -9,6 +9,7 @@ from ..errors import some
 from ..models.layer_config import stated_layer_count
 from ..models.precision import main_dtype
 from .job import Job
+from .validation import with_costs
 from .workload import Workload
 
 
@@ -44,14 +45,15 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
     draft, plan, layout = work.blueprint.draft, work.blueprint.plan, work.blueprint.layout
     touched = {name for unit in work.written + work.pending() for name in unit.sizes}
     to_write = sum(unit.size for unit in work.written + work.pending())
-    if work.altered:  # about this run, so it is not in the stored report
-        warning = f"Changed since they were published, and so written again: {some(work.altered)}."
-        report = report.model_copy(update={"warnings": [*report.warnings, warning]})
+    notes = [*work.destination.notes]  # about this run, so they are not in the stored report
+    if work.altered:
+        notes.append(f"Changed since they were published, and so written again: {some(work.altered)}.")
+    report = with_costs(job, work, report.model_copy(update={"warnings": [*report.warnings, *notes]}))
     tensors = draft.converted.tensors.values()
     return Result(
         source=draft.source.folder.location,
         revision=draft.source.folder.revision,
-        destination=str(work.destination.path),
+        destination=str(work.destination),
         format=draft.target.name,
         layers=stated_layer_count(draft.converted.config),
         parameters=sum(tensor.count for tensor in tensors),
@@ -70,7 +72,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         files_written=0 if job.recipe.dry_run else len(touched),
         files_reused=len(plan.files) - len(touched),
         seconds=round(time.monotonic() - job.started, 3),
-        how_to_load=plan.output.how_to_load.replace("{destination}", str(work.destination.path)),
+        how_to_load=plan.output.how_to_load.replace("{destination}", str(work.destination)),
         report=report,
     )
 

@@ -5,11 +5,10 @@ Plans are deterministic, so the other worker makes its own from the pinned sourc
 
 from pydantic import BaseModel
 
-from ..errors import BadInputError
-from .destination import Destination
+from ..errors import BadInputError, some
 from .job import Job
 from .planning import plan_job
-from .workload import Workload, _staging_of
+from .workload import Workload, open_workload
 
 
 class Ticket(BaseModel):
@@ -31,23 +30,25 @@ def ticket_for(job: Job, work: Workload) -> Ticket:
 
 
 def join(job: Job, ticket: Ticket) -> Workload:
-    """The ticket's workload, inside `with job`. The job that gave the ticket keeps the lock, and alone publishes."""
+    """The ticket's workload; this creates nothing. The job that gave the ticket keeps the lock, and alone publishes."""
     job.source, job.unit_size = ticket.source, ticket.unit_size
-    blueprint = plan_job(job)
-    if blueprint.plan.fingerprint != ticket.fingerprint:
+    work = open_workload(job, plan_job(job))
+    plan = work.blueprint.plan
+    if plan.fingerprint != ticket.fingerprint:
         raise BadInputError(f"This worker plans other files from {ticket.source} than the job that it would help.")
-    staging = _staging_of(job, blueprint)
-    work = Workload(blueprint, Destination(staging.destination), staging)
-    candidates = work.destination.candidates(blueprint.plan)
+    work.destination.look()
+    candidates = work.destination.candidates(plan)
+    if missing := [name for name in ticket.reused if name not in candidates]:
+        raise BadInputError(f"This worker cannot reach {some(missing)} at {work.destination}.")
     work.reuse({name: candidates[name] for name in ticket.reused})
-    collect(job, work)
-    work.written.clear()
+    if not work.is_up_to_date:
+        work.staging.require_plan(plan)
+        work.finished = work.staging.claimed_entries(work.pending())
     return work
 
 
 def collect(job: Job, work: Workload) -> None:
     """Count as finished the units that other workers have written since."""
-    for unit in work.pending():
-        if entry := work.staging.claimed_entry(unit):
-            work.finished[unit.number] = entry
-            work.written.append(unit)
+    claimed = work.staging.claimed_entries(work.pending())
+    work.written += [unit for unit in work.units if unit.number in claimed]
+    work.finished |= claimed

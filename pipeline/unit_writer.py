@@ -1,34 +1,35 @@
-"""Writes one unit into the staging folder, hashing the bytes on their way."""
+"""Writes one unit to staging, hashing the bytes on their way."""
 
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 
 import xxhash
 from zlib_ng import zlib_ng
 
 from ..storage import Range
-from ..storage.writer import CopyRace, FileWriter
 from ..tensors import Block, evaluate
 from ..tensors.workspace import Reader
 from .manifest import Entry, Part, PieceCrc, WrittenRanges
 from .plan import CrcOf, Glue, Piece, Unit
+from .staging import Sink
 
 
 def write_unit(
     unit: Unit,
-    folder: Path,
+    sinks: Mapping[str, Sink],
     finished: Iterable[Entry],
     *,
     read: Reader,
     memory: int,
-    race: CopyRace,
     advance: Callable[[int], None],
 ) -> Entry:
     """Returns once the bytes are durable. `finished` supplies the CRCs of pieces that other units wrote."""
-    streams = {name: _FileStream(folder / name, race, advance) for name in unit.sizes}
+    streams = {name: _FileStream(sinks[name], advance) for name in unit.sizes}
+    for bundle in unit.bundles:
+        for piece in bundle:
+            streams[piece.file].tensor_bytes_left += piece.tensor.nbytes
     for item in unit.glue:
         streams[item.file].glue.append(item)
     for entry in finished:
@@ -36,23 +37,21 @@ def write_unit(
             streams[name].earlier_crcs |= {crc.offset: crc for crc in entry.files[name].crcs}
 
     bundles = ([(piece, piece.tensor) for piece in bundle] for bundle in unit.bundles)
-    with ExitStack() as stack:
-        for stream in streams.values():
-            stack.callback(stream.close)
-        for blocks in stack.enter_context(closing(evaluate(bundles, read, memory))):
+    with closing(evaluate(bundles, read, memory)) as evaluated:
+        for blocks in evaluated:
             for block in blocks:
                 streams[block.tag.file].write_block(block)
-        return Entry(fingerprint=unit.fingerprint, files={name: stream.finish() for name, stream in streams.items()})
+    return Entry(fingerprint=unit.fingerprint, files={name: stream.finish() for name, stream in streams.items()})
 
 
 class _FileStream:
     """A unit's share of one file, written in the file's order."""
 
-    def __init__(self, path: Path, race: CopyRace, advance: Callable[[int], None]) -> None:
+    def __init__(self, sink: Sink, advance: Callable[[int], None]) -> None:
         self.glue: deque[Glue] = deque()
         self.earlier_crcs: dict[int, PieceCrc] = {}
-        self._path, self._race = path, race
-        self._writer: FileWriter | None = None
+        self.tensor_bytes_left = 0
+        self._sink = sink
         self._advance = advance
         self._crcs: dict[int, PieceCrc] = {}
         self._parts: list[Part] = []
@@ -70,19 +69,15 @@ class _FileStream:
             crc = self._crcs.setdefault(piece.offset, PieceCrc(offset=piece.offset, size=piece.tensor.nbytes, crc32=0))
             crc.crc32 = zlib_ng.crc32(data, crc.crc32)
         self._write(data, block.origin)
+        self.tensor_bytes_left -= len(data)
+        if len(data) and not self.tensor_bytes_left:  # so that a sink's buffer does not wait for the other files
+            self._write_glue(before=float("inf"))
+            self._sink.end()
 
     def finish(self) -> WrittenRanges:
         self._write_glue(before=float("inf"))
         self._end_part()
-        if self._writer:
-            self._writer.sync()
-        self.close()
-        return WrittenRanges(parts=self._parts, crcs=list(self._crcs.values()))
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-        self._writer = None
+        return WrittenRanges(parts=self._parts, crcs=list(self._crcs.values()), objects=self._sink.sync())
 
     def _write_glue(self, before: float) -> None:
         while self.glue and self.glue[0].offset < before:
@@ -108,8 +103,9 @@ class _FileStream:
         self._digest.reset()
 
     def _write(self, data: memoryview, origin: Range | None = None) -> None:
-        self._writer = self._writer or FileWriter(self._path, self._race)
+        if not len(data):
+            return
         self._digest.update(data)
-        self._writer.write(self._position, data, origin)
+        self._sink.write(self._position, data, origin)
         self._position += len(data)
         self._advance(len(data))

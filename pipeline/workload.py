@@ -9,21 +9,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from types import TracebackType
 from typing import TypeVar
 
 from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError, human_size
 from ..storage import File, Folder, Range, Storage
 from ..storage.local import disk_errors
 from ..storage.threads import map_in_threads
-from ..storage.writer import CopyRace
-from .destination import Destination, existing_parent, resolve
+from . import validation
+from .destination import Destination, open_destination
+from .destination.disk import DiskDestination, existing_parent
 from .job import PARALLEL_UNITS, Job
 from .manifest import Entry
 from .plan import Unit, source_ranges
 from .planning import Blueprint
 from .record import RecordedFile
-from .staging import Staging
+from .staging import DiskStaging, Staging
 
 Item = TypeVar("Item")
 
@@ -42,7 +42,6 @@ class Workload:
     units: list[Unit] = field(default_factory=list)
     finished: dict[int, Entry] = field(default_factory=dict)
     written: list[Unit] = field(default_factory=list)
-    race: CopyRace = field(default_factory=CopyRace)
     bytes_to_download: int = 0
 
     @property
@@ -53,7 +52,31 @@ class Workload:
 
     def output_folder(self, storage: Storage) -> Folder:
         """The finished output: staged or, if there was nothing to write, published. It may be on any storage."""
-        return Folder(storage, str(self.destination.path if self.is_up_to_date else self.staging.files))
+        is_local = isinstance(self.destination, DiskDestination)
+        if is_local and self.is_up_to_date:
+            return Folder(storage, self.destination.location)
+        has_links_to_reused = is_local and self.staging is self.destination.home
+        if isinstance(self.staging, DiskStaging) and (has_links_to_reused or not self.reused):
+            return Folder(storage, str(self.staging.files))
+        return storage.join(self.staged() | {name: [self.destination.range_of(name)] for name in self.reused})
+
+    def staged(self) -> dict[str, list[Range]]:
+        """Where the bytes of each new file lie, once all units are finished."""
+        return self.staging.ranges(self.new_files(), self.finished.values())
+
+    def new_files(self) -> dict[str, int]:
+        return {name: file.size for name, file in self.blueprint.plan.files.items() if name not in self.reused}
+
+    def lock(self) -> None:
+        self.destination.home.lock()
+        self.staging.lock()
+
+    def close(self, error: BaseException | None) -> None:
+        keep = error is not None and not isinstance(error, SPOIL_STAGING) and not self.destination.is_published
+        try:
+            self.staging.close(keep_finished_units=keep)
+        finally:
+            self.destination.home.close(keep_finished_units=keep)
 
     def reuse(self, files: dict[str, RecordedFile]) -> None:
         self.reused = files
@@ -77,58 +100,53 @@ class Workload:
         return {source.file for source in (*source_ranges(self.blueprint.plan.units), *self.copy_ranges())}
 
 
+def open_workload(job: Job, blueprint: Blueprint) -> Workload:
+    """With nothing looked at, locked or reused yet."""
+    source = blueprint.draft.source
+    files = (*source.checkpoint.weight_files(), *source.checkpoint.side_files.values())
+    inputs = {source.folder.location, *(file.location for file in files if source.folder.is_local)}
+    inputs |= {os.path.expanduser(job.recipe.config)} if job.recipe.config else set()
+    destination, staging = open_destination(job, inputs)
+    return Workload(destination.adapt(blueprint), destination, staging)
+
+
 def check_destination(job: Job, blueprint: Blueprint) -> None:
     """The refusals of `survey` that need no hashing, for a caller that wants them sooner."""
-    staging = _staging_of(job, blueprint)
-    work = Workload(blueprint, Destination(staging.destination), staging)
-    work.reuse(work.destination.candidates(blueprint.plan))
+    work = open_workload(job, blueprint)
+    work.destination.require_access()
+    work.destination.look()
+    work.reuse(work.destination.candidates(work.blueprint.plan))
     _admit(job, work)
 
 
 def survey(job: Job, blueprint: Blueprint) -> Workload:
-    """Hash what earlier attempts left, refuse what cannot succeed and, unless this is a dry run, set up staging."""
-    staging = _staging_of(job, blueprint)
-
-    def close(_kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
-        staging.close(keep_finished_units=error is not None and not isinstance(error, SPOIL_STAGING))
-
-    with ExitStack() as attempt, disk_errors("use", staging.root):
-        attempt.push(close)  # a failed attempt gives up its lock at once, so that a retry can take it
-        work = _survey(job, blueprint, staging)
+    """Check what earlier attempts left, refuse what cannot succeed and, unless this is a dry run, set up staging."""
+    work = open_workload(job, blueprint)
+    with ExitStack() as attempt:
+        # A failed attempt gives up its lock at once, so that a retry can take it.
+        attempt.push(lambda _kind, error, _traceback: work.close(error))
+        _survey(job, work)
         job.push(attempt.pop_all())
     return work
 
 
-def _survey(job: Job, blueprint: Blueprint, staging: Staging) -> Workload:
-    plan, acts = blueprint.plan, not job.recipe.dry_run
-    if acts and staging.root.exists():
-        staging.lock()
-    work = Workload(blueprint, Destination(staging.destination), staging)
-    if not job.recipe.overwrite and not work.destination.holds(plan):
-        work.destination.require_replaceable(plan)
+def _survey(job: Job, work: Workload) -> None:
+    plan, destination, acts = work.blueprint.plan, work.destination, not job.recipe.dry_run
+    destination.require_access()
+    if acts and (destination.home.exists() or (work.staging is not destination.home and work.staging.exists())):
+        work.lock()
+    destination.look()
+    if not job.recipe.overwrite and not destination.holds(plan):
+        destination.require_replaceable(plan)
     _find_intact(job, work)
     _admit(job, work)
     if acts and not work.is_up_to_date:
-        staging.lock()
-        require_unchanged(work)
-        staging.lay_out(plan.files, work.reused, work.finished.values())
+        work.lock()
+        destination.require_unchanged()
+        work.staging.lay_out(plan, work.units, work.finished.values())
+        destination.prepare(work.staging, work.reused)
         job.progress.begin("download", work.bytes_to_download)
         job.progress.begin("write", sum(unit.size for unit in work.pending()))
-    return work
-
-
-def require_unchanged(work: Workload) -> None:
-    if not work.destination.is_unchanged():
-        raise BadInputError(f"Something else wrote to {work.destination.path} during the job. Run the job again.")
-
-
-def _staging_of(job: Job, blueprint: Blueprint) -> Staging:
-    source, inputs = blueprint.draft.source, set[str]()
-    if source.folder.is_local:
-        files = (*source.checkpoint.weight_files(), *source.checkpoint.side_files.values())
-        inputs = {source.folder.location, *(file.location for file in files)}
-    inputs |= {os.path.expanduser(job.recipe.config)} if job.recipe.config else set()
-    return Staging(resolve(job.recipe.destination, sorted(inputs), job.storage.cache_dir))
 
 
 def _find_intact(job: Job, work: Workload) -> None:
@@ -138,11 +156,13 @@ def _find_intact(job: Job, work: Workload) -> None:
     intact = _passing(job, lambda name: work.destination.is_intact(name, candidates[name], advance), [*candidates])
     work.reuse({name: candidates[name] for name in intact})
     work.altered = sorted(candidates.keys() - work.reused.keys())
+    if work.is_up_to_date:
+        return
 
-    claims = [(unit, entry) for unit in work.units if (entry := work.staging.claimed_entry(unit))]
-    job.progress.begin("check", sum(unit.size for unit, _ in claims))
-    finished = _passing(job, lambda claim: work.staging.is_intact(claim[1], advance), claims)
-    work.finished = {unit.number: entry for unit, entry in finished}
+    claims = work.staging.claimed_entries(work.pending())
+    job.progress.begin("check", sum(unit.size for unit in work.units if unit.number in claims))
+    finished = _passing(job, lambda number: work.staging.is_intact(claims[number], advance), [*claims])
+    work.finished = {number: claims[number] for number in finished}
 
 
 def _passing(job: Job, test: Callable[[Item], bool], items: list[Item]) -> list[Item]:
@@ -150,17 +170,26 @@ def _passing(job: Job, test: Callable[[Item], bool], items: list[Item]) -> list[
 
 
 def _admit(job: Job, work: Workload) -> None:
-    plan = work.blueprint.plan
-    if work.is_up_to_date:
-        return
-    if not job.recipe.overwrite:
-        work.destination.require_replaceable(plan)
+    if not work.is_up_to_date:
+        if not job.recipe.overwrite:
+            work.destination.require_replaceable(work.blueprint.plan)
+        _admit_size(job, work)
+    if not validation.standing_report(job, work):
+        validation.admit(job, work.blueprint, here=job.runs_models)
 
-    read = work.pending() if job.recipe.validate == "none" else plan.units
-    work.bytes_to_download = job.storage.bytes_to_fetch([*source_ranges(read), *work.copy_ranges()])
-    new_files = {name: file.size for name, file in plan.files.items() if name not in work.reused}
-    to_write = sum(max(0, size - work.staging.allocated(name)) for name, size in new_files.items())
-    _require_room([(work.staging.root, to_write), (job.storage.cache_dir, work.bytes_to_download)])
+
+def _admit_size(job: Job, work: Workload) -> None:
+    storage, sizes = job.storage, work.new_files()
+    to_write = [*source_ranges(work.pending()), *work.copy_ranges()]
+    to_validate = [] if job.recipe.validate == "none" else [*source_ranges(work.blueprint.plan.units)]
+    with disk_errors("use", work.staging):
+        needs = [*work.staging.room_needed(sizes), *work.destination.room_needed(work.staging, sizes)]
+    if storage.is_streaming:  # nothing is kept, so validation downloads again
+        work.bytes_to_download = storage.bytes_to_fetch(to_write) + storage.bytes_to_fetch(to_validate)
+    else:
+        work.bytes_to_download = storage.bytes_to_fetch(to_write + to_validate)
+        needs.append((storage.cache_dir, work.bytes_to_download))
+    _require_room([(path, size) for path, size in needs if size])
 
 
 def _require_room(needs: list[tuple[Path, int]]) -> None:
@@ -174,4 +203,5 @@ def _require_room(needs: list[tuple[Path, int]]) -> None:
             raise BadInputError(
                 f"There is too little disk space at {folder}: "
                 f"the job needs {human_size(by_device[device])}, and {human_size(free)} is free."
+                " A job with --stream and its staging on S3 needs none."
             )

@@ -1,4 +1,4 @@
-"""Moves bytes, and knows nothing of tensors: local disk and the Hub behind one small interface."""
+"""Moves bytes, and knows nothing of tensors: local disk, S3 and the Hub behind one small interface."""
 
 from .files import File, Listing, Range, is_inside, merge_ranges
 from .folder import Folder, Storage

@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import BadInputError
+from ..errors import DestinationBusyError
 
 AT_FDCWD = -100
 RENAME_EXCHANGE = 2
@@ -80,7 +80,7 @@ class FileLock:
         except BlockingIOError:
             holder = os.read(self._descriptor, 200).decode(errors="replace") or "just starting"
             os.close(self._descriptor)
-            raise BadInputError(f"Another job ({holder}) is writing {guarded}. Wait for it to end.") from None
+            raise DestinationBusyError(f"Another job ({holder}) is writing {guarded}. Wait for it to end.") from None
         except FileNotFoundError:
             pass
         os.close(self._descriptor)

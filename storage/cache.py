@@ -3,24 +3,36 @@
 A file has a folder named after its identity, holding pieces named `START-STOP.HASH`. A piece appears by a rename
 and never changes, so jobs share the cache without locks. Its hash is checked before a job first relies on it,
 because validation compares the output with these same bytes and could not see their damage.
+Beside the pieces, the file `location` says where they came from, and its time when they were last used.
 """
 
 import os
 import re
 import threading
 import uuid
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from ..errors import TransientError
+from ..errors import StoppedError, TransientError
 from .files import File, Range
 from .local import disk_errors, read_fully
 
 PIECE_NAME = re.compile(r"(\d+)-(\d+)\.([0-9a-f]{32})")
 CHUNK = 1 << 20
+LARGEST_PIECE = 8 << 20  # the most that a killed job loses of each request
+PIECES_PER_REQUEST = 8
+RANGES = "ranges-v1"
+LABEL = "location"
+
+
+class VanishedError(TransientError):
+    """A piece was removed while a job relied on it."""
 
 
 class Piece(NamedTuple):
@@ -37,10 +49,22 @@ class CachedFile:
         self._folder = folder
         self._lock = threading.Lock()
         self._intact: set[Piece] = set()
-        with disk_errors("read the cache", folder):
-            names = os.listdir(folder) if folder.is_dir() else []
-        matches = filter(None, map(PIECE_NAME.fullmatch, names))
-        self._pieces = sorted(Piece(int(match[1]), int(match[2]), folder / match[0]) for match in matches)
+        self._pieces: list[Piece] = []
+        self._longest = LARGEST_PIECE
+        self.rescan()
+
+    def rescan(self) -> None:
+        with self._lock, disk_errors("read the cache", self._folder):
+            try:
+                names = os.listdir(self._folder)
+            except (FileNotFoundError, NotADirectoryError):
+                names = []
+            matches = filter(None, map(PIECE_NAME.fullmatch, names))
+            pieces = sorted(Piece(int(match[1]), int(match[2]), self._folder / match[0]) for match in matches)
+            self._longest = max([self._longest, *(piece.stop - piece.start for piece in pieces)])
+            self._pieces = pieces
+        with suppress(OSError):
+            os.utime(self._folder / LABEL)
 
     def gaps(self, start: int, stop: int, *, verify: bool) -> list[Range]:
         """What is absent between `start` and `stop`; with `verify`, damaged pieces are removed first."""
@@ -54,23 +78,44 @@ class CachedFile:
         return [*gaps, Range(self.file, start, stop)] if start < stop else gaps
 
     def store(self, wanted: Range, chunks: Iterable[bytes]) -> None:
-        """Keep the range, provided that `chunks` ends without an error."""
-        digest = xxhash.xxh3_128()
-        partial = self._folder / f"{uuid.uuid4().hex}.partial"
+        """Keep the range piece by piece, so that a download that is cut off or killed is not lost."""
+        size = min(max(wanted.size // PIECES_PER_REQUEST, CHUNK), LARGEST_PIECE)
+        position, remaining = wanted.start, iter(chunks)
         with disk_errors("write to the cache", self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
             try:
-                with partial.open("wb") as stream:
-                    for chunk in chunks:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                if not (self._folder / LABEL).exists():
+                    (self._folder / LABEL).write_text(self.file.location, encoding="utf-8")
+                for first in remaining:
+                    position = self._store_piece(position, chain([first], remaining), size)
+            except FileNotFoundError:
+                raise self._vanished() from None
+
+    def _store_piece(self, start: int, chunks: Iterator[bytes], size: int) -> int:
+        digest, stop, fault = xxhash.xxh3_128(), start, None
+        partial = self._folder / f"{uuid.uuid4().hex}.partial"
+        try:
+            with partial.open("wb") as stream:
+                try:
+                    while stop - start < size and (chunk := next(chunks, None)) is not None:
                         digest.update(chunk)
-                        stream.write(chunk)
-                path = partial.replace(self._folder / f"{wanted.start}-{wanted.stop}.{digest.hexdigest()}")
-            finally:
-                partial.unlink(missing_ok=True)
-        piece = Piece(wanted.start, wanted.stop, path)
+                        stop += stream.write(chunk)
+                except (TransientError, StoppedError) as error:
+                    fault = error
+            piece = Piece(start, stop, partial.replace(self._folder / f"{start}-{stop}.{digest.hexdigest()}"))
+        finally:
+            partial.unlink(missing_ok=True)
         with self._lock:
-            self._pieces = sorted([*self._pieces, piece])
+            self._longest = max(self._longest, stop - start)
+            at = bisect_left(self._pieces, piece)
+            self._pieces = [*self._pieces[:at], piece, *self._pieces[at:]]
             self._intact.add(piece)
+        if fault:
+            raise fault
+        return stop
+
+    def _vanished(self) -> VanishedError:
+        return VanishedError(f"Part of {self.file.location} vanished from the cache in {self._folder}.")
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         position, stop = offset, offset + len(buffer)
@@ -82,7 +127,7 @@ class CachedFile:
                     break
                 position = end
         if position < stop:
-            raise TransientError(f"Part of {self.file.location} vanished from the cache in {self._folder}.")
+            raise self._vanished()
 
     def chunks(self) -> Iterator[memoryview]:
         """The whole file, which must have no gaps."""
@@ -102,7 +147,9 @@ class CachedFile:
             self._remove(piece)
 
     def _overlapping(self, start: int, stop: int) -> list[Piece]:
-        return [piece for piece in self._pieces if piece.start < stop and piece.stop > start]
+        pieces = self._pieces
+        first, last = (bisect_left(pieces, at, key=lambda piece: piece.start) for at in (start - self._longest, stop))
+        return [piece for piece in pieces[first:last] if piece.stop > start]
 
     def _verify(self, piece: Piece) -> bool:
         if piece in self._intact:
@@ -138,8 +185,8 @@ def _read_piece(piece: Piece, position: int, buffer: memoryview) -> bool:
 
 class RangeCache:
     def __init__(self, cache_dir: Path) -> None:
-        self._root = cache_dir / "ranges-v1"
-        self._files: dict[str, CachedFile] = {}
+        self._root = cache_dir / RANGES
+        self._files: dict[File, CachedFile] = {}
         self._lock = threading.Lock()
 
     def opened(self) -> list[CachedFile]:
@@ -148,7 +195,7 @@ class RangeCache:
 
     def __getitem__(self, file: File) -> CachedFile:
         with self._lock:
-            if file.location not in self._files:
+            if file not in self._files:
                 name = re.sub(r"\W", "-", file.identity)
-                self._files[file.location] = CachedFile(self._root / name, file)
-            return self._files[file.location]
+                self._files[file] = CachedFile(self._root / name, file)
+            return self._files[file]

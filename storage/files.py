@@ -1,5 +1,6 @@
 """Pinned files, byte ranges of them, and what a place that holds files must offer."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -12,6 +13,10 @@ class File:
     location: str
     size: int
     identity: str
+
+    @property
+    def whole(self) -> "Range":
+        return Range(self, 0, self.size)
 
 
 class Range(NamedTuple):
@@ -56,6 +61,22 @@ class Backend(Protocol):
 
     def distrust(self) -> None:
         """Forget the downloads used so far that no checksum vouches for, since they made no sense."""
+
+
+def has_checksum(file: File) -> bool:
+    """Whether the identity is a hash of the content, as on the Hub."""
+    return file.identity.startswith(("sha256:", "git:"))
+
+
+def matches_checksum(
+    file: File, chunks: Iterable[bytes | memoryview], advance: Callable[[int], None] = lambda _size: None
+) -> bool:
+    kind, _, expected = file.identity.partition(":")
+    digest = hashlib.sha256() if kind == "sha256" else hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
+    for chunk in chunks:
+        digest.update(chunk)
+        advance(len(chunk))
+    return digest.hexdigest() == expected
 
 
 def merge_ranges(ranges: Iterable[Range]) -> list[Range]:

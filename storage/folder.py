@@ -3,20 +3,26 @@
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import BadInputError, TransientError
+from . import views
 from .files import Backend, File, Listing, Range, is_inside, merge_ranges
 from .local import LocalDisk
+from .remote import CachedRemote, Origin, StreamedRemote
+from .retries import Retrier
 from .threads import map_in_threads
 
 if TYPE_CHECKING:
     from .hub import Hub
+    from .s3_client import S3Client
 
 HUB_SCHEME = "hf://"
+S3_SCHEME = "s3://"
+STREAM_MEMORY = 64 << 20
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 HEADER_READERS = 8
 HASHERS = 4
@@ -25,36 +31,110 @@ Item = TypeVar("Item")
 Header = TypeVar("Header")
 
 
+def parse_hub_name(name: str) -> tuple[str, str | None]:
+    """The repository and the revision of `org/name[@revision]`."""
+    if not HUB_NAME.fullmatch(name := name.rstrip("/")):
+        shown = "That location" if ":" in name else HUB_SCHEME + name  # user:secret@ is not echoed
+        raise BadInputError(f"{shown} is not of the form hf://org/name or hf://org/name@revision.")
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
 class Storage:
-    """One job's access to files. `on_download` is told of each byte that crosses the network."""
+    """One job's access to files. `on_download` is told of each byte that crosses the network.
+
+    With `stream`, remote files are read through that many bytes of memory, and never touch the disk.
+    """
 
     def __init__(
         self,
         cache_dir: Path,
         on_download: Callable[[int], None] = lambda _size: None,
         stop: threading.Event | None = None,
+        *,
+        stream: int | None = None,
+        output_memory: int = STREAM_MEMORY,
+        say: Callable[[str], None] = lambda _message: None,
     ) -> None:
         self.cache_dir = cache_dir
-        self._on_download = on_download
         self.stop = stop or threading.Event()
+        self.retry = Retrier(self.stop, say)
+        self.is_streaming = stream is not None
+        self._on_download = on_download
+        self._stream, self._output_memory = stream, output_memory
+        self._parent: Storage | None = None
         self._disk = LocalDisk()
 
     @cached_property
-    def _hub(self) -> "Hub":
-        from .hub import Hub  # its client is slow to import, and local jobs never need it
+    def outputs(self) -> "Storage":
+        """For staged and published files, which are neither cached nor counted as downloads."""
+        outputs = Storage(self.cache_dir, stop=self.stop, stream=self._output_memory, say=self.retry.say)
+        outputs._parent = self
+        return outputs
 
-        return Hub(self.cache_dir, self._on_download, self.stop)
+    # The clients are slow to import, and local jobs never need them.
+    @cached_property
+    def s3(self) -> "S3Client":
+        from .s3_client import S3Client
+
+        return self._parent.s3 if self._parent else S3Client(self.retry)
+
+    @cached_property
+    def _hub(self) -> "Hub":
+        from .hub import Hub
+
+        return Hub(self.retry)
+
+    @cached_property
+    def _hub_files(self) -> Backend:
+        from .hub_cache import WithHubCache
+
+        return WithHubCache(self._remote(self._hub), self.stop)
+
+    @cached_property
+    def _s3_files(self) -> Backend:
+        from .s3 import S3
+
+        return self._remote(S3(self.s3))
+
+    @cached_property
+    def _views(self) -> views.Views:
+        return views.Views(self.outputs)
+
+    def _remote(self, origin: Origin) -> Backend:
+        if self._stream is None:
+            return CachedRemote(origin, self.retry, self._on_download, self.cache_dir)
+        return StreamedRemote(origin, self.retry, self._on_download, self._stream)
 
     def _backend(self, location: str) -> Backend:
-        return self._hub if location.startswith(HUB_SCHEME) else self._disk
+        if location.startswith("/"):
+            return self._disk
+        if location.startswith(views.SCHEME):
+            return self._views
+        if location.startswith(S3_SCHEME):
+            return self._s3_files
+        return self._hub_files if location.startswith(HUB_SCHEME) else self._disk
+
+    def join(self, files: Mapping[str, Sequence[Range]]) -> "Folder":
+        """A folder whose files, by their paths, are these ranges of `outputs` end to end."""
+        self.outputs.fetch(item for ranges in files.values() for item in ranges)
+        return Folder(self, self._views.join(files))
+
+    def hold(self, name: str, content: bytes) -> File:
+        """A file that is only in memory."""
+        return self._views.hold(name, content)
 
     def open(self, location: str) -> "Folder":
-        """Pin a local folder, `hf://org/name[@revision]`, or a bare `org/name` that is no local path."""
+        """Pin a local folder, an S3 prefix, `hf://org/name[@revision]`, or an `org/name` that is no local path."""
+        if location.startswith(S3_SCHEME):
+            return self._open_prefix(location)
         if location.startswith(HUB_SCHEME):
             return self._open_repository(location.removeprefix(HUB_SCHEME))
         if "://" in location:
             scheme = location.partition("://")[0]
-            raise BadInputError(f"Cannot read from {scheme}:// locations. Give a local folder or hf://org/name.")
+            raise BadInputError(
+                f"Cannot read from {scheme}:// locations. Give a folder, s3://bucket/prefix or hf://org/name."
+            )
         path = os.path.expanduser(location)
         if os.path.isdir(path):
             return Folder(self, os.path.realpath(path))
@@ -67,11 +147,17 @@ class Storage:
         except (BadInputError, TransientError) as error:
             raise type(error)(f"There is no local folder {location}, so it was taken for a Hub name. {error}") from None
 
+    def _open_prefix(self, location: str) -> "Folder":
+        from .s3_client import Key
+
+        folder = Folder(self, str(Key.parse(location)))
+        if not (folder.listing.files or folder.listing.folders):
+            raise BadInputError(f"The source {folder} does not exist. Give the prefix that holds the checkpoint.")
+        return folder
+
     def _open_repository(self, name: str) -> "Folder":
-        if not HUB_NAME.fullmatch(name):
-            raise BadInputError(f"{HUB_SCHEME}{name} is not of the form hf://org/name or hf://org/name@revision.")
-        repository, _, revision = name.partition("@")
-        commit = self._hub.pin(repository, revision or None)
+        repository, revision = parse_hub_name(name)
+        commit = self._hub.pin(repository, revision)
         return Folder(self, f"{HUB_SCHEME}{repository}@{commit}", commit)
 
     def list_folder(self, location: str) -> Listing:
@@ -148,6 +234,13 @@ class Folder:
             raise BadInputError(f"The checkpoint in {self} names the file {path!r}, which is outside its folder.")
         first, _, rest = path.partition("/")
         return (self / first).find(rest) if rest else self.listing.files.get(first)
+
+    def walk(self) -> dict[str, File]:
+        """Every file below this folder, by its path."""
+        files = dict(self.listing.files)
+        for name in sorted(self.listing.folders):
+            files |= {f"{name}/{path}": file for path, file in (self / name).walk().items()}
+        return files
 
     def path_of(self, file: File) -> str:
         """The path that `find` takes for this file."""

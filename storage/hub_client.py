@@ -1,55 +1,87 @@
 """Requests to the Hugging Face Hub, through huggingface_hub, with every failure sorted by its cause."""
 
+import json
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, hf_hub_url
+from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, get_token, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
 from ..errors import BadInputError, CkptflowError, TransientError
 from .files import Range
+from .retries import BusyError, silence_limit
 
-TIMEOUT = 60
 CHUNK = 1 << 20
+QUERY = re.compile(r"(https?://[^\s?']+)\?[^\s']+")
 
 
-class HubBusyError(TransientError):
-    """A fault for which the Hub said how long to wait."""
+class NoSuchRevisionError(BadInputError):
+    """The repository is there, but not this branch, tag or commit."""
 
-    def __init__(self, message: str, wait: float = 0) -> None:
-        super().__init__(message)
-        self.wait = wait
+
+class NoSuchRepositoryError(BadInputError):
+    """The repository is missing or hidden: the Hub answers alike for both."""
+
+
+@dataclass
+class Address:
+    """`signed` is where the Hub last sent us. Going straight there spares the Hub's rate limit."""
+
+    repository: str
+    commit: str
+    path: str
+    signed: str | None = None
+
+
+def _without_signatures(record: logging.LogRecord) -> bool:
+    record.msg, record.args = QUERY.sub(r"\1", record.getMessage()), None
+    return True
+
+
+logging.getLogger("huggingface_hub.utils._http").addFilter(_without_signatures)  # it logs each address that it retries
 
 
 def resolve_commit(repository: str, revision: str | None) -> str:
-    with _hub_errors(repository, f"{repository}@{revision}" if revision else repository):
-        commit = HfApi().model_info(repository, revision=revision, timeout=TIMEOUT).sha
+    with hub_errors(repository, f"{repository}@{revision}" if revision else repository):
+        commit = HfApi().model_info(repository, revision=revision, timeout=silence_limit()).sha
     if not commit:
         raise TransientError(f"The Hub did not say which commit {repository} is at.")
     return commit
 
 
 def list_files(repository: str, commit: str) -> list[RepoFile]:
-    with _hub_errors(repository, repository):
+    with hub_errors(repository, repository):
         tree = HfApi().list_repo_tree(repository, revision=commit, recursive=True)
         return [entry for entry in tree if isinstance(entry, RepoFile)]
 
 
-def stream_range(repository: str, commit: str, path: str, wanted: Range) -> Iterator[bytes]:
+def stream_range(address: Address, wanted: Range) -> Iterator[bytes]:
     """Exactly the wanted bytes of a file, or an error."""
-    what = f"{path} of {repository}"
+    what = f"{address.path} of {address.repository}"
     span = f"{wanted.start}-{wanted.stop - 1}"
-    headers = {**build_hf_headers(), "Range": f"bytes={span}", "Accept-Encoding": "identity"}
-    url = hf_hub_url(repository, path, revision=commit)
+    signed, resolver = address.signed, hf_hub_url(address.repository, address.path, revision=address.commit)
+    headers = {**({} if signed else build_hf_headers()), "Range": f"bytes={span}", "Accept-Encoding": "identity"}
     with (
-        _hub_errors(repository, what),
-        get_session().stream("GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True) as response,
+        hub_errors(address.repository, what),
+        get_session().stream(
+            "GET", signed or resolver, headers=headers, timeout=silence_limit(), follow_redirects=True
+        ) as response,
     ):
+        if signed and response.is_client_error and response.status_code != 429:
+            address.signed = None
+            raise TransientError(f"The address of {what} has expired.")
         hf_raise_for_status(response)
+        if response.url.netloc != httpx2.URL(resolver).netloc:
+            address.signed = str(response.url)
         right_range = response.status_code == 206 and f" {span}/" in response.headers.get("Content-Range", "")
         if not right_range and not (response.status_code == 200 and wanted.size == wanted.file.size):
             raise TransientError(f"The Hub did not honour a request for bytes {span} of {what}.")
+        if (announced := response.headers.get("Content-Length", str(wanted.size))) != str(wanted.size):
+            raise TransientError(f"The Hub sent {announced} bytes of {what} in place of {wanted.size}.")
         received = 0
         for chunk in response.iter_bytes(CHUNK):
             received += len(chunk)
@@ -61,8 +93,11 @@ def stream_range(repository: str, commit: str, path: str, wanted: Range) -> Iter
 
 
 @contextmanager
-def _hub_errors(repository: str, what: str) -> Iterator[None]:
+def hub_errors(repository: str, what: str) -> Iterator[None]:
     # The library's own messages are left out: they can hold signed addresses.
+    session = get_session()
+    if session.timeout.read is None:  # as shipped, it would wait for ever on a dead connection
+        session.timeout = httpx2.Timeout(silence_limit())
     try:
         yield
     except errors.HfHubHTTPError as error:
@@ -70,8 +105,8 @@ def _hub_errors(repository: str, what: str) -> Iterator[None]:
     except errors.HFValidationError:
         raise BadInputError(f"{repository} is not a valid name on the Hub.") from None
     except errors.OfflineModeIsEnabled:
-        raise BadInputError(f"Cannot read {what} from the Hub while HF_HUB_OFFLINE is set.") from None
-    except httpx2.HTTPError as error:
+        raise BadInputError(f"Cannot reach {what} on the Hub while HF_HUB_OFFLINE is set.") from None
+    except (httpx2.HTTPError, json.JSONDecodeError) as error:
         host = httpx2.URL(constants.ENDPOINT).host
         raise TransientError(f"The connection to {host} failed ({type(error).__name__}) for {what}.") from None
 
@@ -81,13 +116,27 @@ def _explain(error: errors.HfHubHTTPError, repository: str, what: str) -> Ckptfl
     if isinstance(error, errors.GatedRepoError):
         return BadInputError(f"{repository} is gated. Accept its terms on the Hub, and set HF_TOKEN.")
     if isinstance(error, errors.RevisionNotFoundError):
-        return BadInputError(f"The Hub has no such revision: {what}.")
+        return NoSuchRevisionError(f"The Hub has no such revision: {what}.")
     if status in (408, 429) or status >= 500:
         limit, retry_after = parse_ratelimit_headers(headers), headers.get("Retry-After", "")
         wait = int(retry_after) if retry_after.isdigit() else 0
         if limit and not limit.remaining:
             wait = max(wait, limit.reset_in_seconds)
-        return HubBusyError(f"The Hub answered HTTP {status} for {what}.", wait)
-    return BadInputError(
-        f"The Hub has no {what} that you may read (HTTP {status}). Check the name; if it is private, set HF_TOKEN."
+        return BusyError(f"The Hub answered HTTP {status} for {what}.", wait, is_rate_limit=status == 429)
+    if status not in (401, 403, 404) or isinstance(error, errors.RemoteEntryNotFoundError):
+        return BadInputError(f"The Hub refused {what} (HTTP {status}): {error.server_message or 'no reason given'}.")
+    return _without_access(status, headers.get("X-Error-Code") == "RepoNotFound", repository)
+
+
+def _without_access(status: int, is_not_found: bool, repository: str) -> CkptflowError:
+    if not get_token():
+        return NoSuchRepositoryError(
+            f"The Hub has no {repository} that is public, and no token is set. If it is private, set HF_TOKEN."
+        )
+    if status == 403:
+        return BadInputError(f"{repository} is private, and the token in use has no right to read it (HTTP 403).")
+    if status == 401 and not is_not_found:
+        return BadInputError(f"The Hub refused the token in use (HTTP 401) for {repository}. Check HF_TOKEN.")
+    return NoSuchRepositoryError(
+        f"The Hub has no {repository}: it does not exist, or is private to another account. Check the name."
     )

@@ -83,7 +83,9 @@ class FileWriter:
             os.fsync(self._descriptor)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor = -1
 
     def _write(self, offset: int, data: memoryview) -> None:
         done = 0

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 from support import environment
+from support import s3 as s3_support
 from support.hub import StandInHub
+from support.proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -15,18 +17,20 @@ settings.load_profile("seeded")
 # The libraries read their settings on import, so these come before any test module.
 HOME = tempfile.TemporaryDirectory(prefix="ckptflow-tests-")
 HUB = StandInHub()
-environment.isolate(Path(HOME.name), HUB.endpoint)
+S3_PROXY = Proxy()
+environment.isolate(Path(HOME.name), HUB.endpoint, S3_PROXY.endpoint)
 
 
 def pytest_unconfigure():
     HUB.close()
+    S3_PROXY.close()
     HOME.cleanup()
 
 
 @pytest.fixture(autouse=True)
 def _own_cache_and_quick_retries(tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "CKPTFLOW_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("ckptflow.storage.hub.REQUEST_RETRY_DELAYS", (0.0, 0.0))
+    monkeypatch.setattr("ckptflow.storage.retries.DELAYS", (0.0, 0.0))
     monkeypatch.setattr("ckptflow.pipeline.direct.RETRY_DELAYS", (0.0,))
 
 
@@ -34,6 +38,21 @@ def _own_cache_and_quick_retries(tmp_path, monkeypatch):
 def hub():
     HUB.reset()
     return HUB
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with s3_support.server(tmp_path_factory.mktemp("s3")) as (S3_PROXY.port, client):
+        yield client
+
+
+@pytest.fixture
+def s3(s3_server):
+    S3_PROXY.reset()
+    bucket = s3_support.Bucket(s3_server, S3_PROXY)
+    yield bucket
+    S3_PROXY.reset()
+    bucket.empty()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ import pytest
 
 from ckptflow import CkptflowError, TransientError
 from ckptflow.storage import hub as hub_module
+from ckptflow.storage import remote, retries
 from support.environment import TOKEN
 from support.jobs import After, flip_bit, limit_free_space, made, refuses, run, snapshot
 from support.models import assert_same_weights, make_llama, read_json, weights
@@ -48,9 +49,9 @@ def test_neighbouring_tensors_are_one_request_and_long_ranges_several(hub, llama
     run(REPO, out, to="megatron", tp=2)
     assert sum(map(is_weights, hub.reads)) == 1
     shutil.rmtree(tmp_path / "cache")
-    monkeypatch.setattr(hub_module, "SMALLEST_SHARE", 1000)
+    monkeypatch.setattr(remote, "SMALLEST_SHARE", 1000)
     assert_same_weights(made(REPO, tmp_path / "again"), llama)
-    assert sum(map(is_weights, hub.reads)) == 1 + hub_module.CONNECTIONS
+    assert sum(map(is_weights, hub.reads)) == 1 + remote.CONNECTIONS
 
 
 def test_the_revision_is_pinned_while_the_branch_moves(hub, llama, tmp_path, out):
@@ -185,3 +186,42 @@ def test_the_token_reaches_neither_the_cdn_nor_any_file(hub, llama, tmp_path, ou
         (False, f"Bearer {TOKEN}"),
     }
     assert not any(TOKEN.encode() in content for content in snapshot(tmp_path, but=None).values())
+
+
+def test_a_rate_limit_is_waited_out_for_as_long_as_it_lasts(hub, llama, out, monkeypatch):
+    monkeypatch.setattr(retries, "LONGEST_GUESSED_WAIT", 0.001)
+    hub.publish(REPO, llama)
+    count = itertools.count()
+    hub.fault = lambda read, _: 429 if is_weights(read) and next(count) < 30 else None
+    assert snapshot(made(REPO, out)) == snapshot(llama)
+
+
+def test_the_hub_is_asked_once_where_a_file_lies_until_that_address_expires(hub, llama, out):
+    hub.publish(REPO, llama)
+    asked, count = [], itertools.count()
+    hub.refuse = lambda _method, path: asked.append(path) if "/resolve/" in path else None
+    hub.fault = lambda read, _: 403 if is_weights(read) and next(count) == 1 else None
+    assert snapshot(made(REPO, out, unit_size=50_000)) == snapshot(llama)
+    assert sum(map(is_weights, hub.reads)) > 5
+    assert sum(path.endswith(".safetensors") for path in asked) == 2
+
+
+def test_missing_private_and_refused_each_have_their_message(hub, llama, out, monkeypatch):
+    refuses("org/model: it does not exist", f"hf://{REPO}", out)
+    hub.refuse = lambda *_: 403
+    refuses("org/model is private", f"hf://{REPO}", out)
+    hub.refuse = lambda *_: 401
+    refuses("refused the token", f"hf://{REPO}", out)
+    monkeypatch.delenv("HF_TOKEN")
+    refuses("no token is set. If it is private", f"hf://{REPO}", out)
+
+
+@pytest.mark.parametrize("memory", ["128MB", "8MB"])
+def test_a_stream_keeps_nothing_and_fetches_only_what_is_kept(hub, tmp_path, out, memory):
+    sizes = {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 512}
+    hub.publish(REPO, source := make_llama(tmp_path / "source", **sizes))
+    options = {"layers": 3, "to": "megatron-ranks", "tp": 2, "validate": "none"}
+    result = run(REPO, out, stream=True, memory=memory, **options)
+    assert snapshot(out) == snapshot(made(source, tmp_path / "local", **options))
+    assert result.bytes_downloaded < result.bytes_to_download * 1.15
+    assert not (tmp_path / "cache").exists()

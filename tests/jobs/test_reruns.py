@@ -11,7 +11,7 @@ import pytest
 import xxhash
 
 from ckptflow import BadInputError
-from ckptflow.pipeline.staging import Staging
+from ckptflow.pipeline.destination.disk import Sibling
 from ckptflow.storage import atomic
 from support.jobs import After, flip_bit, interrupt, limit_free_space, made, refuses, run, snapshot
 from support.models import make_llama, read_json
@@ -28,7 +28,7 @@ def expected(llama, tmp_path):
 def interrupted(source, out, **options):
     with pytest.raises(KeyboardInterrupt):
         run(source, out, progress=After(200_000, interrupt), **RANKS | options)
-    return Staging(out)
+    return Sibling(out)
 
 
 def test_a_second_run_touches_nothing(llama, out):
@@ -114,7 +114,7 @@ def test_a_killed_job_leaves_no_checkpoint_and_a_rerun_finishes_it(llama, out, e
         "import os, sys; from support.jobs import limit_free_space, After, run;"
         f"run(*sys.argv[1:], progress=After(200_000, lambda: os.kill(os.getpid(), 9)), **{RANKS})"
     )
-    env = os.environ | {"PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", script, llama, out], env=env).returncode == -9
     assert not out.exists()
     assert run(llama, out, **RANKS).bytes_reused > 0
@@ -187,7 +187,7 @@ def test_what_appears_at_the_destination_during_a_job_is_kept(llama, out):
 
 
 def test_a_death_between_two_renames_is_undone(llama, out):
-    before, staging = snapshot(made(llama, out)), Staging(out)
+    before, staging = snapshot(made(llama, out)), Sibling(out)
     staging.root.mkdir()
     out.rename(staging.root / "replaced")
     assert run(llama, out).up_to_date

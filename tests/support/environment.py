@@ -17,14 +17,26 @@ QUIET = {
     "MASTER_ADDR": "127.0.0.1",
 }
 TOKEN = "hf_dummy_token_of_the_tests"
-OUTER = {name: value for name, value in os.environ.items() if not name.startswith(("PREFECT_", "CKPTFLOW_"))}
+S3_KEY, S3_SECRET = "testing", "dummy-secret-of-the-tests"
+OUTER = {
+    name: value
+    for name, value in os.environ.items()
+    if not name.startswith(("PREFECT_", "CKPTFLOW_", "AWS_", "FSSPEC_"))
+}
 
 
-def isolate(home, hub_endpoint):
+def s3_settings(home, endpoint):
+    keys = {"AWS_ACCESS_KEY_ID": S3_KEY, "AWS_SECRET_ACCESS_KEY": S3_SECRET, "AWS_DEFAULT_REGION": "us-east-1"}
+    files = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "FSSPEC_CONFIG_DIR")
+    return keys | {"AWS_ENDPOINT_URL": endpoint} | {name: str(home / name.lower()) for name in files}
+
+
+def isolate(home, hub_endpoint, s3_endpoint):
     for name in os.environ.keys() - OUTER.keys() | {"HF_HUB_OFFLINE", "HF_HUB_CACHE"}:
         os.environ.pop(name, None)
     os.environ.update(QUIET, PREFECT_HOME=str(home / "prefect"), HF_HOME=str(home / "huggingface"))
     os.environ.update(HF_ENDPOINT=hub_endpoint, HF_TOKEN=TOKEN, HF_HUB_DISABLE_XET="1")
+    os.environ.update(s3_settings(home, s3_endpoint))
 
 
 def with_real_hub(home):

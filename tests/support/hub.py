@@ -1,16 +1,21 @@
-"""A read-only stand-in for the Hugging Face Hub on loopback, which the real client talks to."""
+"""A stand-in for the Hugging Face Hub on loopback, which the real client talks to."""
 
+import base64
 import hashlib
 import json
 import re
-import sys
 import threading
 from collections import namedtuple
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from .proxy import Server
 
 Read = namedtuple("Read", "commit path start stop token")
 API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?")
+WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(auth-check|preupload|commit|commits|branch)/(.+)")
+LFS_PART = 100_000
 FILE = re.compile(r"/([^/]+/[^/]+)/(resolve|cdn)/([^/]+)/(.+)")
 
 
@@ -21,12 +26,14 @@ def is_large(path):
 class StandInHub:
     """Large files are redirected to a second port, as the Hub sends them to its CDN.
 
-    `fault(read, body)` can return another body, an HTTP status, or None for a normal answer.
+    `fault(read, body)` can return another body, an HTTP status, or None for a normal answer. `refuse(method, path)` can
+    return an HTTP status for any request. `uploads` lists the checksums of large files that were sent, and `history`
+    the commits of each repository.
     """
 
     def __init__(self):
         handler = type("Handler", (_Handler,), {"hub": self})
-        self._servers = [_Server(("127.0.0.1", 0), handler) for _ in range(2)]
+        self._servers = [Server(("127.0.0.1", 0), handler) for _ in range(2)]
         self.endpoint, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
         for server in self._servers:
             threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -35,6 +42,9 @@ class StandInHub:
     def reset(self):
         self.commits, self.branches, self.gated, self.reads = {}, {}, set(), []
         self.fault = lambda read, body: None
+        self.refuse = lambda method, path: None
+        self.private, self.may_write, self.ignored = set(), True, set()
+        self.history, self.times, self.stored, self.parts, self.uploads = {}, {}, {}, {}, []
 
     def close(self):
         for server in self._servers:
@@ -43,21 +53,21 @@ class StandInHub:
 
     def publish(self, repository, folder, branch="main"):
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        return self.commit(repository, files, branch)
+
+    def commit(self, repository, files, branch="main"):
         commit = hashlib.sha1(f"{repository}{len(self.commits)}".encode()).hexdigest()
         self.commits[commit] = files
+        self.times[commit] = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        self.history.setdefault(repository, []).append(commit)
         self.branches[repository, branch] = self.branches[repository, commit] = commit
         return commit
 
+    def files(self, repository, branch="main"):
+        return self.commits[self.branches[repository, branch]]
+
     def bytes_served(self, suffix=""):
         return sum(read.stop - read.start for read in self.reads if read.path.endswith(suffix))
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def handle_error(self, request, client_address):
-        if not isinstance(sys.exception(), ConnectionError):  # clients are killed on purpose
-            super().handle_error(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -69,20 +79,126 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = urlsplit(self.path).path
+        if status := self.hub.refuse("GET", path):
+            return self.reply(status)
+        if path == "/api/models":
+            return self.list_models(parse_qs(urlsplit(self.path).query))
+        if match := WRITE.fullmatch(path):
+            return self.change(match[1], match[2], unquote(match[3]), b"")
         match = API.fullmatch(path) or FILE.fullmatch(path)
         if not match or not any(name == match[1] for name, _ in self.hub.branches):
             return self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
         if not (commit := self.hub.branches.get((match[1], unquote(match[3] or "main")))):
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         if match[2] in (None, "revision"):
-            return self.reply(200, json.dumps({"id": match[1], "sha": commit}).encode())
+            return self.answer(self.describe(match[1], commit))
         if match[2] == "tree":
-            return self.reply(200, json.dumps([_entry(*item) for item in self.hub.commits[commit].items()]).encode())
+            return self.answer([listed(*item) for item in self.hub.commits[commit].items()])
         if match[1] in self.hub.gated:
             return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         if match[2] == "resolve" and is_large(path):
             return self.reply(302, headers={"Location": self.hub.cdn + path.replace("/resolve/", "/cdn/")})
         return self.send_range(commit, unquote(match[4]))
+
+    def describe(self, repository, commit):
+        times = {"createdAt": self.hub.times[self.hub.history[repository][0]], "lastModified": self.hub.times[commit]}
+        return {"id": repository, "sha": commit, "private": repository in self.hub.private, **times}
+
+    def list_models(self, query):
+        heads = [(name, commit) for (name, branch), commit in list(self.hub.branches.items()) if branch == "main"]
+        models = [self.describe(*head) for head in heads if head[0].startswith(query["author"][0] + "/")]
+        self.answer(sorted(models, key=lambda model: model[query.get("sort", ["lastModified"])[0]], reverse=True))
+
+    def do_POST(self):
+        path, body = urlsplit(self.path).path, self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if len(body) < int(self.headers["Content-Length"] or 0):
+            return None
+        if status := self.hub.refuse(self.command, path):
+            return self.reply(status)
+        if path.startswith("/lfs/"):
+            return self.receive(body, *path.split("/")[2:])
+        if path == "/api/validate-yaml":
+            return self.answer({})
+        if not self.hub.may_write:
+            return self.reply(403)
+        if path == "/api/repos/create":
+            return self.create(json.loads(body))
+        if match := WRITE.fullmatch(path):
+            return self.change(match[1], match[2], unquote(match[3]), body)
+        return self.answer({"objects": [self.offer(**item) for item in json.loads(body)["objects"]]})
+
+    do_PUT = do_POST  # noqa: N815
+
+    def create(self, request):
+        repository = f"{request['organization']}/{request['name']}"
+        if not (exists := repository in self.hub.history):
+            self.hub.commit(repository, {".gitattributes": b"*.safetensors filter=lfs"})
+            self.hub.private |= {repository} if request["visibility"] == "private" else set()
+        self.reply(409 if exists else 200, json.dumps({"url": f"{self.hub.endpoint}/{repository}"}).encode())
+
+    def change(self, repository, action, branch, body):
+        hub = self.hub
+        if repository not in hub.history:
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        if action == "auth-check":
+            return self.reply(200 if hub.may_write else 403)
+        if action == "commits":
+            fixed = {"authors": [], "title": "", "message": ""}
+            return self.answer([{"id": id, "date": hub.times[id], **fixed} for id in hub.history[repository][::-1]])
+        if action == "branch":
+            start = hub.branches[repository, json.loads(body).get("startingPoint", "main")]
+            exists = (repository, branch) in hub.branches
+            hub.branches.setdefault((repository, branch), start)
+            return self.reply(409 if exists else 200)
+        if (repository, branch) not in hub.branches:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if action == "preupload":
+            files = hub.files(repository, branch)
+            return self.answer({"files": [self.mode(item["path"], files) for item in json.loads(body)["files"]]})
+        return self.take_commit(repository, branch, [json.loads(line) for line in body.splitlines()])
+
+    def mode(self, path, files):
+        entry = listed(path, files[path]) if path in files else {}
+        mode, ignored = "lfs" if is_large(path) else "regular", path in self.hub.ignored
+        return {"path": path, "uploadMode": mode, "shouldIgnore": ignored, "oid": entry.get("lfs", entry).get("oid")}
+
+    def offer(self, oid, size):
+        if oid in self.hub.stored:
+            return {"oid": oid, "size": size}
+        upload = {"href": f"{self.hub.cdn}/lfs/{oid}?signature=secret"}
+        if size > LFS_PART:
+            numbers = range(1, -(-size // LFS_PART) + 1)
+            parts = {str(number): f"{self.hub.cdn}/lfs/{oid}/{number}?signature=secret" for number in numbers}
+            upload["header"] = {"chunk_size": str(LFS_PART), **parts}
+        return {"oid": oid, "size": size, "actions": {"upload": upload}}
+
+    def receive(self, body, oid, number=None):
+        if number:
+            self.hub.parts[oid, int(number)] = body
+            return self.reply(200, headers={"ETag": number})
+        if self.command == "POST":
+            body = b"".join(self.hub.parts[oid, part["partNumber"]] for part in json.loads(body)["parts"])
+        if hashlib.sha256(body).hexdigest() != oid:
+            return self.reply(400)
+        self.hub.stored[oid] = body
+        self.hub.uploads.append(oid)
+        return self.reply(200)
+
+    def take_commit(self, repository, branch, lines):
+        files = dict(self.hub.files(repository, branch))
+        for kind, value in ((line["key"], line["value"]) for line in lines):
+            if kind == "header" and value.get("parentCommit") not in (None, self.hub.branches[repository, branch]):
+                return self.reply(412)
+            if kind == "deletedFile":
+                del files[value["path"]]
+            elif kind != "header":
+                content = self.hub.stored[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                files[value["path"]] = content
+        commit = self.hub.commit(repository, files, branch)
+        return self.answer({"commitOid": commit, "commitUrl": f"{self.hub.endpoint}/{repository}/commit/{commit}"})
+
+    def answer(self, value):
+        self.reply(200, json.dumps(value).encode())
 
     def send_range(self, commit, path):
         content = self.hub.commits[commit][path]
@@ -105,7 +221,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
 
-def _entry(path, content):
+def listed(path, content):
     blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
     entry = {"type": "file", "path": path, "size": len(content), "oid": blob}
     if is_large(path):

@@ -1,0 +1,176 @@
+"""A local destination. The output is put together in a hidden sibling, which is renamed into place."""
+
+import os
+import stat
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from ...errors import BadInputError
+from ...formats.side_files import RECORD
+from ...storage import File, Range, atomic
+from ...storage.local import disk_errors, pin
+from ..job import Job
+from ..manifest import parts_match_on_disk
+from ..record import Record, RecordedFile
+from ..staging import DiskStaging, Staging
+from ..staging.base import SUFFIX
+from ..staging.disk import remove
+from .base import Content, Destination
+
+LONGEST_NAME = 240
+COPY_BLOCK = 4 << 20
+
+
+def resolve(location: str, cache_dir: Path) -> Path:
+    """`location` is a real path."""
+    with disk_errors("use the destination", location):
+        path = Path(location)
+        # The whole folder is replaced by a rename.
+        for what, kept in (("the working directory", Path.cwd()), ("the download cache", cache_dir)):
+            if kept.is_relative_to(path):
+                raise BadInputError(f"The destination {path} holds {what}. Choose a folder of its own.")
+        if os.path.lexists(path) and not (path.is_dir() or path.is_file()):
+            raise BadInputError(f"The destination {path} is a device, a pipe or a loop of links. Give a folder.")
+        if os.path.ismount(path):
+            raise BadInputError(
+                f"The destination {path} is a mount point, which cannot be renamed. Choose a folder in it."
+            )
+        parent = existing_parent(path.parent)
+        if not parent.is_dir():
+            raise BadInputError(f"Cannot make the destination {path}: {parent} is not a folder.")
+    return path
+
+
+def existing_parent(path: Path) -> Path:
+    return next(candidate for candidate in (path, *path.parents) if candidate.exists())
+
+
+class Sibling(DiskStaging):
+    """`.NAME.ckptflow`. Where folders cannot be swapped, `replaced/` holds the old content between two renames."""
+
+    def __init__(self, destination: Path) -> None:
+        name = os.fsencode(destination.name)
+        short = destination.name if len(name) <= LONGEST_NAME else xxhash.xxh3_128_hexdigest(name)
+        super().__init__(destination.with_name(f".{short}{SUFFIX}"), destination)
+        self.aside = self.root / "replaced"
+        self._destination = destination
+
+    def _recover(self) -> None:
+        atomic.restore_folder(self._destination, self.aside)
+
+
+class DiskDestination(Destination):
+    home: Sibling
+
+    def __init__(self, job: Job, path: Path) -> None:
+        super().__init__(job, str(path), Sibling(path))
+        self.path = path
+
+    def _read(self) -> tuple[Record | None, Content]:
+        with disk_errors("read the destination", self.path):
+            return Record.load(self.path / RECORD), {".": None} if self.path.is_file() else _files_under(self.path)
+
+    def _held(self) -> str:
+        return "a file" if "." in self.content else super()._held()
+
+    def is_intact(self, name: str, recorded: RecordedFile, advance: Callable[[int], None]) -> bool:
+        if not (file := self.content[name]) or not recorded.has_size_of(file):
+            return False
+        return parts_match_on_disk(self.path / name, recorded.parts, advance)
+
+    def range_of(self, name: str) -> Range:
+        with disk_errors("read", self.path / name):  # a new link to the file has changed its identity
+            return pin(str(self.path / name), os.stat(self.path / name)).whole
+
+    def room_needed(self, staging: Staging, sizes: Mapping[str, int]) -> list[tuple[Path, int]]:
+        with disk_errors("use", staging.location):
+            if isinstance(staging, DiskStaging) and _device(staging.root) == _device(self.home.root):
+                return []
+        return [(self.home.root, sum(sizes.values()))]
+
+    def prepare(self, staging: Staging, reused: Collection[str]) -> None:
+        with disk_errors("write to", self.home.root):
+            remove(self.home.aside)
+            if staging is self.home:
+                self._gather({name: [self.range_of(name)] for name in reused})
+
+    def publish(self, record: Record, staging: Staging, staged: Mapping[str, list[Range]]) -> None:
+        with disk_errors("publish to", self.path):
+            if not self.is_published:  # a second swap would bring the old content back
+                if staging is not self.home:
+                    self._job.progress.begin("upload", sum(file.size for file in record.files.values()))
+                    self.home.keep_only(set())
+                    self._gather({name: [self.range_of(name)] for name in record.files.keys() - staged.keys()})
+                    self._gather(staged)
+                    if not self._job.recipe.overwrite:
+                        self.require_unchanged()
+                atomic.write_atomically(self.home.files / RECORD, record.render(), self.home.root / RECORD)
+                for folder, _, _ in os.walk(self.home.files):
+                    atomic.sync_folder(Path(folder))
+                atomic.replace_folder(self.home.files, self.path, self.home.aside)
+                self.is_published = True
+            atomic.sync_folder(self.path.parent)
+
+    def write_record(self, record: Record) -> None:
+        with disk_errors("write", self.path / RECORD):
+            atomic.write_atomically(self.path / RECORD, record.render(), self.home.root / RECORD)
+
+    def _gather(self, files: Mapping[str, list[Range]]) -> None:
+        """Put these files in the sibling: as links where that is possible, and else as copies."""
+        self._take_permissions()
+        for name, ranges in files.items():
+            path = self.home.files / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if len(ranges) == 1 and _link(ranges[0].file, path):
+                self._job.advance("upload", ranges[0].size)
+            else:
+                self._copy(ranges, path)
+
+    def _copy(self, ranges: list[Range], path: Path) -> None:
+        storage, buffer = self._job.storage.outputs, memoryview(bytearray(COPY_BLOCK))
+        storage.fetch(ranges)
+        with path.open("wb") as stream:
+            for file, start, stop in ranges:
+                for offset in range(start, stop, COPY_BLOCK):
+                    storage.read_into(file, offset, block := buffer[: stop - offset])
+                    self._job.advance("upload", stream.write(block))
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    def _take_permissions(self) -> None:
+        """The folder that replaces the destination must be as private as it was."""
+        if self.path.is_dir():
+            status = self.path.stat()
+            with suppress(OSError):  # only for a member of the group
+                os.chown(self.home.files, -1, status.st_gid)
+            with suppress(OSError):  # some file systems have no modes
+                self.home.files.chmod(stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
+
+
+def _device(path: Path) -> int:
+    return existing_parent(path).stat().st_dev
+
+
+def _link(file: File, target: Path) -> bool:
+    if not os.path.isabs(file.location):
+        return False
+    try:
+        os.link(os.path.realpath(file.location), target)
+    except OSError:
+        return False
+    return True
+
+
+def _files_under(path: Path) -> Content:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    found: Content = {}
+    for folder, subfolders, names in os.walk(path, onerror=refuse) if path.is_dir() else ():
+        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        for file in (os.path.join(folder, name) for name in names + links):
+            found[os.path.relpath(file, path)] = pin(file, os.stat(file)) if os.path.isfile(file) else None
+    return found

@@ -1,0 +1,96 @@
+"""The model card of an output on the Hub: what it was made from and how, under the source's licence."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from ..containers import json_text
+from ..formats.base import Files
+from ..formats.side_files import CONFIG
+from ..models.layer_config import stated_layer_count
+from ..models.precision import main_dtype
+from ..storage import File
+from ..storage.folder import HUB_SCHEME
+from ..tensors import whole_file
+from .job import Job
+from .plan import make_plan
+from .planning import Blueprint
+
+CARD = "README.md"
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
+LICENCE_FILE = re.compile(r".*(licen[sc]e|notice|copying|use_policy)[^/]*", re.IGNORECASE)
+# Evaluation results are left out, since a cut or cast model has not earned them.
+CARRIED_FIELDS = ("license", "license_name", "license_link", "language", "datasets")
+LONGEST_CARD = 1 << 20
+
+
+def with_model_card(job: Job, blueprint: Blueprint, repository: str) -> tuple[Blueprint, bytes]:
+    """The blueprint with the card and the licence files at its top level, and the card itself."""
+    draft, output = blueprint.draft, blueprint.plan.output
+    side_files = draft.converted.side_files
+    card = _render(job, blueprint, repository, side_files.get(CARD))
+    planned = {name for name, _ in output.files()}
+    licences = [name for name in side_files if "/" not in name and LICENCE_FILE.fullmatch(name)]
+    added: list[Files] = [{name: [whole_file(side_files[name])]} for name in licences if name not in planned]
+    groups = [rest for group in output.groups if (rest := {name: group[name] for name in group if name != CARD})]
+    if CONFIG in planned:  # the side files are at the top level, so the card will read back as one of them
+        expected = replace(draft.expected, side_files=draft.expected.side_files | {CARD: job.storage.hold(CARD, card)})
+        draft = replace(draft, expected=expected)
+    plan = make_plan(replace(output, groups=[*groups, *added, {CARD: [card]}]), job.unit_size)
+    return replace(blueprint, draft=draft, plan=plan), card
+
+
+def _render(job: Job, blueprint: Blueprint, repository: str, original: File | None) -> bytes:
+    content = job.storage.read(original, 0, min(original.size, LONGEST_CARD)) if original else b""
+    fields, text = _split(json_text.decode(content))
+    header = {name: fields[name] for name in CARRIED_FIELDS if name in fields}
+    folder = blueprint.draft.source.folder
+    if folder.location.startswith(HUB_SCHEME):
+        base = folder.location.removeprefix(HUB_SCHEME).partition("@")[0]
+        header |= {"base_model": base} if base != repository else {}
+        origin = f"`{base}` at commit `{folder.revision}`"
+    else:
+        origin = f"the checkpoint `{folder.location.rpartition('/')[2]}`"
+    header |= {"library_name": "transformers"} if blueprint.draft.target.name.startswith("hf") else {}
+    front_matter = yaml.safe_dump(header | {"tags": ["ckptflow"]}, allow_unicode=True, sort_keys=False)
+    lines = [
+        f"---\n{front_matter}---\n",
+        f"# {repository.partition('/')[2]}\n",
+        f"ckptflow made this checkpoint from {origin}, whose licence applies to it.\n",
+        *(f"- {fact}" for fact in _facts(job, blueprint)),
+        "\n`ckptflow.json` has the whole recipe, the hashes of the files, and what was checked.",
+    ]
+    if text.strip():
+        lines += ["\n## The source's model card\n", "What follows describes the source.\n", text.strip()]
+    return ("\n".join(lines) + "\n").encode()
+
+
+def _facts(job: Job, blueprint: Blueprint) -> list[str]:
+    """Only what the files depend on, so that another --memory or --validate gives the same card."""
+    draft, layout, recipe = blueprint.draft, blueprint.layout, job.recipe
+    facts = [f"Format: `{draft.target.name}`, from `{draft.source.format.name}`"]
+    if draft.target.has_ranks:
+        facts.append(f"Parallel layout: TP {layout.tp}, PP {layout.pp}, EP {layout.ep}")
+    before, after = (main_dtype(side.tensors.values()) for side in (draft.source.checkpoint, draft.converted))
+    facts.append(f"Dtype: {after}" + (f", cast from {before}" if before != after else ""))
+    if recipe.layers is not None:
+        count = stated_layer_count(draft.source.checkpoint.config)
+        facts.append(f"**Cut down** with `--layers {recipe.layers}`" + (f", from {count} layers" if count else ""))
+    if recipe.experts is not None:
+        facts.append(f"**Cut down** with `--experts {recipe.experts}`")
+    if recipe.fill != "real":
+        facts.append(f"**The weights are test values** (`--fill {recipe.fill}`), and not the source's")
+    return facts
+
+
+def _split(card: str) -> tuple[dict[str, Any], str]:
+    """Front matter that cannot be read stays in the text, so that a licence in it is not lost."""
+    if not (match := FRONT_MATTER.match(card)):
+        return {}, card
+    try:
+        fields = yaml.safe_load(match[1])
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return {}, card
+    return (fields, card[match.end() :]) if isinstance(fields, dict) else ({}, card)
