@@ -9,6 +9,8 @@ from .checkpoint import Checkpoint
 from .families import follows_family, read_architecture
 from .naming import HUGGING_FACE
 from .precision import QUANTISATION_FIELDS, is_quantised, state_dtype, stated_dtype
+from .stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
+from .tensor_names import PREDICTION_MODULE
 
 
 class UnknownShapesError(BadInputError):
@@ -34,6 +36,8 @@ def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:
                 "own code is never run. Give a source that has its unquantised weights; only their headers are read."
             )
         tensors = built.blank_tensors(model_class, config, dtype)
+        if not any(PREDICTION_MODULE.search(name) or PREDICTION_TENSOR.search(name) for name in tensors):
+            config = _without_prediction_layers(config)
         config = config | {"architectures": config.get("architectures") or [model_class.__name__]}
     config = state_dtype(config, dtype)
     return replace(described, naming=HUGGING_FACE, tensors=tensors, config=config, copies=(), padding=())
@@ -55,4 +59,12 @@ def _unquantised(config: Config) -> Config:
         name: _unquantised(value) if isinstance(value, dict) else value
         for name, value in config.items()
         if not (name in QUANTISATION_FIELDS and value)
+    }
+
+
+def _without_prediction_layers(config: Config) -> Config:
+    """transformers builds none, and other loaders would look for their weights."""
+    return {
+        name: _without_prediction_layers(value) if isinstance(value, dict) else value
+        for name, value in (config | {name: 0 for name in PREDICTION_COUNTS if config.get(name)}).items()
     }

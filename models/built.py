@@ -18,7 +18,7 @@ from ..tensors.generated import given
 from .architecture import Config
 
 DTYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DType}
-CLASSES_WITH_HEADS_FIRST = (
+CLASSES_WITH_HEADS_FIRST: tuple[Any, ...] = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
@@ -38,7 +38,7 @@ def model_class(config: Config) -> Any:
         return found
     if stated and config.get("auto_map"):
         return None
-    decoder = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES] if config.get("is_decoder") else []
+    decoder: list[Any] = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES] if config.get("is_decoder") else []
     name = next((names[model_type] for names in (*decoder, *CLASSES_WITH_HEADS_FIRST) if model_type in names), "")
     return getattr(transformers, name if isinstance(name, str) else name[0], None)
 

@@ -2,18 +2,27 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from ..errors import BadInputError, some
+from ..storage import Storage
+from ..tensors import Tensor, Zeros, concatenate
 from . import layer_config
+from . import layer_traits as traits
+from .architecture import Config
 from .checkpoint import Checkpoint, Dropped
-from .families import follows_family
+from .layer_cut import Cut
+from .module_lists import Renumbering, edit_side_file, renumber_modules
+from .precision import QUANTISATION_FIELDS
+from .stacks import PREDICTION_COUNTS, Stack, find_stacks, language_parts
+from .tensor_names import PREDICTION_MODULE, TOWER
 
-LAYER_NAME = re.compile(r"((?:[^.]+\.)*?(?:layers|layer|h|blocks|block)\.)(\d+)(\..+)")
-OTHER_STACK = re.compile(r"vision|visual|audio|projector|talker|qformer|perceiver|connector|(^|\.)mtp\.")
 SELECTION = re.compile(r"\d+(-\d+)?(,\d+(-\d+)?)*", re.ASCII)
+GENERATION = "generation_config.json"
+LEFT_OUT = "layer that --layers leaves out"
+PREDICTING = "multi-token prediction layer"
 
 
 def parse_selection(selection: int | str) -> list[range]:
@@ -31,60 +40,125 @@ def parse_selection(selection: int | str) -> list[range]:
     return runs
 
 
-def keep_layers(checkpoint: Checkpoint, selection: int | str) -> Checkpoint:
-    stack, present = _find_stack(checkpoint.tensors)
-    config = layer_config.with_layer_count(checkpoint.config, len(present))
-    count, prediction_layers = layer_config.layer_count(config), layer_config.prediction_layers(config)
-    if not set(range(count)) <= present <= set(range(count + prediction_layers)):
-        raise BadInputError(
-            f"The config counts {count} layers, but the tensors under {stack} have {len(present)}, "
-            f"numbered up to {max(present)}. Check that the config belongs to these weights."
-        )
-    runs = parse_selection(selection)
-    if runs[-1].stop > count:
-        raise BadInputError(f"--layers {selection} asks for more than the model has: it has {count} layers.")
-    kept = [layer for run in runs for layer in run]
-    if len(kept) == count:
+def keep_layers(checkpoint: Checkpoint, selection: int | str, storage: Storage | None = None) -> Checkpoint:
+    """`storage` is for the side files that name layers. Returns the same checkpoint if every layer is kept."""
+    for part in language_parts(checkpoint.config):
+        if why := traits.NEVER_CUT.get(model_type := traits.type_at(checkpoint.config, part.path)):
+            raise BadInputError(f"--layers cannot cut a {model_type} model: {why}.")
+    cuts = _cuts(find_stacks(checkpoint.config, checkpoint.tensors), selection)
+    if all(len(cut.kept) == cut.count for cut in cuts):
         return checkpoint
-    if kept != list(range(len(kept))) and not follows_family(checkpoint.config):
-        raise BadInputError(
-            f"Only the first layers of this {checkpoint.config.get('model_type')} model can be kept: "
-            "ckptflow does not know how its layers depend on their position. Give --layers a count."
-        )
-    if len(kept) <= (attention := layer_config.first_attention_layer(config)):
-        checkpoint = checkpoint.warn(
-            "No attention layer is kept, and transformers may then fail to load or to generate. "
-            f"--layers {attention + 1} keeps one."
-        )
-    config = layer_config.cut(config, kept)
-    numbers = {old: new for new, old in enumerate(kept)}
+    checkpoint = _without_prediction_module(checkpoint)
+    if unknown := cuts[0].stack.unknown_stacks:
+        checkpoint = checkpoint.warn(f"The layers under {some(unknown)} were taken for a tower's, and stay whole.")
+    for cut in cuts:
+        config = layer_config.follow(checkpoint.config, cut)
+        checkpoint = _cut_tensors(replace(checkpoint, config=config), cut).warn(*cut.warnings)
+        numbers = {old: new for new, old in enumerate(cut.kept)}
+        word = cut.stack.prefix.split(".")[-2]
+        others = [*cut.stack.unknown_stacks, *(other.stack.side for other in cuts if other is not cut)]
+        owns = partial(_is_in_stack, [other.removesuffix(f"{word}.") for other in others])
+        checkpoint = renumber_modules(checkpoint, Renumbering(word, cut.count, numbers, owns), storage)
+        if cut.stack.side == "decoder":
+            checkpoint = edit_side_file(checkpoint, GENERATION, storage, partial(_alignment, numbers))
+        if cut.loses_attention:
+            checkpoint = edit_side_file(checkpoint, GENERATION, storage, lambda fields: fields | {"use_cache": False})
+    return checkpoint
 
-    def layer_of(name: str) -> int | None:
-        match = LAYER_NAME.fullmatch(name)
-        return int(match[2]) if match and match[1] == stack else None
+
+def _cuts(stacks: list[Stack], selection: int | str) -> list[Cut]:
+    """The shallower stack of an encoder-decoder keeps as much of the selection as it has."""
+    runs, deepest = parse_selection(selection), max(stack.count for stack in stacks)
+    if runs[-1].stop > deepest:
+        raise BadInputError(f"--layers {selection} asks for more than the model has: it has {deepest} layers.")
+    cuts = [Cut(stack, [layer for run in runs for layer in run if layer < stack.count]) for stack in stacks]
+    for cut in cuts:
+        if not cut.kept:
+            raise BadInputError(f"--layers {selection} keeps none of the {cut.count} layers of the {cut.stack.side}.")
+    return cuts
+
+
+def _without_prediction_module(checkpoint: Checkpoint) -> Checkpoint:
+    """A module that predicts further tokens was trained on the last layer's output."""
+    names = [name for name in checkpoint.tensors if PREDICTION_MODULE.search(name)]
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not PREDICTION_MODULE.search(name)}
+    parts = [part.fields for part in language_parts(checkpoint.config)]
+    if not any(name in part for part in parts for name in (*PREDICTION_COUNTS, "mtp_config")):
+        return checkpoint  # no field could say that it is gone
+    return replace(
+        checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *(Dropped(name, PREDICTING) for name in names))
+    )
+
+
+def _cut_tensors(checkpoint: Checkpoint, cut: Cut) -> Checkpoint:
+    stack, numbers = cut.stack, {old: new for new, old in enumerate(cut.kept)}
+    moving = _held_by_first(checkpoint, cut)
+    own = traits.part_at(checkpoint.config, next(iter(stack.parts)))
+    hybrids = list(own.get("layers_block_type") or ()).count("hybrid")
+
+    def new_name(name: str) -> str | None:
+        if name in moving or not (found := stack.locate(name)):
+            return name
+        prefix, layer, rest = found
+        adapter = traits.ADAPTER_OF_HYBRID.search(rest)
+        if layer not in numbers or (adapter and hybrids and int(adapter[1]) >= hybrids):
+            return None
+        return f"{prefix}{numbers[layer] - stack.lists[prefix]}{rest}"
 
     tensors, dropped = {}, []
     for name, tensor in checkpoint.tensors.items():
-        layer = layer_of(name)
-        if layer in numbers:
-            tensors[name.replace(f"{stack}{layer}.", f"{stack}{numbers[layer]}.", 1)] = tensor
-        elif layer is not None and layer < count:
-            dropped.append(Dropped(name, "layer that --layers leaves out"))
-        elif layer is not None or (name.startswith("mtp.") and prediction_layers):
-            dropped.append(Dropped(name, "multi-token prediction layer"))
+        found = stack.locate(name)
+        if renamed := new_name(name):
+            tensors[renamed] = tensor if found else _keep_blocks(name, tensor, cut)
         else:
-            tensors[name] = tensor
-    copies = tuple(copy for copy in checkpoint.copies if layer_of(copy.name) in (None, *numbers))
-    return replace(checkpoint, tensors=tensors, config=config, copies=copies, dropped=(*checkpoint.dropped, *dropped))
+            dropped.append(Dropped(name, LEFT_OUT if found and found[1] < cut.count else PREDICTING))
+    bias = traits.BIAS_OF_LAST.get(str(own.get("model_type")))
+    if bias and (last := checkpoint.tensors.get(f"{stack.prefix}{cut.count - 1}{bias}")):
+        tensors.setdefault(f"{stack.prefix}{len(cut.kept) - 1}{bias}", Zeros(last.dtype, last.shape))
+    copies = tuple(copy for copy in checkpoint.copies if new_name(copy.name))
+    return replace(checkpoint, tensors=tensors, copies=copies, dropped=(*checkpoint.dropped, *dropped))
 
 
-def _find_stack(names: Iterable[str]) -> tuple[str, set[int]]:
-    """The prefix of the language model's layers, such as `model.layers.`, and their numbers."""
-    stacks: dict[str, set[int]] = defaultdict(set)
-    for match in filter(None, map(LAYER_NAME.fullmatch, names)):
-        if not OTHER_STACK.search(match[1]):
-            stacks[match[1]].add(int(match[2]))
-    if len(stacks) != 1:
-        found = f"several stacks of layers ({some(stacks)})" if stacks else "no numbered layers"
-        raise BadInputError(f"--layers cannot cut this model: its tensor names show {found}.")
-    return stacks.popitem()
+def _held_by_first(checkpoint: Checkpoint, cut: Cut) -> set[str]:
+    """The tensors that stay in layer 0 when it goes. Other layers may move only to where the same tensors were."""
+    contents: dict[int, set[str]] = defaultdict(set)
+    for prefix, layer, rest in filter(None, map(cut.stack.locate, checkpoint.tensors)):
+        if prefix == cut.stack.prefix and rest not in traits.BIAS_OF_LAST.values():
+            contents[layer].add(rest)
+    held = set(filter(traits.HELD_BY_FIRST.search, contents[0] - contents[cut.kept[0]]))
+    if not cut.tells_layers_apart and not any(name in checkpoint.config for name in QUANTISATION_FIELDS):
+        for new, old in enumerate(cut.kept):
+            if differing := sorted(contents[new] ^ contents[old] ^ (held if new == 0 else set())):
+                raise BadInputError(
+                    f"Layer {old} cannot take the place of layer {new}: only one of them has "
+                    f"{some(rest[1:] for rest in differing)}, and the config does not say why. Give --layers a count."
+                )
+    return {f"{cut.stack.prefix}0{rest}" for rest in held}
+
+
+def _keep_blocks(name: str, tensor: Tensor, cut: Cut) -> Tensor:
+    """Cut a tensor outside the layers, if it has a block for each."""
+    if name == "layer_weights" and cut.stack.side != "decoder":  # of the embedding's and each layer's output
+        return tensor.take(0, [0, *(layer + 1 for layer in cut.kept)]) if tensor.shape == (cut.count + 1,) else tensor
+    module, _, parameter = name.rpartition(".")
+    axis = next((axis for ending, axis in traits.BLOCK_PER_LAYER.items() if module.endswith(ending)), None)
+    if axis is None or parameter == "bias":
+        return tensor
+    if parameter != "weight" or len(tensor.shape) != 2 or tensor.shape[axis] % cut.count:
+        raise BadInputError(f"--layers cannot cut {name}: its module has a block for each layer, but is quantised.")
+    blocks = tensor.split(axis, cut.count)
+    return concatenate([blocks[layer] for layer in cut.kept], axis)
+
+
+def _is_in_stack(others: list[str], before: str) -> bool:
+    """Whether what precedes `layers.N` in a module's name means this stack. It may differ from the name on disk."""
+    return not (TOWER.search(before) or PREDICTION_MODULE.search(before) or any(other in before for other in others))
+
+
+def _alignment(numbers: dict[int, int], generation: Config) -> Config:
+    """Whisper times its words by certain heads, listed as pairs of layer and head."""
+    if not isinstance(heads := generation.get("alignment_heads"), list):
+        return generation
+    kept = [[numbers[pair[0]], *pair[1:]] for pair in heads if isinstance(pair, list) and pair and pair[0] in numbers]
+    others = {name: value for name, value in generation.items() if name != "alignment_heads"}
+    return generation | {"alignment_heads": kept} if kept else others

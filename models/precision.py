@@ -9,6 +9,7 @@ from ..errors import BadInputError
 from ..tensors import DType, Tensor, cast
 from .architecture import Config
 from .checkpoint import Checkpoint
+from .float16 import too_fine_for_float16
 
 # Rounding a router's bias changes which experts are chosen.
 ROUTER_BIAS = re.compile(
@@ -18,14 +19,18 @@ DTYPE_FIELDS = ("dtype", "torch_dtype")
 QUANTISATION_FIELDS = ("quantization_config", "compression_config")
 
 
-def cast_checkpoint(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
-    """Cast every float tensor but float32 router biases, and make the config follow."""
+def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, *, for_transformers: bool = False) -> Checkpoint:
+    """Cast every float tensor but float32 router biases, and make the config follow.
+
+    `for_transformers` also spares what that library would not round to float16 when it loads the source.
+    """
     quantised = next((name for name, tensor in checkpoint.tensors.items() if tensor.dtype.is_fp8), None)
     if quantised or checkpoint.config.get("quantization_config"):
         sign = f"{quantised} is FP8" if quantised else "its config has a quantization_config"
         raise BadInputError(f"The source is quantised ({sign}), and ckptflow cannot dequantise. Leave out --dtype.")
+    spared = too_fine_for_float16(checkpoint.config) if for_transformers and dtype == DType.F16 else None
     tensors = {
-        name: cast(tensor, dtype, name) if _is_cast(name, tensor) else tensor
+        name: cast(tensor, dtype, name) if _is_cast(name, tensor) and not (spared and spared.search(name)) else tensor
         for name, tensor in checkpoint.tensors.items()
     }
     return replace(checkpoint, tensors=tensors, config=state_dtype(checkpoint.config, dtype))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..formats import FORMATS, Format, TargetOptions, hf
 from ..models import Checkpoint, Layout, rename
+from ..models.experts import keep_experts
 from ..models.families import portable_architecture
 from ..models.fill import fill_constant, fill_random
 from ..models.layers import keep_layers
@@ -49,8 +50,12 @@ def download(job: Job) -> Draft:
 
 @timed("truncate")
 def truncate(job: Job, draft: Draft) -> Draft:
-    """Drop layers, make the config follow, and fill what is left. Returns the same draft if there is nothing to do."""
-    kept = draft.expected if job.recipe.layers is None else keep_layers(draft.expected, job.recipe.layers)
+    """Drop experts and layers, and fill what is left. Returns the same draft if there is nothing to do."""
+    kept = draft.expected
+    if job.recipe.experts is not None:  # first, since the layers that are kept may all be dense
+        kept = keep_experts(kept, job.recipe.experts, job.storage)
+    if job.recipe.layers is not None:
+        kept = keep_layers(kept, job.recipe.layers, job.storage)
     if job.recipe.fill != "real":
         kept = fill_constant(kept) if job.recipe.fill == "constant" else fill_random(kept)
     return draft if kept is draft.expected else replace(draft, expected=kept, converted=kept)
@@ -65,7 +70,7 @@ def convert(job: Job, draft: Draft) -> Draft:
     if draft.target == hf.HF:
         expected = without_tied_head(expected)
     if job.recipe.dtype:
-        expected = cast_checkpoint(expected, DTYPES[job.recipe.dtype])
+        expected = cast_checkpoint(expected, DTYPES[job.recipe.dtype], for_transformers=draft.target in hf.FORMATS)
     if expected is draft.expected:
         return draft
     return replace(draft, expected=expected, converted=rename(expected, draft.target.naming))

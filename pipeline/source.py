@@ -24,13 +24,13 @@ class Source:
 
 
 def open_source(storage: Storage, location: str, config: str | None, model_type: str | None = None) -> Source:
-    options = _options(config, model_type)
+    options = source_options(config, model_type)
     return _read(storage.open(location), options)
 
 
 def open_job_source(job: Job) -> Source:
     """Under --fill, the checkpoint's tensors are blanks of the right shapes."""
-    options = _options(job.recipe.config, job.recipe.model_type)
+    options = source_options(job.recipe.config, job.recipe.model_type)
     folder = job.storage.open(job.source)
     return _sound(_read(folder, options)) if job.recipe.fill == "real" else _blank(job, folder, options)
 
@@ -70,7 +70,7 @@ def _sound(source: Source) -> Source:
     return source
 
 
-def _options(config: str | None, model_type: str | None) -> SourceOptions:
+def source_options(config: str | None, model_type: str | None) -> SourceOptions:
     return SourceOptions(_read_config(Path(config).expanduser()) if config else None, model_type)
 
 

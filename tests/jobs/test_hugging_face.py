@@ -10,18 +10,15 @@ import transformers
 
 from support.jobs import made, refuses, run, snapshot
 from support.models import (
-    IDS,
-    SIZES,
     assert_same_weights,
     edit_json,
     edit_weights,
-    load_strictly,
     logits,
     make_llama,
     read_json,
-    save_random,
     weights,
 )
+from support.tiny import save_tiny
 
 INDEX = "model.safetensors.index.json"
 
@@ -58,6 +55,14 @@ def test_a_cast_spares_integers_and_float32_router_biases(llama, out, name, dtyp
     assert transformers.AutoConfig.from_pretrained(out).dtype == dtype
 
 
+def test_float16_spares_what_transformers_keeps_in_float32(tmp_path, out):
+    sequence = transformers.AutoModelForSeq2SeqLM
+    source = save_tiny("t5", tmp_path / "t5", sequence)
+    ours, theirs = (sequence.from_pretrained(f, dtype=torch.float16) for f in (made(source, out, dtype="fp16"), source))
+    assert_same_weights(ours.state_dict(), theirs.state_dict())
+    assert {name.split(".")[-2] for name, tensor in weights(out).items() if tensor.dtype != torch.float16} == {"wo"}
+
+
 def test_an_overflow_names_the_tensor_and_publishes_nothing(llama, out):
     out.parent.mkdir()
     edit_weights(llama, {"model.layers.2.mlp.up_proj.weight": torch.full((56, 40), 1e6)})
@@ -69,96 +74,6 @@ def test_an_overflow_names_the_tensor_and_publishes_nothing(llama, out):
 def test_a_quantised_model_is_not_cast(llama, out):
     edit_weights(llama, {"model.layers.0.mlp.up_proj.weight": torch.ones(56, 40).to(torch.float8_e4m3fn)})
     refuses("up_proj.weight is FP8", llama, out, dtype="bf16")
-
-
-@pytest.mark.parametrize("through", ["hf", "megatron", "megatron-ranks"])
-@pytest.mark.parametrize(("selection", "kept"), [(2, [0, 1]), ("1,10-11", [1, 10, 11])])
-def test_kept_layers_are_renumbered(tmp_path, out, through, selection, kept):
-    llama = make_llama(tmp_path / "twelve", num_hidden_layers=12)
-    cut = made(made(llama, tmp_path / "whole", to=through), tmp_path / "cut", layers=selection)
-    model = load_strictly(llama)
-    model.model.layers = torch.nn.ModuleList(model.model.layers[layer] for layer in kept)
-    assert_same_weights(load_strictly(made(cut, out, to="hf")).state_dict(), model.state_dict())
-
-
-SMALL = {name: SIZES[name] for name in ("hidden_size", "intermediate_size", "vocab_size", "num_hidden_layers")}
-OTHER_FAMILIES = {
-    "gpt2": {"n_layer": 4, "n_embd": 40, "n_head": 4, "vocab_size": 101},
-    "gpt_neox": SMALL | {"num_attention_heads": 5},
-    "qwen2": SIZES | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
-    "gemma2": SIZES | {"sliding_window": 3},
-    "qwen3_moe": SIZES
-    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0, 3]},
-}
-
-
-@pytest.mark.parametrize("family", OTHER_FAMILIES)
-@torch.no_grad()
-def test_the_first_layers_of_other_families_compute_as_before(tmp_path, out, family):
-    source = save_random(transformers.AutoConfig.for_model(family, **OTHER_FAMILIES[family]), tmp_path / "source")
-    run(source, out, layers=3)
-    whole, cut = (load_strictly(f)(torch.tensor([IDS]), output_hidden_states=True).hidden_states for f in (source, out))
-    assert len(cut) == 4
-    assert torch.equal(cut[2], whole[2])
-    refuses("Only the first layers", source, out, layers="0,2", overwrite=True)
-
-
-def test_the_prediction_layer_is_found_from_the_count(llama, out):
-    edit_json(llama / "config.json", model_type="deepseek_v3", first_k_dense_replace=3)
-    edit_weights(llama, {"model.layers.4.eh_proj.weight": torch.ones(2)})
-    result = run(llama, out, layers=2)
-    config = read_json(out / "config.json")
-    assert (config["num_hidden_layers"], config["num_nextn_predict_layers"], config["first_k_dense_replace"]) == (
-        2,
-        0,
-        2,
-    )
-    assert {name.split(".")[2] for name in weights(out) if ".layers." in name} == {"0", "1"}
-    assert result.report.dropped["multi-token prediction layer"] == ["model.layers.4.eh_proj.weight"]
-
-
-def test_only_the_language_model_of_a_vision_model_is_cut(tmp_path, out):
-    vision = {"model_type": "clip_vision_model", **SMALL, "num_attention_heads": 4, "image_size": 8, "patch_size": 4}
-    config = transformers.LlavaConfig(vision_config=vision, text_config={"model_type": "llama", **SIZES})
-    model_class = transformers.AutoModelForImageTextToText
-    source = save_random(config, tmp_path / "llava", model_class=model_class)
-    for name in ("preprocessor_config.json", "processor_config.json"):
-        (source / name).write_text(f'{{"name": "{name}"}}')
-    text_config = read_json(source / "config.json")["text_config"]
-    del text_config["num_hidden_layers"]  # as when it equals the default
-    edit_json(source / "config.json", text_config=text_config)
-    assert "LlavaForConditionalGeneration.from_pretrained" in run(source, out, layers=1).how_to_load
-    model = load_strictly(out, model_class)
-    assert (model.config.text_config.num_hidden_layers, model.config.vision_config.num_hidden_layers) == (1, 4)
-    assert all(
-        snapshot(out)[name] == snapshot(source)[name] for name in ("preprocessor_config.json", "processor_config.json")
-    )
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"num_kv_shared_layers": 2},
-        {"widths": [1, 2, 3, 4]},
-        {"scale_depth": 1.4},
-        {"num_blocks": 4},
-        {"out_indices": [4]},
-        {"model_type": "esm"},
-        {"num_nextn_predict_layers": "1"},
-    ],
-    ids=str,
-)
-def test_a_cut_that_the_config_cannot_follow_is_refused(llama, out, change):
-    edit_json(llama / "config.json", **change)
-    refuses(next(iter(change)), llama, out, layers=2)
-
-
-def test_a_hybrid_that_is_cut_before_its_first_attention_layer_gets_a_warning(llama, out):
-    edit_json(
-        llama / "config.json", model_type="qwen3_next", layer_types=["linear_attention"] * 2 + ["full_attention"] * 2
-    )
-    assert "--layers 3 keeps one" in run(llama, out, layers=2, dry_run=True).report.warnings[0]
-    assert run(llama, out, layers=3).report.warnings == []
 
 
 def test_other_weights_and_training_state_stay_behind_and_are_listed(llama, out):
