@@ -9,7 +9,7 @@ from typing import Any
 from ..containers import Segment, json_text, safetensors, torch_save
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Config
-from ..models.families import check_field_types, follows_family, read_architecture
+from ..models.families import check_field_types, family_named, follows_family, read_architecture
 from ..models.naming import HUGGING_FACE, require_shapes, resolve_tied_head
 from ..models.tensor_names import natural_order
 from ..storage import File, Folder, Storage
@@ -153,6 +153,12 @@ def _read_json(folder: Folder, name: str, why: str) -> Config:
 def _read_config(folder: Folder, options: SourceOptions) -> Config:
     config = options.config or _read_json(folder, side_files.CONFIG, "it says what the model is (or give --config)")
     check_field_types(config)
+    stated = config.get("model_type")
+    if options.model_type not in (None, stated) and family_named(str(options.model_type)).model_type != stated:
+        raise BadInputError(
+            f"--model-type is {options.model_type}, but the config's model_type is {stated!r}. "
+            "Leave the option out, or give another config with --config."
+        )
     return dict(config)
 
 

@@ -36,9 +36,9 @@ def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:
                 "own code is never run. Give a source that has its unquantised weights; only their headers are read."
             )
         tensors = built.blank_tensors(model_class, config, dtype)
-        if not any(PREDICTION_MODULE.search(name) or PREDICTION_TENSOR.search(name) for name in tensors):
-            config = _without_prediction_layers(config)
         config = config | {"architectures": config.get("architectures") or [model_class.__name__]}
+    if not any(PREDICTION_MODULE.search(name) or PREDICTION_TENSOR.search(name) for name in tensors):
+        config = _without_prediction_layers(config)
     config = state_dtype(config, dtype)
     return replace(described, naming=HUGGING_FACE, tensors=tensors, config=config, copies=(), padding=())
 

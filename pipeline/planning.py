@@ -7,6 +7,7 @@ from ..models import Checkpoint, Layout, rename
 from ..models.experts import keep_experts
 from ..models.families import portable_architecture
 from ..models.fill import fill_constant, fill_random
+from ..models.head import with_head_for
 from ..models.layers import keep_layers
 from ..models.naming import canonical
 from ..models.precision import cast_checkpoint
@@ -71,6 +72,7 @@ def convert(job: Job, draft: Draft) -> Draft:
         expected = without_tied_head(expected)
     if job.recipe.dtype:
         expected = cast_checkpoint(expected, DTYPES[job.recipe.dtype], for_transformers=draft.target in hf.FORMATS)
+    expected = with_head_for(expected, draft.target.naming)
     if expected is draft.expected:
         return draft
     return replace(draft, expected=expected, converted=rename(expected, draft.target.naming))
@@ -83,7 +85,9 @@ def reshard(job: Job, draft: Draft) -> Blueprint:
     if draft.target.has_ranks and job.recipe.max_shard_size != DEFAULT_SHARD_SIZE:
         warning = f"--max-shard-size has no effect on {draft.target.name}, which has a file per rank."
         draft = replace(draft, converted=draft.converted.warn(warning))
-    output = draft.target.plan(draft.converted, TargetOptions(layout, parse_size(job.recipe.max_shard_size)))
+    output = draft.target.plan(
+        draft.converted, TargetOptions(layout, parse_size(job.recipe.max_shard_size), job.storage)
+    )
     return Blueprint(draft, layout, make_plan(output, job.unit_size))
 
 

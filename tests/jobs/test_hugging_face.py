@@ -142,5 +142,6 @@ def test_an_untied_model_without_a_head_is_refused(llama, out):
 def test_options_that_make_no_sense_are_refused(llama, out):
     refuses("--layers 5 asks for more than the model has: it has 4 layers", llama, out, layers=5)
     refuses("it has 4 layers", llama, out, layers="0,4")
+    refuses("--model-type is gemma, but the config's model_type is 'llama'", llama, out, model_type="gemma")
     refuses("--tp does not apply to hf", llama, out, tp=2)
     refuses("Cannot read the config", llama, out, config=llama / "absent.json")
