@@ -15,7 +15,6 @@ from .proxy import Server
 Read = namedtuple("Read", "commit path start stop token")
 API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?")
 WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(auth-check|preupload|commit|commits|branch)/(.+)")
-LFS_PART = 100_000
 FILE = re.compile(r"/([^/]+/[^/]+)/(resolve|cdn)/([^/]+)/(.+)")
 
 
@@ -43,6 +42,7 @@ class StandInHub:
         self.commits, self.branches, self.gated, self.reads = {}, {}, set(), []
         self.fault = lambda read, body: None
         self.refuse = lambda method, path: None
+        self.lfs_part = 100_000
         self.private, self.may_write, self.ignored = set(), True, set()
         self.history, self.times, self.stored, self.parts, self.uploads = {}, {}, {}, {}, []
 
@@ -166,10 +166,10 @@ class _Handler(BaseHTTPRequestHandler):
         if oid in self.hub.stored:
             return {"oid": oid, "size": size}
         upload = {"href": f"{self.hub.cdn}/lfs/{oid}?signature=secret"}
-        if size > LFS_PART:
-            numbers = range(1, -(-size // LFS_PART) + 1)
+        if size > self.hub.lfs_part:
+            numbers = range(1, -(-size // self.hub.lfs_part) + 1)
             parts = {str(number): f"{self.hub.cdn}/lfs/{oid}/{number}?signature=secret" for number in numbers}
-            upload["header"] = {"chunk_size": str(LFS_PART), **parts}
+            upload["header"] = {"chunk_size": str(self.hub.lfs_part), **parts}
         return {"oid": oid, "size": size, "actions": {"upload": upload}}
 
     def receive(self, body, oid, number=None):

@@ -27,6 +27,7 @@ class Proxy:
 
     def __init__(self, port=None):
         self.port = port
+        self.under_way = set()
         self._server = Server(("127.0.0.1", 0), type("Handler", (_Handler,), {"proxy": self}))
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
@@ -79,12 +80,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def forward(self, body):
         connection = http.client.HTTPConnection("127.0.0.1", self.proxy.port, timeout=300)
+        self.proxy.under_way.add(connection)
         try:
             connection.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
             response = connection.getresponse()
             return response.status, {name.lower(): value for name, value in response.getheaders()}, response.read()
         finally:
             connection.close()
+            self.proxy.under_way.remove(connection)
 
     def reply(self, status, headers, content, length):
         self.send_response_only(status)
