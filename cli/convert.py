@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from ..flows.launch import launch
 from ..pipeline.recipe import Recipe
 from .service.options import DEFAULT_MACHINE, Machine
-from .summary import show
+from .summary import check_report_path, show
 from .terminal import ProgressBars
 
 
@@ -16,6 +16,7 @@ def convert(
     recipe: Annotated[Recipe, Parameter(name="*")],
     *,
     direct: bool = False,
+    submit: bool = False,
     json: bool = False,
     report: Path | None = None,
     machine: Machine = DEFAULT_MACHINE,
@@ -26,11 +27,15 @@ def convert(
     ----------
     direct
         Run the steps in this process, without Prefect.
+    submit
+        Hand the job to the workers, and follow it.
     json
         Print the result as one JSON object.
     report
         Write the report to this file, as one HTML page.
     """
+    machine.require_local(submit)
+    check_report_path(report)
     with ProgressBars() as progress:
-        result = launch(machine.job(recipe, progress), direct=direct, quiet=True)
+        result = launch(machine.job(recipe, progress), direct=direct, submit=submit, quiet=True)
     show(result, json=json, report=report)

@@ -3,55 +3,98 @@
 from contextvars import ContextVar
 from typing import Any
 
-from prefect import Task, flow, get_run_logger
-from prefect.futures import PrefectFuture, as_completed, wait
+from prefect import flow
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from ..checks import MODEL_LEVELS
+from ..pipeline import validation
 from ..pipeline.job import PARALLEL_UNITS, Job, find_cache_dir
+from ..pipeline.locations import require_absolute, run_name
 from ..pipeline.recipe import Recipe
 from ..pipeline.result import Result, preview
 from ..pipeline.workload import Workload
 from ..tasks import steps
-from ..tasks.support import Handle
+from ..tasks.artifacts import publish_report
+from ..tasks.attempt import Attempt
+from ..tasks.crew import Crew, dismiss_earlier_helpers
+from ..tasks.events import announce
+from ..tasks.gpu import GpuRoute
+from ..tasks.support import Handle, call
+from .launch import require_one_worker
+from .writing import write_all
+
+LOCK_PATIENCE_SECONDS = 180  # longer than the lease of an attempt that died on another machine
 
 # Settings of the machine, and the terminal, reach the flow here: its only parameter is the recipe.
 local_job: ContextVar[Job | None] = ContextVar("local_job", default=None)
 
 
-@flow(name="convert", task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS), persist_result=False)
+def _name() -> str:
+    return run_name(Recipe.model_validate(flow_run.parameters["recipe"]))
+
+
+def _announce(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
+    announce(flow_run, state)
+
+
+@flow(
+    name="convert",
+    flow_run_name=_name,
+    task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS),
+    persist_result=False,
+    on_completion=[_announce],
+    on_failure=[_announce],
+)
 def convert(recipe: Recipe) -> Result:
     """Download, truncate, convert, reshard, validate and upload a model checkpoint."""
     job = local_job.get() or Job(recipe, find_cache_dir())
-    with job:
-        draft = _call(steps.download, job)
-        for step in (steps.truncate, steps.convert):
-            draft = _call(step, job, draft)
-        work = _call(steps.reshard, job, draft)
-        if recipe.dry_run:
-            return preview(job, work.value)
-        report = _call(steps.validate, job, work, wait_for=_write_units(job, work))
-        result: Result = _call(steps.upload, job, work, report).value
+    with Attempt(job) as attempt:
+        with job:
+            work = _plan(attempt)
+            result = preview(job, work.value) if recipe.dry_run else _make(attempt, work)
+        attempt.keep(result)
+    if not recipe.dry_run:
+        publish_report(result)
     for warning in result.report.warnings:
-        get_run_logger().warning(warning)
-    get_run_logger().info("Load it in %s", result.how_to_load)
+        attempt.log.warning("%s", warning)
+    attempt.log.info("Load it in %s", result.how_to_load)
     return result
 
 
-def _call(task: Task[..., Any], *args: Any, **options: Any) -> Any:
-    """A task that returns a state hands a plain caller that state, and not its result."""
-    return task(*args, return_state=True, **options).result()
+def _plan(attempt: Attempt) -> Handle[Workload]:
+    job, notes = attempt.job, attempt.notes
+    if attempt.is_deployed:
+        require_absolute(job.recipe)
+        job.runs_models = False
+        if attempt.is_retry:
+            dismiss_earlier_helpers(attempt)
+    else:
+        require_one_worker(job.recipe)
+    asked = str(attempt.run.parameters["recipe"]["source"])
+    if notes.pinned and notes.asked == asked:
+        job.source = notes.pinned
+    draft = call(steps.download, job)
+    attempt.pin(asked, draft.value.source.folder.location)
+    for step in (steps.truncate, steps.convert):
+        draft = call(step, job, draft)
+    patience = LOCK_PATIENCE_SECONDS if attempt.is_retry else 0
+    work: Handle[Workload] = call(steps.reshard, job, draft, patience)
+    return work
 
 
-def _write_units(job: Job, work: Handle[Workload]) -> list[PrefectFuture[Any]]:
-    futures: list[PrefectFuture[Any]] = []
-    try:
-        with job.stopping_on_error():
-            for wave in work.value.waves():
-                earlier = list(futures)
-                for unit in wave:
-                    futures.append(steps.write.submit(job, work, unit.number, wait_for=earlier, return_state=False))
-                for future in as_completed(futures):
-                    future.result()
-    finally:
-        wait(futures)  # no thread may still be writing when the job gives up its lock
-    return futures
+def _make(attempt: Attempt, work: Handle[Workload]) -> Result:
+    job, workload = attempt.job, work.value
+    output = sum(file.size for file in workload.blueprint.plan.files.values())
+    attempt.count_as_written(output - sum(unit.size for unit in workload.pending()))
+    crew = Crew(attempt, work) if attempt.is_deployed else None
+    run_models: steps.ModelRunner = validation.run_models
+    if crew and job.recipe.validate in MODEL_LEVELS and not validation.standing_report(job, workload):
+        route = GpuRoute(crew, workload)
+        route.preflight()
+        run_models = route.run_models
+    report = call(steps.validate, job, work, run_models, wait_for=write_all(job, work, crew))
+    result: Result = call(steps.upload, job, work, report).value
+    result.bytes_downloaded += crew.bytes_downloaded if crew else 0
+    return result

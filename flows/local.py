@@ -1,74 +1,68 @@
-"""Runs the convert flow in this process: on the configured Prefect server, or else on the embedded one."""
+"""Runs the convert flow in this process: on the Prefect server that can be found, or else on the embedded one."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import cast
 from uuid import UUID
 
 import httpx
-from prefect import get_client, settings
+from prefect import get_client, settings, tags
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
-from prefect.exceptions import ObjectNotFound
-from prefect.logging.handlers import PrefectConsoleHandler
+from prefect.exceptions import Abort, ObjectNotFound
+from prefect.flow_engine import run_flow
 
-from ..errors import BadInputError, TransientError
+from ..errors import StoppedError
 from ..pipeline import direct
 from ..pipeline.job import Job
 from ..pipeline.result import Result
-from ..tasks.support import ended_runs
-from . import embedded
+from ..tasks.runs import HEARTBEAT_SECONDS, TAG
+from ..tasks.support import started_runs
+from . import connection, embedded
 from .convert import convert, local_job
 
 RECORDING_SECONDS = 15
 
 
-def run(job: Job) -> Result:
+def run(job: Job, again: FlowRun | None = None) -> Result:
+    """`again` is an earlier run without a deployment, of which this becomes the next attempt."""
     with ExitStack() as stack:
-        if settings.get_current_settings().api.url:
-            _require_server()
+        if url := connection.known_url():
+            stack.enter_context(connection.using(url))
+            with get_client(sync_client=True) as client:
+                connection.require_server(client, f"{connection.ADVICE} --direct runs without Prefect.")
         elif not FlowRunContext.get():
             direct.preflight(job)  # nobody should wait for a server only to hear of a typing mistake
             job.progress.say(
                 "No Prefect server is configured, so the embedded one is starting. "
                 "This takes a moment (--direct runs without it)."
             )
-            stack.enter_context(_embedded_server())
+            stack.enter_context(connection.using(embedded.api_url()))
+        if embedded.is_in_use():
+            stack.enter_context(_recording_tasks())
+        # The tag and the heartbeats let a server that ckptflow was deployed to notice when this process dies.
+        stack.enter_context(tags(TAG))
+        stack.enter_context(
+            settings.temporary_settings({settings.PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS})
+        )
         stack.callback(local_job.reset, local_job.set(job))
-        return convert(job.recipe)
-
-
-def silence_console() -> None:
-    """Keep Prefect's log, with its tracebacks, off the terminal. It still reaches the server."""
-    for handler in logging.getLogger().handlers:
-        if isinstance(handler, PrefectConsoleHandler):
-            handler.setLevel(logging.CRITICAL)
-
-
-def _require_server() -> None:
-    advice = "Check PREFECT_API_URL and your credentials, or pass --direct to run without Prefect."
-    with get_client(sync_client=True) as client:
-        host = client.api_url.netloc.decode()
         try:
-            client.read_flow_runs(limit=1)
-        except httpx.HTTPStatusError as error:
-            kind = TransientError if error.response.is_server_error else BadInputError
-            raise kind(f"The Prefect server at {host} answered HTTP {error.response.status_code}. {advice}") from None
-        except httpx.HTTPError:
-            raise TransientError(f"The Prefect server at {host} cannot be reached. {advice}") from None
+            return cast(Result, run_flow(convert, again, {"recipe": job.recipe})) if again else convert(job.recipe)
+        except Abort as reason:
+            raise StoppedError(str(reason)) from None
 
 
 @contextmanager
-def _embedded_server() -> Iterator[None]:
-    ended: list[UUID] = []
-    with settings.temporary_settings({settings.PREFECT_API_URL: embedded.api_url()}):
-        token = ended_runs.set(ended)
-        try:
-            yield
-        finally:
-            ended_runs.reset(token)
-            _wait_until_recorded(ended)
+def _recording_tasks() -> Iterator[None]:
+    started: list[UUID] = []
+    token = started_runs.set(started)
+    try:
+        yield
+    finally:
+        started_runs.reset(token)
+        _wait_until_recorded(started)
 
 
 def _wait_until_recorded(task_runs: list[UUID]) -> None:

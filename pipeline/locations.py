@@ -2,12 +2,15 @@
 
 import os
 import posixpath
+import re
+from collections.abc import Iterable
 
 from ..errors import BadInputError
 from ..storage.folder import HUB_NAME, HUB_SCHEME
 from .recipe import Recipe
 
 FIELDS = ("source", "destination", "config", "staging")
+WITH_PASSWORD = re.compile(r"\w+://[^/]*:")
 
 
 def hub_name(source: str, base: str = "") -> str | None:
@@ -41,6 +44,12 @@ def require_absolute(recipe: Recipe) -> None:
             raise BadInputError(
                 f"The {name} {value} is a relative path, which means nothing on a worker. Start it with /."
             )
+
+
+def require_no_password(locations: Iterable[object]) -> None:
+    """Prefect stores parameters in clear, so this comes before it sees them."""
+    if any(WITH_PASSWORD.match(str(location)) for location in locations):
+        raise BadInputError("A location cannot hold user:password@ or a port. Set AWS_* or HF_* variables instead.")
 
 
 def comparable(location: str) -> str:

@@ -64,7 +64,7 @@ def _option(default: Any, description: str) -> Any:
 
 
 # `validate` is the option's name on the command line. It hides only a deprecated method of pydantic's.
-warnings.filterwarnings("ignore", message='Field name "validate" in "Recipe" shadows')
+warnings.filterwarnings("ignore", message='Field name "validate" in "Recipe(Options)?" shadows')
 
 
 class Recipe(BaseModel):

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import BadInputError
-from .locations import FIELDS
+from .locations import FIELDS, require_no_password
 from .recipe import Recipe
 
 SOURCE_FACTS = ("name", "org", "revision")
@@ -57,6 +57,7 @@ def placeholders(template: str) -> set[str]:
 
 def make_recipe(fields: Mapping[str, Any], facts: Mapping[str, str | None]) -> Recipe:
     """Fill the placeholders of `destination` and `staging` from the options and from `facts` about the source."""
+    require_no_password(fields.get(name) for name in FIELDS)
     recipe = _validated(fields)
     templates = {name: text for name in ("destination", "staging") if (text := getattr(recipe, name))}
     used = {name for text in templates.values() for name in placeholders(text)}

@@ -1,14 +1,22 @@
 """One task per step. A task that finds nothing to do ends in the state Cached."""
 
+import time
+from collections.abc import Callable
+
 from prefect.states import State
 
-from ..checks import Report
-from ..pipeline import execution, planning, validation
+from ..checks import Evidence, Report
+from ..errors import DestinationBusyError
+from ..pipeline import execution, planning, sharing, validation
 from ..pipeline.job import Job
 from ..pipeline.planning import Draft
 from ..pipeline.result import Result
 from ..pipeline.workload import Workload, survey
 from .support import Handle, finished, step
+
+ModelRunner = Callable[[Job, Workload], Evidence]
+
+LOCK_POLL_SECONDS = 3
 
 
 @step("download")
@@ -30,9 +38,17 @@ def convert(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
 
 
 @step("reshard")
-def reshard(job: Job, draft: Handle[Draft]) -> State[Handle[Workload]]:
-    work = survey(job, planning.reshard(job, draft.value))
-    return finished(work, cached=work.is_up_to_date)
+def reshard(job: Job, draft: Handle[Draft], patience: float = 0) -> State[Handle[Workload]]:
+    """`patience` is how long to wait for the destination's lock, which an earlier attempt may still hold."""
+    blueprint, deadline = planning.reshard(job, draft.value), time.monotonic() + patience
+    while True:
+        try:
+            work = survey(job, blueprint)
+        except DestinationBusyError:
+            if time.monotonic() >= deadline or job.stop.wait(LOCK_POLL_SECONDS):
+                raise
+        else:
+            return finished(work, cached=work.is_up_to_date)
 
 
 @step("write", run_name="write-{number}")
@@ -44,12 +60,22 @@ def write(job: Job, work: Handle[Workload], number: int) -> State[Handle[None]]:
 
 
 @step("validate")
-def validate(job: Job, work: Handle[Workload]) -> State[Handle[Report]]:
+def validate(job: Job, work: Handle[Workload], run_models: ModelRunner) -> State[Handle[Report]]:
     cached = validation.standing_report(job, work.value) is not None
-    return finished(validation.validate(job, work.value), cached=cached)
+    return finished(validation.validate(job, work.value, run_models), cached=cached)
 
 
 @step("upload")
 def upload(job: Job, work: Handle[Workload], report: Handle[Report]) -> State[Handle[Result]]:
     cached = validation.standing_report(job, work.value) is not None
     return finished(execution.upload(job, work.value, report.value), cached=cached)
+
+
+@step("join")
+def join(job: Job, ticket: sharing.Ticket) -> State[Handle[Workload]]:
+    return finished(sharing.join(job, ticket), cached=False)
+
+
+@step("run-models")
+def run_models(job: Job, work: Handle[Workload]) -> State[Handle[Evidence]]:
+    return finished(validation.run_models(job, work.value), cached=False)

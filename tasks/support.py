@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import wraps
 from typing import Any, Generic, ParamSpec, TypeVar
 from uuid import UUID
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
+from prefect.context import TaskRunContext
 from prefect.states import Completed, State
 
 from ..errors import TransientError
@@ -16,8 +18,8 @@ Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
 
 
-# A caller that sets this list learns which task runs have ended.
-ended_runs: ContextVar[list[UUID]] = ContextVar("ended_runs")
+# A caller that sets this list learns which task runs have started.
+started_runs: ContextVar[list[UUID]] = ContextVar("started_runs")
 
 
 class Handle(Generic[Value]):
@@ -34,10 +36,21 @@ def finished(value: Value, *, cached: bool) -> State[Handle[Value]]:
     return Completed(name="Cached" if cached else "Completed", data=Handle(value))
 
 
+def call(step: Task[..., Any], *args: Any, **options: Any) -> Any:
+    """A task that returns a state hands a plain caller that state, and not its result."""
+    return step(*args, return_state=True, **options).result()
+
+
 def step(name: str, run_name: str | None = None) -> Callable[[Callable[Arguments, Any]], Task[Arguments, Any]]:
     """Prefect's own cache is off: it would report a hit after the files are gone. Manifests say what is done."""
 
     def decorate(function: Callable[Arguments, Any]) -> Task[Arguments, Any]:
+        @wraps(function)
+        def noted(*args: Arguments.args, **options: Arguments.kwargs) -> Any:
+            if context := TaskRunContext.get():
+                started_runs.get([]).append(context.task_run.id)
+            return function(*args, **options)
+
         configured: Task[Arguments, Any] = task(
             name=name,
             task_run_name=run_name or name,
@@ -46,16 +59,10 @@ def step(name: str, run_name: str | None = None) -> Callable[[Callable[Arguments
             retries=len(RETRY_DELAYS),
             retry_delay_seconds=list(RETRY_DELAYS),
             retry_condition_fn=_may_pass,
-            on_completion=[_note_end],
-            on_failure=[_note_end],
-        )(function)
+        )(noted)
         return configured
 
     return decorate
-
-
-def _note_end(_task: Any, run: Any, _state: State[Any]) -> None:
-    ended_runs.get([]).append(run.id)
 
 
 def _may_pass(_task: Any, _run: Any, state: State[Any]) -> bool:

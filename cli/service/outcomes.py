@@ -23,6 +23,8 @@ class Outcome:
             return cls(recipe, run())
         except CkptflowError as error:
             return cls(recipe, error)
+        except Exception as error:
+            return cls(recipe, CkptflowError(f"{type(error).__name__}: {error}"))
 
     @property
     def exit_code(self) -> int:

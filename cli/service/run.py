@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import CkptflowError
-from ...flows.launch import launch
-from ...pipeline.job import Job
+from ...flows.launch import launch, require_one_way
+from ...pipeline.job import Job, Progress
 from ...pipeline.locations import hub_name
 from ...pipeline.recipe import Recipe
 from ..terminal import ProgressBars
@@ -20,6 +20,7 @@ def run(
     /,
     *,
     direct: bool = False,
+    submit: bool = False,
     dry_run: bool = False,
     json: bool = False,
     machine: Machine = DEFAULT_MACHINE,
@@ -32,6 +33,8 @@ def run(
         Has any of defaults, matrix, exclude and jobs.
     direct
         Run the steps in this process, without Prefect.
+    submit
+        Hand all the jobs to the workers at once, and follow them.
     dry_run
         Check each job and say what it would write, but move no weights.
     json
@@ -39,8 +42,10 @@ def run(
     """
     from ...pipeline.batch import read_recipes  # its YAML parser would slow every start
 
+    require_one_way(direct, submit)
+    machine.require_local(submit)
     recipes = [recipe.model_copy(update={"dry_run": True}) if dry_run else recipe for recipe in read_recipes(file)]
-    return show_outcomes(list(_run_here(recipes, machine, direct)), json=json)
+    return show_outcomes(list(_submit(recipes) if submit else _run_here(recipes, machine, direct)), json=json)
 
 
 def _run_here(recipes: list[Recipe], machine: Machine, direct: bool) -> Iterator[Outcome]:
@@ -52,6 +57,22 @@ def _run_here(recipes: list[Recipe], machine: Machine, direct: bool) -> Iterator
             job = machine.job(recipe, progress)
             job.source = _pinned(job, pins)
             yield Outcome.of(recipe, partial(launch, job, direct=direct, quiet=True))
+
+
+def _submit(recipes: list[Recipe]) -> Iterator[Outcome]:
+    from ...flows import connection, remote
+
+    connection.silence_console()
+    pins: dict[str, str] = {}
+    with connection.connect() as client:
+        sources = [_pinned(DEFAULT_MACHINE.job(recipe, Progress()), pins) for recipe in recipes]
+        runs = [
+            remote.submit(client, recipe.model_copy(update={"source": source}))
+            for recipe, source in zip(recipes, sources, strict=True)
+        ]
+        for recipe, submitted in zip(recipes, runs, strict=True):
+            with ProgressBars() as progress:
+                yield Outcome.of(recipe, partial(remote.follow, client, submitted, progress))
 
 
 def _pinned(job: Job, pins: dict[str, str]) -> str:

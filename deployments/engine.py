@@ -1,0 +1,8 @@
+"""The process of one run. A Ctrl-C in the worker's terminal is the worker's to answer, which hands the run back."""
+
+import runpy
+import signal
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    runpy.run_module("prefect.engine", run_name="__main__")

@@ -1,0 +1,130 @@
+"""Registers the work pools, deployments and automations. What is not named again stays as it is."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from importlib.metadata import version
+from typing import Any
+from uuid import UUID
+
+from prefect import Flow
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter
+from prefect.client.schemas.objects import WorkPool
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.sorting import DeploymentSort
+from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Interval, Schedule
+from prefect.types.entrypoint import EntrypointType
+from prefect.workers.process import ProcessWorker
+
+from ..flows.convert import convert
+from ..flows.helpers import gpu_preflight, gpu_validate, write_share
+from ..flows.recover import recover
+from ..flows.watch import FLOW_NAME
+from ..tasks.policy import Policy
+from ..tasks.runs import HEARTBEAT_SECONDS, POOLS, TAG, Kind
+from . import automations, form
+
+# Prefect's default command starts a supervisor first, which doubles the time until a run begins.
+COMMAND = "python -m prefect.engine"
+PRIORITY_QUEUE = "priority"  # short runs, and those that a running job waits for, go before new jobs
+SWEEP = Interval(timedelta(hours=1), slug="sweep")  # for a crash whose event was lost
+NO_BLOCK = "none"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """`limits` of 0 lift a pool's concurrency limit. `policy` holds fields of `Policy`."""
+
+    limits: dict[Kind, int] = field(default_factory=dict)
+    policy: dict[str, Any] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict)
+    notify: str | None = None
+
+
+def register(client: SyncPrefectClient, changes: Changes) -> list[WorkPool]:
+    policy = Policy.load()
+    for block in set(changes.secrets.values()) - {NO_BLOCK}:
+        automations.find_block(client, f"secret/{block}")
+    secrets = {name: block for name, block in (policy.secrets | changes.secrets).items() if block != NO_BLOCK}
+    policy = policy.model_copy(update=changes.policy | {"secrets": secrets})
+    if changes.notify:
+        automations.notify_through(client, None if changes.notify == NO_BLOCK else changes.notify)
+    policy.store()
+
+    pools = [_register_pool(client, kind, changes.limits.get(kind)) for kind in POOLS]
+    job = apply(convert, "default", "cpu", policy, queue="default", schema=form.schema())
+    apply(write_share, "default", "cpu", policy)
+    apply(gpu_preflight, "default", "gpu", policy)
+    apply(gpu_validate, "default", "gpu", policy, queue="default")
+    recovery = apply(recover, "default", "cpu", policy, schedules=[SWEEP])
+    automations.recover_crashes(client, job, recovery, starts_quickly=all(pool.type == "process" for pool in pools))
+    for watch in watch_deployments(client):
+        client.update_deployment(watch.id, DeploymentUpdate(job_variables=_job_variables(policy)))
+    return pools
+
+
+def apply(
+    flow: Flow[..., Any],
+    name: str,
+    kind: Kind,
+    policy: Policy,
+    *,
+    queue: str = PRIORITY_QUEUE,
+    schema: dict[str, Any] | None = None,
+    schedules: list[Schedule] | None = None,
+    parameters: dict[str, Any] | None = None,
+) -> UUID:
+    """The entry point is a module path, so a worker needs the installed package and no checkout."""
+    deployment: Any = flow.to_deployment(
+        name,
+        work_pool_name=POOLS[kind],
+        work_queue_name=queue,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        job_variables=_job_variables(policy),
+        tags=[TAG],
+        version=version("ckptflow"),
+        schedules=list(schedules) if schedules else None,
+        parameters=parameters,
+    )
+    if schema:
+        deployment._parameter_openapi_schema = type(deployment._parameter_openapi_schema)(**schema)
+    identifier: UUID = deployment.apply()
+    return identifier
+
+
+def _job_variables(policy: Policy) -> dict[str, Any]:
+    """The worker fills in each block as it starts a run, so no secret is stored with a deployment or a run."""
+    secrets = {name: f"{{{{ prefect.blocks.secret.{block} }}}}" for name, block in policy.secrets.items()}
+    return {"env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), **secrets}}
+
+
+def _register_pool(client: SyncPrefectClient, kind: Kind, limit: int | None) -> WorkPool:
+    """A pool that exists keeps its type and template, so that it can be a Kubernetes pool."""
+    name = POOLS[kind]
+    try:
+        client.read_work_pool(name)
+    except ObjectNotFound:
+        template = ProcessWorker.get_default_base_job_template()
+        template["variables"]["properties"]["command"]["default"] = COMMAND
+        description = f"Join it with `ckptflow worker {kind}`."
+        client.create_work_pool(
+            WorkPoolCreate(name=name, type="process", base_job_template=template, description=description)
+        )
+    if limit is not None:
+        client.update_work_pool(name, WorkPoolUpdate(concurrency_limit=limit or None))
+    if PRIORITY_QUEUE not in {queue.name for queue in client.read_work_queues(work_pool_name=name)}:
+        client.create_work_queue(PRIORITY_QUEUE, priority=1, work_pool_name=name)
+    return client.read_work_pool(name)
+
+
+def watch_deployments(client: SyncPrefectClient) -> list[DeploymentResponse]:
+    of_flow = FlowFilter.model_validate({"name": {"any_": [FLOW_NAME]}})
+    ours = DeploymentFilter.model_validate({"tags": {"all_": [TAG]}})
+    found: list[DeploymentResponse] = []
+    while page := client.read_deployments(
+        flow_filter=of_flow, deployment_filter=ours, sort=DeploymentSort.NAME_ASC, offset=len(found)
+    ):
+        found += page
+    return found

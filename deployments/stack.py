@@ -1,0 +1,181 @@
+"""`ckptflow up`: a server and a worker for each pool, as children that end with this process however it ends."""
+
+import fcntl
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import IO
+
+from prefect import settings
+
+from ..errors import BadInputError, TransientError
+from ..flows import connection, embedded
+from ..storage.local import disk_errors
+from ..tasks.runs import POOLS, Kind
+from .gpus import NO_GPU, find_gpus
+from .register import Changes, register
+from .worker import HAND_BACK_SECONDS
+
+RESTART_SECONDS = 5
+POLL_SECONDS = "2"
+
+
+def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    current = settings.get_current_settings()
+    secret = current.server.api.auth_string or current.api.auth_string
+    password = secret.get_secret_value() if secret else ""
+    with ExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port, is_protected=bool(password)))
+        bound, port = listener.getsockname()[:2]
+        address = ipaddress.ip_address(bound)
+        near = ("::1" if address.version == 6 else "127.0.0.1") if address.is_unspecified else bound
+        origin = _origin(near, port)
+        published = stack.enter_context(_claim_home())
+        if password:
+            stack.enter_context(settings.temporary_settings({settings.PREFECT_API_AUTH_STRING: password}))
+        stack.enter_context(connection.using(f"{origin}/api"))
+
+        say("Starting the Prefect server. The first start takes a moment.")
+        names = [] if password else [host, "localhost", origin.removeprefix("http://").rpartition(":")[0]]
+        log = stack.enter_context(_log("server"))
+        variables = _server_variables(origin, password)
+        server = embedded.start(
+            f"{__package__}.server", listener, f"{origin}/api", variables, log, f"See {log.name}.", names
+        )
+        stack.callback(embedded.stop, server)
+        with connection.connect() as client:
+            register(client, changes)
+        published.write(f"{origin}/api")
+        published.flush()
+
+        workers = [_KeptWorker(kind, stack.enter_context(_log(f"{kind}-worker")), say) for kind in POOLS]
+        stack.callback(_stop, workers)
+        for worker in workers:
+            worker.keep_alive()
+        _wait_until_online(workers)
+        gpus = find_gpus()
+        say(f"The GPU worker runs one job on each of {len(gpus)} GPUs." if gpus else NO_GPU)
+        say(f"Logs are in {connection.stack_folder()}. Ctrl-C stops the server and the workers.")
+        say(f"ckptflow is up. The UI is at {_origin(socket.gethostname(), port) if address.is_unspecified else origin}")
+        with suppress(KeyboardInterrupt):
+            while server.poll() is None:
+                time.sleep(1)
+                for worker in workers:
+                    worker.keep_alive()
+            raise TransientError(f"The Prefect server has ended. See {log.name}.")
+        say("Stopping. Unfinished jobs continue at the next start.")
+
+
+def _origin(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _listen(host: str, port: int, *, is_protected: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda item: item[0] != socket.AF_INET)
+        if not is_protected and not ipaddress.ip_address(address[0]).is_loopback:
+            raise BadInputError(
+                f"Whoever reaches {host} could run commands on this machine, so it needs authentication. "
+                "Set PREFECT_SERVER_API_AUTH_STRING=user:password, and on clients the same PREFECT_API_AUTH_STRING."
+            )
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise BadInputError(f"Cannot listen on {host}, port {port}: {cause}. Pass another --host or --port.") from None
+
+
+def _claim_home() -> IO[str]:
+    """Two servers on one database would each schedule its runs."""
+    path = connection.address_file()
+    with disk_errors("write", path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stream = path.open("a+")
+    try:
+        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        stream.close()
+        raise BadInputError(
+            f"ckptflow up is running already for {path.parents[1]}. Stop it, or set another PREFECT_HOME."
+        ) from None
+    stream.truncate(0)
+    return stream
+
+
+def _log(name: str) -> IO[str]:
+    path = connection.stack_folder() / f"{name}.log"
+    with disk_errors("write", path):
+        return path.open("w+", errors="replace")
+
+
+def _server_variables(origin: str, password: str) -> dict[str, str]:
+    defaults = {
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(connection.stack_folder() / "ui"),  # the package may be read-only
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": origin,  # Prefect's default lets any web page call the API
+    }
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return variables | ({"PREFECT_SERVER_API_AUTH_STRING": password} if password else {})
+
+
+class _KeptWorker:
+    """A worker that is started again when it dies. The runs of a dead one live on, in its process group."""
+
+    def __init__(self, kind: Kind, log: IO[str], say: Callable[[str], None]) -> None:
+        self.kind, self.log, self._say = kind, log, say
+        self.name = f"{socket.gethostname()}-{kind}-{os.getpid()}"
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._next_start = 0.0
+
+    def keep_alive(self) -> None:
+        self.processes[:-1] = [process for process in self.processes[:-1] if _signal_group(process, 0)]
+        if time.monotonic() < self._next_start or (self.processes and self.processes[-1].poll() is None):
+            return
+        if self.processes:
+            self._say(f"The {self.kind.upper()} worker has ended, so it is started again. See {self.log.name}.")
+        polling = "PREFECT_WORKER_QUERY_SECONDS"
+        variables = {polling: os.environ.get(polling, POLL_SECONDS), "PYTHONUNBUFFERED": "1"}
+        self.processes.append(embedded.spawn(f"{__package__}.worker", [self.kind, self.name], variables, self.log))
+        self._next_start = time.monotonic() + RESTART_SECONDS
+
+
+def _wait_until_online(workers: list[_KeptWorker]) -> None:
+    deadline = time.monotonic() + embedded.START_SECONDS
+    with connection.connect() as client:
+        for worker in workers:
+            while not any(
+                found.name.startswith(worker.name) for found in client.read_workers_for_work_pool(POOLS[worker.kind])
+            ):
+                if worker.processes[-1].poll() is not None or time.monotonic() > deadline:
+                    raise BadInputError(f"The {worker.kind.upper()} worker did not start. See {worker.log.name}.")
+                time.sleep(0.3)
+
+
+def _stop(workers: list[_KeptWorker]) -> None:
+    processes = [process for worker in workers for process in worker.processes]
+    try:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=HAND_BACK_SECONDS + embedded.STOP_SECONDS)
+    finally:
+        for process in processes:
+            _signal_group(process, signal.SIGKILL)
+            process.wait()
+
+
+def _signal_group(leader: "subprocess.Popen[bytes]", number: int) -> bool:
+    """False if the group has no process left."""
+    try:
+        os.killpg(leader.pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True

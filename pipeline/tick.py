@@ -1,0 +1,220 @@
+"""One look at a watch's sources. What earlier looks found is a set of short marks, to which this one adds.
+
+A mark is `begun:SOURCE`, `seen:VERSION`, `known:RELEASE`, `made:DESTINATION`, each a digest, or `was:PLACE:COMMIT`.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from ..errors import BadInputError, CkptflowError, human_size
+from ..storage import Storage
+from ..storage.folder import HUB_SCHEME
+from .locations import comparable
+from .recipe import Recipe, parse_size
+from .releases import Candidate, Release, digest, find_candidates, read_release
+from .watch import Watch
+
+# Starts a job, unless one has been started with that key. Returns the id of its run.
+Submit = Callable[[Recipe, str], str]
+
+
+class Finding(BaseModel):
+    source: str
+    status: Literal["new", "waiting", "skipped", "error"]
+    detail: str
+    runs: list[str] = []
+
+
+@dataclass(frozen=True)
+class _Fresh:
+    source: str
+    candidate: Candidate
+    release: Release
+    recipes: list[Recipe]
+
+
+class Tick:
+    """`marks` grows as the tick goes on. Without `submit`, it only says what it would start."""
+
+    def __init__(self, watch: Watch, marks: set[str], cache_dir: Path, submit: Submit | None = None) -> None:
+        self.marks = set(marks)
+        self.findings: list[Finding] = []
+        self._watch, self._cache_dir, self._submit = watch, cache_dir, submit
+
+    def begin(self) -> None:
+        """Note the back catalogue, as far as this machine sees it. The first tick on a worker notes the rest."""
+        for source in self._watch.sources:
+            if not self._is_begun(source):
+                with self._isolated(source):
+                    if "://" not in source and not os.path.isdir(os.path.dirname(source)):
+                        raise BadInputError(f"This machine has no folder {os.path.dirname(source)}.")
+                    self._note_back_catalogue(source)
+
+    def run(self) -> None:
+        fresh: dict[str, _Fresh] = {}
+        for source in self._watch.sources:
+            with self._isolated(source):
+                if self._is_begun(source):
+                    fresh |= {item.candidate.place: item for item in self._look(source)}
+                else:
+                    self._note_back_catalogue(source)
+        settled = self._settled(list(fresh.values()))
+        last = {comparable(recipe.destination): item for item in settled for recipe in item.recipes}
+        for item in settled:
+            with self._isolated(item.candidate.location):
+                self._start(item, last)
+
+    @contextmanager
+    def _isolated(self, source: str) -> Iterator[None]:
+        """One bad model, or one source that is down, does not stop the others."""
+        try:
+            yield
+        except Exception as error:
+            cause = str(error) if isinstance(error, CkptflowError) else f"{type(error).__name__}: {error}"
+            self.findings.append(Finding(source=source, status="error", detail=cause))
+
+    def _is_begun(self, source: str) -> bool:
+        return self._watch.backfill or f"begun:{digest(source)}" in self.marks
+
+    def _note_back_catalogue(self, source: str) -> None:
+        """What is still being written is no part of it. On the Hub, a commit is read only once another follows it."""
+        candidates, marks = self._candidates(source), {f"begun:{digest(source)}"}
+        for candidate in candidates:
+            if candidate.org:
+                marks |= {_seen(candidate), f"was:{digest(candidate.place)}:{candidate.version}"}
+            elif not candidate.obstacle:
+                with suppress(BadInputError):
+                    marks |= {_known(candidate, self._read(candidate.location)), _seen(candidate)}
+        self.marks |= marks
+        if count := sum(_seen(candidate) in marks for candidate in candidates):
+            detail = f"The back catalogue ({count}) is left alone. --backfill converts it."
+            self.findings.append(Finding(source=source, status="skipped", detail=detail))
+
+    def _candidates(self, source: str) -> list[Candidate]:
+        """A repository or a folder that is yet to be made holds no release so far."""
+        from ..storage.hub_client import NoSuchRepositoryError, NoSuchRevisionError
+
+        try:
+            if "://" not in source and not os.path.isdir(source):
+                raise NoSuchRepositoryError(f"There is no folder {source} yet.")
+            return find_candidates(Storage(self._cache_dir), source)
+        except (NoSuchRepositoryError, NoSuchRevisionError) as error:
+            self.findings.append(Finding(source=source, status="waiting", detail=str(error)))
+            return []
+
+    def _look(self, source: str) -> list[_Fresh]:
+        found = []
+        for candidate in self._candidates(source):
+            if _seen(candidate) not in self.marks and not self._is_own_output(candidate):
+                with self._isolated(candidate.location):
+                    found += [item] if (item := self._examine(source, candidate)) else []
+        return found
+
+    def _examine(self, source: str, candidate: Candidate) -> _Fresh | None:
+        try:
+            if candidate.obstacle:
+                raise BadInputError(candidate.obstacle)
+            release = self._read(candidate.location)
+        except BadInputError as error:  # an upload that is under way looks just like a damaged release
+            self.findings.append(Finding(source=candidate.location, status="waiting", detail=str(error)))
+            return None
+        cap = parse_size(self._watch.max_size) if self._watch.max_size else release.size
+        if _known(candidate, release) in self.marks or self._was_there(candidate, release):
+            self._close(candidate, release, "skipped", "Its weights, config and tokenizer are as before.")
+        elif release.size > cap:
+            self._close(candidate, release, "skipped", f"Its {human_size(release.size)} exceed {human_size(cap)}.")
+        else:
+            facts = {"name": candidate.name, "org": candidate.org, "revision": candidate.revision or release.identity}
+            return _Fresh(source, candidate, release, self._watch.recipes_for(candidate.location, facts))
+        return None
+
+    def _read(self, location: str) -> Release:
+        first = self._watch.recipes[0]
+        return read_release(Storage(self._cache_dir), location, first.get("config"), first.get("model_type"))
+
+    def _was_there(self, candidate: Candidate, release: Release) -> bool:
+        prefix = f"was:{digest(candidate.place)}:"
+        for commit in [] if self._watch.backfill else [mark for mark in self.marks if mark.startswith(prefix)]:
+            with suppress(BadInputError):  # it was unfinished, or the history has been squashed
+                if self._read(candidate.at(commit.removeprefix(prefix))).identity == release.identity:
+                    return True
+        return False
+
+    def _is_own_output(self, candidate: Candidate) -> bool:
+        """A destination among the sources would otherwise be converted again and again."""
+        parts = _spelling(candidate.place).split("/")
+        return any(_made("/".join(parts[:length])) in self.marks for length in range(2, len(parts) + 1))
+
+    def _settled(self, fresh: list[_Fresh]) -> list[_Fresh]:
+        """The headers can be whole before the tokenizer has arrived, or while a rank still writes."""
+        if not fresh or not self._watch.settle:
+            return fresh
+        _pause(self._watch.settle)
+        steady = []
+        for source in dict.fromkeys(item.source for item in fresh):
+            with self._isolated(source):
+                now = self._candidates(source)
+                for item in (item for item in fresh if item.source == source):
+                    if item.candidate in now:
+                        steady.append(item)
+                    else:
+                        location = item.candidate.location
+                        self.findings.append(Finding(source=location, status="waiting", detail="It is still changing."))
+        return steady
+
+    def _start(self, item: _Fresh, last: dict[str, _Fresh]) -> None:
+        """Of the releases that would overwrite one another, only the last is converted."""
+        runs, destinations = [], []
+        for fields, recipe in zip(self._watch.recipes, item.recipes, strict=True):
+            rival = last[comparable(recipe.destination)]
+            if rival is item:
+                key = digest(item.candidate.place, item.release.identity, fields)
+                self.marks.add(_made(_spelling(recipe.destination)))
+                runs += [self._submit(recipe, key)] if self._submit else []
+                destinations.append(recipe.destination)
+            elif rival.candidate.name != item.candidate.name or not recipe.overwrite:
+                raise BadInputError(f"{rival.candidate.location} goes to {recipe.destination} too.")
+        if destinations:
+            self._close(item.candidate, item.release, "new", f"To {', '.join(destinations)}", runs)
+        else:
+            self._close(item.candidate, item.release, "skipped", "A later release goes to the same destination.")
+
+    def _close(
+        self,
+        candidate: Candidate,
+        release: Release,
+        status: Literal["new", "skipped"],
+        detail: str,
+        runs: list[str] | None = None,
+    ) -> None:
+        self.marks |= {_seen(candidate), _known(candidate, release)}
+        self.findings.append(Finding(source=candidate.location, status=status, detail=detail, runs=runs or []))
+
+
+def _pause(seconds: float) -> None:
+    time.sleep(seconds)
+
+
+def _seen(candidate: Candidate) -> str:
+    return f"seen:{digest(candidate.place, candidate.version)}"
+
+
+def _known(candidate: Candidate, release: Release) -> str:
+    return f"known:{digest(candidate.place, release.identity)}"
+
+
+def _made(location: str) -> str:
+    return f"made:{digest(location)}"
+
+
+def _spelling(location: str) -> str:
+    if location.startswith(HUB_SCHEME):
+        return location.removesuffix("@main").lower()
+    return comparable(location) if "://" in location else os.path.realpath(location)

@@ -1,0 +1,89 @@
+"""Sends the part of validation that runs models to the GPU pool. Nothing else of a job holds a GPU."""
+
+import math
+import time
+from contextlib import suppress
+
+import httpx
+
+from ..checks import Evidence
+from ..errors import StoppedError, TransientError
+from ..pipeline import validation
+from ..pipeline.job import Job
+from ..pipeline.workload import Workload
+from .crew import Crew, Helper
+from .runs import GPU_PREFLIGHT, GPU_VALIDATE, POOLS, NoWorkerError, failure_of, has_worker, read_result
+
+ROLL_CALL_SECONDS = 2
+
+
+class GpuRoute:
+    def __init__(self, crew: Crew, work: Workload) -> None:
+        self._crew, self._work, self._job = crew, work, crew.attempt.job
+        self._preflight: Helper | None = None
+        self._fallback: str | None = None
+
+    def preflight(self) -> None:
+        """Before any weight moves, a GPU worker shows that it reaches the source and staging, and can run the level.
+
+        If every GPU stays busy the writing starts meanwhile, and a late refusal stops it.
+        """
+        self._preflight = self._crew.start(GPU_PREFLIGHT, "gpu-preflight")
+        self._await(self._preflight, self._crew.policy.share_wait)
+
+    def run_models(self, job: Job, work: Workload) -> Evidence:
+        if self._preflight and not self._preflight.state.is_final():
+            self._crew.dismiss(self._preflight)
+        losses = 0
+        while not self._fallback:
+            helper = self._crew.start(GPU_VALIDATE, "gpu-validate")
+            self._await(helper)
+            if helper.state.is_completed():
+                job.progress.say(f"{helper.worker} of the GPU pool ran --validate {job.recipe.validate}.")
+                return read_result(self._crew.attempt.client, helper.run, Evidence)
+            if not self._fallback:
+                losses += 1
+                self._survive(helper, losses)
+        evidence = validation.run_models(job, work)
+        evidence.warnings.append(self._fallback)
+        return evidence
+
+    def _survive(self, helper: Helper, losses: int) -> None:
+        failure = failure_of(helper.run)
+        if not isinstance(failure, TransientError):
+            raise StoppedError(f"{failure} Nothing was published.")
+        if losses > self._crew.policy.crash_retries:
+            raise NoWorkerError(f"The GPU pool lost the validation {losses} times. {failure}")
+        self._job.progress.say(f"{helper.worker} lost the validation, so it starts again. {failure}")
+
+    def _await(self, helper: Helper, patience: float = math.inf) -> None:
+        """Until the helper has ended, has queued for `patience` seconds behind other jobs, or has been given up."""
+        wait, absent_since = self._crew.policy.gpu_wait, None
+        while not helper.state.is_final():
+            if not helper.state.is_scheduled() or self._has_worker():
+                absent_since = None
+                if helper.seconds_waiting > patience:
+                    return
+            elif absent_since is None:
+                absent_since = time.monotonic()
+                then = "fails" if self._crew.policy.without_gpu == "fail" else "validates on the CPU"
+                self._job.progress.say(f"No GPU worker is online. The job waits {wait:g} s for one, and then {then}.")
+            elif time.monotonic() - absent_since >= wait:
+                self._crew.dismiss(helper)
+                self._do_without(f"No worker of the pool {POOLS['gpu']} came online within {wait:g} s")
+                return
+            self._crew.wait(lambda: helper.state.is_final(), ROLL_CALL_SECONDS)
+        if refusal := helper.refusal:
+            raise refusal
+
+    def _has_worker(self) -> bool:
+        with suppress(httpx.HTTPError):
+            return has_worker(self._crew.attempt.client, "gpu")
+        return True  # while the server is away, no worker could take the run either
+
+    def _do_without(self, cause: str) -> None:
+        if self._crew.policy.without_gpu == "fail":
+            raise NoWorkerError(f"{cause}. Start one with ckptflow worker gpu, and retry the job.")
+        validation.admit(self._job, self._work.blueprint)
+        self._fallback = f"{cause}, so the models ran on the CPU worker."
+        self._job.progress.say(f"{cause}, so the models will run on this worker.")

@@ -1,0 +1,73 @@
+"""The stack itself. The last test stops it, so this file's name sorts last."""
+
+import json
+import os
+import signal
+import subprocess
+
+import httpx
+import pytest
+
+from support.service import eventually, group_is_alive
+
+pytestmark = pytest.mark.service
+
+SECRET = "hf_dummy_token_from_a_block"
+
+
+def test_deploying_again_changes_nothing_and_a_secret_block_reaches_only_the_run(stack, hub, model, out):
+    def registered():
+        kinds = ("work_pools", "work_queues", "deployments", "automations")
+        found = {kind: sorted((item["name"], item["id"]) for item in stack.find(kind)) for kind in kinds}
+        return found, len(stack.deployment("recover/default")["schedules"])
+
+    before = registered()
+    assert "no block secret/token" in stack.command("deploy", "--secret", "HF_TOKEN=token", status=2).stderr
+    stack.block("secret", "token", value=SECRET)
+    stack.command("deploy", "--secret", "HF_TOKEN=token", "--gpu-limit", "1")
+    assert "HF_TOKEN from the block token" in stack.command("deploy").stdout
+    assert registered() == before
+    assert stack.api("GET", "/work_pools/ckptflow-gpu")["concurrency_limit"] == 1
+
+    result = stack.result(run := stack.submit("org/tiny-llama", out))
+    assert f"Bearer {SECRET}" in {read.token for read in hub.reads}
+    stored = [
+        result,
+        stack.read(run),
+        stack.deployment(),
+        stack.find("logs", logs={"flow_run_id": {"any_": [run["id"]]}}),
+    ]
+    assert SECRET not in json.dumps(stored)
+
+
+def test_the_server_refuses_a_bad_recipe_and_other_sites(stack):
+    path = f"/deployments/{stack.deployment()['id']}/create_flow_run"
+    for fault in ({"destination": "relative"}, {"to": "gguf"}, {"memory": "lots"}, {"trust_remote_code": True}):
+        recipe = {"source": "/a", "destination": "/b"} | fault
+        assert stack.http.post(path, json={"parameters": {"recipe": recipe}}).status_code == httpx.codes.CONFLICT
+    assert stack.http.get("/health", headers={"Host": "other.example"}).status_code == httpx.codes.BAD_REQUEST
+    assert (
+        "access-control-allow-origin"
+        not in stack.http.get("/health", headers={"Origin": "http://other.example"}).headers
+    )
+
+
+def test_up_replaces_a_dead_worker_and_ctrl_c_stops_all_that_it_started(stack, gate, out):
+    def children():
+        listing = subprocess.run(
+            ["ps", "-A", "-ww", "-o", "ppid=,pid=,args="], capture_output=True, text=True, check=True
+        )
+        rows = (line.split(maxsplit=2) for line in listing.stdout.splitlines())
+        return {int(pid): arguments for parent, pid, arguments in rows if int(parent) == stack.process.pid}
+
+    assert "running already" in stack.command("up", "--port", "0", status=2).stderr
+    started = children()
+    stack.halfway(stack.submit("org/tiny-llama", out))
+    os.kill(next(pid for pid, arguments in started.items() if "worker cpu" in arguments), signal.SIGKILL)
+    started |= eventually(lambda: {pid: text for pid, text in children().items() if pid not in started})
+
+    os.killpg(stack.process.pid, signal.SIGINT)
+    assert (stack.process.wait(120), len(started)) == (0, 4)
+    eventually(lambda: not any(map(group_is_alive, started)), 10)
+    assert "Traceback" not in stack.log.read_text()
+    assert "No Prefect server" in stack.command("deploy", status=2).stderr

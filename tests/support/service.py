@@ -1,0 +1,176 @@
+"""A running `ckptflow up`, the commands that talk to it, and ways to hold a job in the middle."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from .jobs import COMMAND, command
+
+PATIENCE = 300
+UNIT_SIZE = "30KB"  # about eight units for the tiny Llama
+FINAL = ("COMPLETED", "FAILED", "CANCELLED")
+
+
+def eventually(find, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.4)
+    return found
+
+
+def group_is_alive(pid):
+    listing = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True, check=True).stdout
+    return any(line.split()[0] == str(pid) and "Z" not in line.split()[1] for line in listing.splitlines())
+
+
+@contextmanager
+def background(arguments, env, log, ready):
+    """A command in a process group of its own, as under a shell, once it has printed `ready`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a child would inherit it if it were ignored
+    with log.open("w") as stream:
+        process = subprocess.Popen([*COMMAND, *arguments], env=env, stdout=stream, stderr=stream, process_group=0)
+    try:
+        eventually(lambda: ready in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield process
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(90)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Stack:
+    """Commands find its server as a user's would: through PREFECT_HOME, with no address set."""
+
+    def __init__(self, folder):
+        self.folder, self.log = folder, folder / "up.log"
+        self.env = os.environ | {
+            "PREFECT_HOME": str(folder / "prefect"),
+            "PREFECT_WORKER_QUERY_SECONDS": "1",
+            "CKPTFLOW_CACHE_DIR": str(folder / "cache"),
+            "CKPTFLOW_TIMEOUT": str(PATIENCE),  # a gate holds requests for minutes
+            "CKPTFLOW_UNIT_SIZE": UNIT_SIZE,
+        }
+
+    @contextmanager
+    def running(self):
+        with background(["up", "--port", "0"], self.env, self.log, "is up") as self.process:
+            self.url = self.log.read_text().split()[-1]
+            with httpx.Client(base_url=f"{self.url}/api", timeout=PATIENCE, trust_env=False) as self.http:
+                yield self
+
+    def worker(self, name, *options, **env):
+        env = self.env | {"CKPTFLOW_CACHE_DIR": str(self.folder / name)} | env
+        return background(["worker", "cpu", "--name", name, *options], env, self.folder / f"{name}.log", "started!")
+
+    def command(self, *arguments, status=0, **options):
+        done = command(*arguments, env=self.env, **options)
+        assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stdout + done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.command(*arguments, "--json", **options).stdout)
+
+    def api(self, method, path, body=None):
+        """SQLite answers 503 when two writers meet."""
+        while (response := self.http.request(method, path, json=body)).status_code == 503:
+            time.sleep(0.1)
+        assert response.is_success, response.text
+        return response.json() if response.content else None
+
+    def find(self, kind, **filters):
+        return self.api("POST", f"/{kind}/filter", filters)
+
+    def deployment(self, name="convert/default"):
+        return self.api("GET", f"/deployments/name/{name}")
+
+    def submit(self, source, destination, **options):
+        recipe = {"source": str(source), "destination": str(destination), **options}
+        path = f"/deployments/{self.deployment()['id']}/create_flow_run"
+        return self.api("POST", path, {"parameters": {"recipe": recipe}})
+
+    def read(self, run):
+        return self.api("GET", f"/flow_runs/{run['id']}")
+
+    def wait(self, run, *types):
+        """Until it is in a state of one of these types, or has ended for good."""
+        return eventually(lambda: (now := self.read(run))["state_type"] in (*types, *FINAL) and now)
+
+    def result(self, run):
+        run = self.wait(run)
+        assert run["state_name"] == "Completed", run["state"]["message"]
+        (artifact,) = self.artifacts(run, "result")
+        return artifact["data"]
+
+    def states(self, run):
+        states = self.api("GET", f"/flow_run_states/?flow_run_id={run['id']}")
+        return sorted(states, key=lambda state: state["timestamp"])
+
+    def children(self, run):
+        found = self.find("flow_runs", flow_runs={"parent_flow_run_id": {"any_": [run["id"]]}})
+        return {child["name"].partition(" of ")[0]: child for child in found}
+
+    def artifacts(self, run, kind):
+        return self.find("artifacts", artifacts={"flow_run_id": {"any_": [run["id"]]}, "type": {"any_": [kind]}})
+
+    def logged(self, run, text):
+        def messages():
+            return [log["message"] for log in self.find("logs", logs={"flow_run_id": {"any_": [run["id"]]}})]
+
+        return eventually(lambda: [message for message in messages() if text in message], 60)[0]
+
+    def halfway(self, run):
+        """Once it has told the server of written bytes, and has then stood still for longer than a tick."""
+
+        def done():
+            return self.read(run)["labels"].get("ckptflow.done")
+
+        while (before := eventually(done)) and (time.sleep(2.5) or done() != before):
+            pass
+        return self.read(run)
+
+    def block(self, kind, name, **data):
+        block_type = self.api("GET", f"/block_types/slug/{kind}")["id"]
+        schema = self.find("block_schemas", block_schemas={"block_type_id": {"any_": [block_type]}})[0]["id"]
+        self.api(
+            "POST",
+            "/block_documents/",
+            {"name": name, "data": data, "block_type_id": block_type, "block_schema_id": schema},
+        )
+
+
+def worker_of(run):
+    return run["labels"]["prefect.worker.name"]
+
+
+def process_of(run):
+    return run["labels"]["ckptflow.pid"]
+
+
+class Gate:
+    """Stands before the end of a Hub model's weights. Until it opens, reads there get `status`, or else no answer."""
+
+    def __init__(self, hub, model, status=None, at=0.5):
+        self.opened, self.status = threading.Event(), status
+        self.start = (model / "model.safetensors").stat().st_size * at
+        hub.fault = self.answer
+
+    def answer(self, read, _body):
+        if read.stop > self.start and not self.opened.is_set():
+            if self.status:
+                return self.status
+            self.opened.wait()
+        return None
+
+    def open(self):
+        self.opened.set()
