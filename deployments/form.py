@@ -7,9 +7,11 @@ from ..flows.convert import convert
 
 # The server checks these at once. The recipe's own validators, which are stricter, run only on the worker.
 WHOLE_LOCATION = r"^(/|~|s3://|hf://)"
+READABLE = rf"{WHOLE_LOCATION}|^\w[\w.-]*/\w[\w.-]*(@.+)?$"
 SIZE = r"^[0-9]+(\.[0-9]+)? ?([KMGTkmgt]([Ii]?[Bb])?|[Bb])?$"
 PATTERNS = {
-    "source": rf"{WHOLE_LOCATION}|^\w[\w.-]*/\w[\w.-]*(@.+)?$",
+    "source": READABLE,
+    "tokenizer": READABLE,
     "destination": WHOLE_LOCATION,
     "config": WHOLE_LOCATION,
     "staging": WHOLE_LOCATION,
@@ -17,7 +19,7 @@ PATTERNS = {
     "max_shard_size": SIZE,
     "layers": r"^ *[0-9]+( *[,-] *[0-9]+)* *$",
 }
-TITLES = {"to": "Format", "tp": "TP", "pp": "PP", "ep": "EP", "dtype": "Data type"}
+TITLES = {"to": "Format", "tp": "TP", "pp": "PP", "ep": "EP", "pp_split_rank": "PP split rank", "dtype": "Data type"}
 
 
 def schema() -> dict[str, Any]:

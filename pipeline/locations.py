@@ -9,7 +9,8 @@ from ..errors import BadInputError
 from ..storage.folder import HUB_NAME, HUB_SCHEME
 from .recipe import Recipe
 
-FIELDS = ("source", "destination", "config", "staging")
+FIELDS = ("source", "destination", "config", "staging", "tokenizer")
+MAY_BE_HUB_NAMES = ("source", "tokenizer")
 WITH_PASSWORD = re.compile(r"\w+://[^/]*:")
 
 
@@ -20,18 +21,16 @@ def hub_name(source: str, base: str = "") -> str | None:
     return source if HUB_NAME.fullmatch(source) and not os.path.exists(os.path.join(base, source)) else None
 
 
-def absolute_source(source: str, base: str) -> str:
-    return HUB_SCHEME + name if (name := hub_name(source, base)) else absolute_location(source, base)
-
-
-def absolute_location(location: str, base: str) -> str:
+def absolute_location(field: str, location: str, base: str) -> str:
+    if field in MAY_BE_HUB_NAMES and (name := hub_name(location, base)):
+        return HUB_SCHEME + name
     return location if "://" in location else os.path.join(base, os.path.expanduser(location).removeprefix("./"))
 
 
 def absolute(recipe: Recipe, base: str) -> Recipe:
     """The same job, whatever the working directory. Its paths were meant relative to `base`."""
-    changes = {name: absolute_location(value, base) for name in FIELDS if (value := getattr(recipe, name))}
-    return recipe.model_copy(update=changes | {"source": absolute_source(recipe.source, base)})
+    given = {name: value for name in FIELDS if (value := getattr(recipe, name))}
+    return recipe.model_copy(update={name: absolute_location(name, value, base) for name, value in given.items()})
 
 
 def require_absolute(recipe: Recipe) -> None:
@@ -40,7 +39,7 @@ def require_absolute(recipe: Recipe) -> None:
         value = getattr(recipe, name)
         if not value or "://" in value or os.path.isabs(os.path.expanduser(value)):
             continue
-        if name != "source" or not hub_name(value):
+        if name not in MAY_BE_HUB_NAMES or not hub_name(value):
             raise BadInputError(
                 f"The {name} {value} is a relative path, which means nothing on a worker. Start it with /."
             )

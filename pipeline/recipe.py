@@ -19,7 +19,7 @@ from ..checks import Level
 from ..models.layers import parse_selection
 from ..tensors import DType
 
-FormatName = Literal["hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2"]
+FormatName = Literal["hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2", "nemo", "meta", "mindspore"]
 Fill = Literal["real", "constant", "random"]
 DTypeName = Literal["bf16", "fp16", "fp32"]
 
@@ -81,16 +81,23 @@ class Recipe(BaseModel):
     tp: Count | None = _option(None, "Tensor-parallel size. Default: the source's when the format stays, else 1.")
     pp: Count | None = _option(None, "Pipeline-parallel size. Default: the source's when the format stays, else 1.")
     ep: Count | None = _option(None, "Expert-parallel size. Default: the source's when the format stays, else 1.")
+    pp_split_rank: Count | None = _option(None, "The pipeline stage at which the decoder of an encoder-decoder starts.")
     first_stage_layers: Count | None = _option(None, "Layers in the first pipeline stage, for an uneven split.")
     last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")
     vocab_multiple: Count | None = _option(None, "Megatron pads the vocabulary to this times TP. Default: 128.")
     dtype: DTypeName | None = _option(None, "Cast the weights. Default: unchanged.")
     fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
     max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
+    tokenizer: Location | None = _option(None, "A tokenizer to use in place of the source's.")
     public: bool = _option(False, "Make a new Hub repository public. Default: private.")
 
-    config: Location | None = _option(None, "The model's config.json, for a source that lacks one.")
+    config: Location | None = _option(
+        None, "The model's config.json, params.json or hparams.yaml, for a source that lacks one."
+    )
     model_type: str | None = _option(None, "The model's family, for a source that does not name it.")
+    checkpoint_name: str | None = _option(None, "Which checkpoint to read, where a folder holds several.")
+    megatron_legacy: bool = _option(False, "The source has Megatron's legacy order of Q, K and V.")
+    old_rotary_layout: bool = _option(False, "The MindSpore source has wq and wk in the old order.")
 
     validate: Level = _option("bytes", "bytes reads the output back and compares it with the source.")  # type: ignore[assignment]
     memory: Size = _option("128MB", "The budget for buffers of weights.")

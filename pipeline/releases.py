@@ -9,12 +9,12 @@ from typing import Any
 
 import xxhash
 
-from ..errors import BadInputError
 from ..formats import FORMATS
 from ..formats.megatron.directory import TRACKER
 from ..storage import Folder, Storage
 from ..storage.folder import HUB_SCHEME
-from .source import open_source
+from .job import Job
+from .source import open_job_source
 from .watch import is_pattern
 
 DEEPEST = 4
@@ -56,12 +56,11 @@ def digest(*parts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
-def read_release(storage: Storage, location: str, config: str | None, model_type: str | None) -> Release:
-    """Reads the headers, and so raises for a release that lacks a shard, or part of one."""
-    source = open_source(storage, location, config, model_type)
+def read_release(job: Job) -> Release:
+    """Reads the headers of the job's source, and so raises for a release that lacks a shard, or part of one."""
+    with job:
+        source = open_job_source(job)
     checkpoint, folder = source.checkpoint, source.folder
-    if checkpoint.obstacle:
-        raise BadInputError(checkpoint.obstacle)
     weights = checkpoint.weight_files()
     files = {folder.path_of(file): file.identity for file in (*weights, *checkpoint.side_files.values())}
     kept = {path: identity for path, identity in files.items() if not MODEL_CARD.search(path)}

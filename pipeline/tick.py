@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from ..errors import BadInputError, CkptflowError, human_size
 from ..storage import Storage
 from ..storage.folder import HUB_SCHEME
+from .job import Job
 from .locations import comparable
 from .recipe import Recipe, parse_size
 from .releases import Candidate, Release, digest, find_candidates, read_release
@@ -136,8 +137,9 @@ class Tick:
         return None
 
     def _read(self, location: str) -> Release:
-        first = self._watch.recipes[0]
-        return read_release(Storage(self._cache_dir), location, first.get("config"), first.get("model_type"))
+        """With the first recipe's word on what the source does not say about itself."""
+        recipe = Recipe.model_validate(self._watch.recipes[0] | {"source": location, "fill": "real"})
+        return read_release(Job(recipe, self._cache_dir))
 
     def _was_there(self, candidate: Candidate, release: Release) -> bool:
         prefix = f"was:{digest(candidate.place)}:"

@@ -64,7 +64,7 @@ def make_watch(name: str, sources: list[str], recipes: list[dict[str, Any]], **o
     here = os.getcwd()
     recipes = [
         {
-            key: absolute_location(value, here) if key in FIELDS and isinstance(value, str) else value
+            key: absolute_location(key, value, here) if key in FIELDS and isinstance(value, str) else value
             for key, value in fields.items()
         }
         for fields in recipes

@@ -139,7 +139,7 @@ class Stack:
             pass
         return self.read(run)
 
-    def block(self, kind, name, **data):
+    def block(self, kind, name, /, **data):
         block_type = self.api("GET", f"/block_types/slug/{kind}")["id"]
         schema = self.find("block_schemas", block_schemas={"block_type_id": {"any_": [block_type]}})[0]["id"]
         self.api(
