@@ -1,13 +1,19 @@
 """The checkpoint formats. Each joins a naming, a partition and a container."""
 
 from ..errors import BadInputError, some
+from ..models import Checkpoint
 from ..storage import Folder
 from . import hf, megatron
 from .base import Format, Output, SourceOptions, TargetOptions
 
-__all__ = ["FORMATS", "Format", "Output", "SourceOptions", "TargetOptions", "detect"]
+__all__ = ["FORMATS", "Format", "Output", "SourceOptions", "TargetOptions", "detect", "portable"]
 
 FORMATS = {known.name: known for known in (*hf.FORMATS, *megatron.FORMATS)}
+
+
+def portable(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint under a naming that `rename` can start from. Refuses a model that only its own format can hold."""
+    return next(known for known in FORMATS.values() if known.naming == checkpoint.naming).export(checkpoint)
 
 
 def detect(folder: Folder) -> Format:

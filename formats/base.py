@@ -1,21 +1,31 @@
 """What a format offers: it detects a folder, reads it into a `Checkpoint`, and plans the files of a new one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..containers import Segment
 from ..models import Checkpoint, Config, Layout, Naming
-from ..storage import Folder, Storage
+from ..storage import File, Folder, Storage
 
 Files = dict[str, list[Segment]]
 
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """What the user says about a source that it does not say itself."""
+    """What the user says about a source that it does not say itself.
+
+    --config fills one of three fields: `config` for a config.json, `params` for a params.json, and `hparams` for YAML.
+    `tokenizer` is for a reader that cannot do without one. For the others it is swapped in afterwards.
+    """
 
     config: Config | None = None
     model_type: str | None = None
+    params: Config | None = None
+    hparams: Config | None = None
+    checkpoint_name: str | None = None
+    megatron_legacy: bool = False
+    old_rotary_layout: bool = False
+    tokenizer: Mapping[str, File] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,13 @@ class Output:
 
 @dataclass(frozen=True)
 class Format:
-    """`read` and `plan` touch headers only, and refuse all that the headers show to be wrong."""
+    """`read` and `plan` touch headers only, and refuse all that the headers show to be wrong.
+
+    `takes` names the fields of `SourceOptions`, beside `config` and `model_type`, that `read` heeds.
+    `written_as` names the default target of a format that is only read.
+    A naming without rules, whose models need not be of a family, has a way of its own to and from the other namings:
+    `adopt` brings a checkpoint under it, and `export` brings one under a naming with rules or under Hugging Face's.
+    """
 
     name: str
     naming: Naming
@@ -56,3 +72,7 @@ class Format:
     read: Callable[[Folder, SourceOptions], Checkpoint]
     plan: Callable[[Checkpoint, TargetOptions], Output]
     default_layout: Layout = field(default_factory=Layout)
+    takes: tuple[str, ...] = ()
+    written_as: str | None = None
+    adopt: Callable[[Checkpoint, Storage], Checkpoint] = lambda checkpoint, _storage: checkpoint
+    export: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint

@@ -5,15 +5,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import formats
-from ..containers import json_text
-from ..errors import BadInputError
-from ..formats import Format, SourceOptions, hf
-from ..models import Checkpoint, Config
+from ..containers import json_text, yaml_text
+from ..errors import BadInputError, some
+from ..formats import Format, SourceOptions, hf, tokenizer_swap
+from ..models import Checkpoint
 from ..models.blank import UnknownShapesError, blank_from_config, blank_from_headers
 from ..storage import Folder, Storage
 from ..storage.local import disk_errors
 from .job import Job
-from .recipe import DTYPES
+from .recipe import DTYPES, Recipe
+
+PARTICULAR_OPTIONS = {
+    "params": "A params.json as --config",
+    "hparams": "A YAML file as --config",
+    "checkpoint_name": "--checkpoint-name",
+    "megatron_legacy": "--megatron-legacy",
+    "old_rotary_layout": "--old-rotary-layout",
+}
 
 
 @dataclass(frozen=True)
@@ -23,16 +31,43 @@ class Source:
     checkpoint: Checkpoint
 
 
-def open_source(storage: Storage, location: str, config: str | None, model_type: str | None = None) -> Source:
-    options = source_options(config, model_type)
+def open_source(
+    storage: Storage,
+    location: str,
+    config: str | None,
+    model_type: str | None = None,
+    checkpoint_name: str | None = None,
+    megatron_legacy: bool = False,
+    old_rotary_layout: bool = False,
+) -> Source:
+    options = source_options(config, model_type, checkpoint_name, megatron_legacy, old_rotary_layout)
     return _read(storage.open(location), options)
 
 
 def open_job_source(job: Job) -> Source:
-    """Under --fill, the checkpoint's tensors are blanks of the right shapes."""
-    options = source_options(job.recipe.config, job.recipe.model_type)
+    """The source, under names from which the target can be reached. Under --fill, its tensors are blanks."""
+    recipe = job.recipe
+    hints = {name: getattr(recipe, name, False) for name in ("checkpoint_name", "megatron_legacy", "old_rotary_layout")}
+    options = source_options(recipe.config, recipe.model_type, **hints)
+    if location := getattr(recipe, "tokenizer", None):
+        options = replace(options, tokenizer=tokenizer_swap.collect(job.storage, location))
     folder = job.storage.open(job.source)
-    return _sound(_read(folder, options)) if job.recipe.fill == "real" else _blank(job, folder, options)
+    source = _exported(job, _read(folder, options)) if recipe.fill == "real" else _blank(job, folder, options)
+    if options.tokenizer and "tokenizer" not in source.format.takes:
+        return replace(source, checkpoint=tokenizer_swap.swap(source.checkpoint, options.tokenizer, job.storage))
+    return source
+
+
+def choose_target(recipe: Recipe, source: Format) -> Format:
+    return formats.FORMATS[recipe.to or source.written_as or source.name]
+
+
+def _exported(job: Job, source: Source) -> Source:
+    if source.checkpoint.obstacle:
+        raise BadInputError(source.checkpoint.obstacle)
+    if choose_target(job.recipe, source.format).naming == source.checkpoint.naming:
+        return source
+    return replace(source, checkpoint=source.format.export(source.checkpoint))
 
 
 def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
@@ -40,13 +75,15 @@ def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
     dtype = DTYPES[job.recipe.dtype] if job.recipe.dtype else None
     found = [known for known in formats.FORMATS.values() if known.detect(folder)]
     if any(known not in hf.FORMATS for known in found):
-        source = _sound(_read(folder, options))
-        return replace(source, checkpoint=blank_from_config(source.checkpoint, dtype))
+        source = _exported(job, _read(folder, options))
+        blank = blank_from_headers if source.checkpoint.naming.title == "NeMo 1" else blank_from_config
+        return replace(source, checkpoint=blank(source.checkpoint, dtype))
+    _refuse_unheeded(options, hf.HF)
     try:
         return Source(folder, found[0] if found else hf.HF, blank_from_config(hf.describe(folder, options), dtype))
     except UnknownShapesError:
         with suppress(BadInputError):
-            source = _sound(_read(folder, options))
+            source = _exported(job, _read(folder, options))
             return replace(source, checkpoint=blank_from_headers(source.checkpoint, dtype))
         raise
 
@@ -55,6 +92,7 @@ def _read(folder: Folder, options: SourceOptions) -> Source:
     storage = folder.storage
     try:
         found = formats.detect(folder)
+        _refuse_unheeded(options, found)
         checkpoint = found.read(folder, options)
     except BadInputError:
         storage.distrust(folder)  # a header that was damaged on its way must not fail every later job too
@@ -64,19 +102,35 @@ def _read(folder: Folder, options: SourceOptions) -> Source:
     return Source(folder, found, checkpoint)
 
 
-def _sound(source: Source) -> Source:
-    if source.checkpoint.obstacle:
-        raise BadInputError(source.checkpoint.obstacle)
-    return source
+def _refuse_unheeded(options: SourceOptions, found: Format) -> None:
+    for name, spelling in PARTICULAR_OPTIONS.items():
+        if getattr(options, name) not in (None, False) and name not in found.takes:
+            takers = some(known.name for known in formats.FORMATS.values() if name in known.takes)
+            raise BadInputError(f"{spelling} does not apply to a {found.name} source. It is for: {takers}.")
 
 
-def source_options(config: str | None, model_type: str | None) -> SourceOptions:
-    return SourceOptions(_read_config(Path(config).expanduser()) if config else None, model_type)
+def source_options(
+    config: str | None,
+    model_type: str | None,
+    checkpoint_name: str | None = None,
+    megatron_legacy: bool = False,
+    old_rotary_layout: bool = False,
+) -> SourceOptions:
+    options = _read_config(Path(config).expanduser()) if config else SourceOptions()
+    options = replace(options, model_type=model_type, checkpoint_name=checkpoint_name or None)
+    return replace(options, megatron_legacy=bool(megatron_legacy), old_rotary_layout=bool(old_rotary_layout))
 
 
-def _read_config(path: Path) -> Config:
+def _read_config(path: Path) -> SourceOptions:
     with disk_errors("read the config", path):
-        config = json_text.parse_object(path.read_bytes(), str(path))
-    if "model_type" not in config:
-        raise BadInputError(f"{path} has no model_type, so it is not a Hugging Face config.json.")
-    return config
+        content = path.read_bytes()
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return SourceOptions(hparams=yaml_text.parse_mapping(content, str(path)))
+    config = json_text.parse_object(content, str(path))
+    if "model_type" in config:
+        return SourceOptions(config)
+    if "dim" in config:
+        return SourceOptions(params=config)
+    raise BadInputError(
+        f"{path} has no model_type, so it is not a Hugging Face config.json, and no dim, so it is not a params.json."
+    )

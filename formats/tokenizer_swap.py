@@ -1,0 +1,64 @@
+"""--tokenizer: finding the files of a tokenizer, and putting them in place of a checkpoint's own."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..containers import json_text
+from ..errors import BadInputError, some
+from ..models import Checkpoint, Dropped
+from ..storage import File, Folder, Storage
+from . import side_files
+from .megatron import tokenizer
+
+SENTENCEPIECE = "tokenizer.model"
+REPLACED = "tokenizer that --tokenizer replaces"
+MODEL_FILE = re.compile(r".*\.(model(\.v\d+)?|spm)")
+ONE_FILE = re.compile(rf"{MODEL_FILE.pattern}|.*/(tokenizer\.json|vocab\.(json|txt))")
+
+
+def belongs(name: str) -> bool:
+    return bool(side_files.TOKENIZER.match(name) or tokenizer.COMPANION.fullmatch(name) or MODEL_FILE.fullmatch(name))
+
+
+def collect(storage: Storage, location: str) -> dict[str, File]:
+    """The tokenizer in a folder or repository, or the one whose main file `location` is."""
+    path = os.path.expanduser(location)
+    if not (os.path.isfile(path) or ("://" in location and ONE_FILE.fullmatch(location))):
+        files = {name: file for name, file in storage.open(location).listing.files.items() if belongs(name)}
+    else:
+        parent, name = os.path.split(path if "://" in path else os.path.abspath(path))
+        files = _from_file(storage.open(parent), name)
+    models = [name for name in files if MODEL_FILE.fullmatch(name)]
+    if not side_files.has_tokenizer(files) and len(models) == 1:
+        files[SENTENCEPIECE] = files.pop(models[0])
+    if not side_files.has_tokenizer(files):
+        found = f"It has {some(models)}: name one of them." if models else "Give a folder, a repository or a file."
+        raise BadInputError(
+            f"--tokenizer {location} has no tokenizer.json, tokenizer.model, spiece.model, vocab.json or vocab.txt. "
+            + found
+        )
+    return files
+
+
+def _from_file(folder: Folder, name: str) -> dict[str, File]:
+    file = folder.require(name, "--tokenizer names it")
+    if name.endswith("vocab.json"):
+        merges = name.removesuffix("vocab.json") + "merges.txt"
+        return {"vocab.json": file, "merges.txt": folder.require(merges, f"{name} needs it")}
+    if name.endswith(".json"):
+        return {"tokenizer.json": file}
+    return {"vocab.txt" if name.endswith(".txt") else name if name == "spiece.model" else SENTENCEPIECE: file}
+
+
+def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) -> Checkpoint:
+    size, count = checkpoint.config.get("vocab_size"), tokenizer.vocab_size(storage, files)
+    if count is None and "vocab.json" in files:
+        count = len(json_text.read(storage, files["vocab.json"]))
+    if count and type(size) is int and count > size:
+        raise BadInputError(f"--tokenizer has {count} tokens, but the model has embeddings for only {size}.")
+    old = [name for name in checkpoint.side_files if belongs(name)]
+    kept = {name: file for name, file in checkpoint.side_files.items() if name not in old}
+    dropped = (*checkpoint.dropped, *(Dropped(name, REPLACED) for name in old))
+    return replace(checkpoint, side_files=kept | dict(files), dropped=dropped)
