@@ -40,6 +40,33 @@ def commands(source: Path, output: Path) -> dict[str, list[str]]:
     }
 
 
+def cutting(source: Path, output: Path, layers: int) -> dict[str, list[str]]:
+    """Keeps half of the layers. The baseline copies a folder that holds exactly the kept bytes."""
+    kept = source.with_name("kept")
+    convert = [sys.executable, "-m", "ckptflow", "convert", str(source)]
+    options = ["--direct", "--validate", "none", "--layers", str(layers // 2)]
+    measure([*convert, str(kept), *options], kept)
+    print(f"\n{size_of(kept) / 1e9:.1f} GB kept")
+    return {
+        BASELINE: ["cp", "-r", str(kept), str(output)],
+        f"cut to {layers // 2} layers": [*convert, str(output), *options],
+    }
+
+
+def size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def compare(named: dict[str, list[str]], output: Path, rounds: int) -> None:
+    timed = list(named.items())
+    measure(timed[0][1], output)
+    runs: dict[str, list[Run]] = defaultdict(list, {BASELINE: []})
+    for turn in range(rounds):
+        for name, command in reversed(timed) if turn % 2 else timed:
+            runs[name].append(measure(command, output))
+    report(runs)
+
+
 def measure(command: list[str], output: Path) -> Run:
     """From the start of the process until its output is on disk."""
     shutil.rmtree(output, ignore_errors=True)
@@ -70,6 +97,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("out"), help="on the disk to measure")
     parser.add_argument("--layers", type=int, default=6, help="an even number; 6 make 4.7 GB")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=["convert", "cut"], help="one of the two tables")
     options = parser.parse_args()
 
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -79,16 +107,12 @@ def main() -> None:
         measure(
             [sys.executable, str(Path(__file__).with_name("synthetic.py")), str(source), str(options.layers)], source
         )
-        size = sum(file.stat().st_size for file in source.iterdir())
+        size = size_of(source)
         print(f"{size / 1e9:.1f} GB of bfloat16, {options.rounds} rounds after a warm-up, {os.cpu_count()} cores")
-
-        timed = list(commands(source, output).items())
-        measure(timed[0][1], output)
-        runs: dict[str, list[Run]] = defaultdict(list, {BASELINE: []})
-        for turn in range(options.rounds):
-            for name, command in reversed(timed) if turn % 2 else timed:
-                runs[name].append(measure(command, output))
-        report(runs)
+        if options.only != "cut":
+            compare(commands(source, output), output, options.rounds)
+        if options.only != "convert":
+            compare(cutting(source, output, options.layers), output, options.rounds)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from typing import Any
 from ..containers import json_text
 from ..errors import BadInputError
 from ..storage import Storage
-from ..storage.made import MadeFile
 from .architecture import Config
 from .checkpoint import Checkpoint
 
@@ -69,10 +68,10 @@ def edit_side_file(
     """A file that the edit does not change keeps its bytes."""
     if not (storage and (file := checkpoint.side_files.get(name))):
         return checkpoint
-    content = json_text.parse_object(file.content if isinstance(file, MadeFile) else storage.read(file), file.location)
+    content = json_text.read(storage, file)
     if (edited := edit(content)) == content:
         return checkpoint
-    made = MadeFile.in_place_of(file, json_text.render(edited))
+    made = storage.hold(name, json_text.render(edited))
     return replace(checkpoint, side_files=checkpoint.side_files | {name: made})
 
 

@@ -3,8 +3,7 @@
 from .computed import Operation, Region, computed, within
 from .dtypes import DType
 from .evaluator import Block, evaluate
-from .expressions import Stored, Tensor, Zeros, cast, concatenate, interleave, pad
-from .generated import whole_file
+from .expressions import Stored, Tensor, Zeros, cast, concatenate, interleave, pad, whole_file
 
 __all__ = [
     "Block",

@@ -230,6 +230,10 @@ class Cast(Tensor):
         return cast(self.source._keep_axes(axes), self.dtype, self.name)
 
 
+def whole_file(file: File) -> Tensor:
+    return Stored.dense(DType.U8, (file.size,), file, 0)
+
+
 def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     first = tensors[0]
     if len({(tensor.dtype, _with(tensor.shape, axis, 0)) for tensor in tensors}) > 1:

@@ -8,11 +8,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..storage import File
-from ..storage.made import MadeFile
 from .computed import Operation, Region, computed
 from .dtypes import DType
-from .expressions import Shape, Stored, Tensor, dense_strides
+from .expressions import Shape, Tensor, dense_strides
 
 
 @dataclass(frozen=True)
@@ -78,12 +76,6 @@ class Given(Operation):
 
 def given(content: bytes, dtype: DType, shape: Shape) -> Tensor:
     return computed(Given(content, dtype, shape), dtype, shape)
-
-
-def whole_file(file: File) -> Tensor:
-    if isinstance(file, MadeFile):
-        return given(file.content, DType.U8, (file.size,))
-    return Stored.dense(DType.U8, (file.size,), file, 0)
 
 
 def constant(value: float, dtype: DType, shape: Shape) -> Tensor:

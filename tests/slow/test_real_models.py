@@ -1,0 +1,54 @@
+"""Published models, cut to two layers straight from the Hub, load and run with their own tokenizers."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from support import demo
+from support.environment import with_real_hub
+from support.jobs import command
+from support.models import load_strictly
+
+pytestmark = pytest.mark.hub
+
+TEXT = "The capital of France is"
+MODELS = {
+    "openai-community/gpt2": ("AutoModelForCausalLM", ["transformer.h"]),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", ["encoder.block", "decoder.block"]),
+    "google-bert/bert-base-uncased": ("BertForPreTraining", ["bert.encoder.layer"]),  # it has both heads
+    demo.MODEL: ("AutoModelForCausalLM", ["model.layers"]),
+}
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and path.name != "ckptflow.json")
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_two_layers_from_the_hub(tmp_path, out, name):
+    done = command("convert", name, out, "--layers", 2, "--direct", "--json", env=with_real_hub(tmp_path))
+    assert done.returncode == 0, done.stderr
+    downloaded, kept = max(json.loads(done.stdout)["bytes_downloaded"], size_of(tmp_path / "cache")), size_of(out)
+    print(f"{name}: downloaded {downloaded}, kept {kept}")
+    assert 0.99 * kept < downloaded <= 1.05 * kept
+
+    model_class, stacks = MODELS[name]
+    model, tokenizer = (
+        load_strictly(out, getattr(transformers, model_class)),
+        transformers.AutoTokenizer.from_pretrained(out),
+    )
+    assert [len(model.get_submodule(stack)) for stack in stacks] == [2] * len(stacks)
+    inputs = tokenizer(TEXT, return_tensors="pt")
+    assert tokenizer.decode(inputs.input_ids[0], skip_special_tokens=True).lower() == TEXT.lower()
+    if model.can_generate():
+        generated = model.generate(
+            **inputs, min_new_tokens=3, max_new_tokens=3, output_logits=True, return_dict_in_generate=True
+        )
+        scores = torch.cat(generated.logits)
+    else:
+        scores = model(**inputs).prediction_logits[0]
+    assert scores.isfinite().all()
+    assert scores.std() > 0.1
