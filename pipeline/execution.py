@@ -48,8 +48,7 @@ def upload(job: Job, work: Workload, report: Report) -> Result:
             if work.is_up_to_date:
                 destination.write_record(_record(job, work, report))
             else:
-                staged = {} if destination.is_published else work.staged()
-                destination.publish(_record(job, work, report), work.staging, staged)
+                destination.publish(_record(job, work, report), work.staging, work.staged)
     return summarise(job, work, report)
 
 

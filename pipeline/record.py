@@ -12,6 +12,11 @@ from ..storage import File, Folder
 from .manifest import Part, parts_match
 
 
+def record_name(file_name: str | None) -> str:
+    """Beside an output that is one file, the record takes its name, so that several can share a folder."""
+    return f"{file_name}.{RECORD}" if file_name else RECORD
+
+
 class RecordedSource(BaseModel):
     location: str
     revision: str | None
@@ -59,7 +64,8 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, folder: Folder) -> "Record | None":
-        file = folder.find(RECORD)
+        is_file = folder.directory is not folder
+        file = folder.directory.find(record_name(next(iter(folder.listing.files)) if is_file else None))
         return cls.parse(folder.storage.read(file)) if file else None
 
     def render(self) -> bytes:
@@ -68,5 +74,5 @@ class Record(BaseModel):
 
 def is_intact(folder: Folder, name: str, recorded: RecordedFile, advance: Callable[[int], None]) -> bool:
     """Hash a file of an output again."""
-    file = folder.find(name)
+    file = folder.directory.find(name)
     return bool(file and recorded.has_size_of(file) and parts_match(folder.storage, file, recorded.parts, advance))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
 from typing import TypeVar
@@ -53,13 +53,14 @@ class Workload:
     def output_folder(self, storage: Storage) -> Folder:
         """The finished output: staged or, if there was nothing to write, published. It may be on any storage."""
         is_local = isinstance(self.destination, DiskDestination)
-        if is_local and self.is_up_to_date:
+        if is_local and self.is_up_to_date and not self.destination.file_name:
             return Folder(storage, self.destination.location)
-        has_links_to_reused = is_local and self.staging is self.destination.home
+        has_links_to_reused = is_local and not self.is_up_to_date and self.staging is self.destination.home
         if isinstance(self.staging, DiskStaging) and (has_links_to_reused or not self.reused):
             return Folder(storage, str(self.staging.files))
-        return storage.join(self.staged() | {name: [self.destination.range_of(name)] for name in self.reused})
+        return storage.join(self.staged | {name: [self.destination.range_of(name)] for name in self.reused})
 
+    @cached_property
     def staged(self) -> dict[str, list[Range]]:
         """Where the bytes of each new file lie, once all units are finished."""
         return self.staging.ranges(self.new_files(), self.finished.values())
@@ -106,7 +107,7 @@ def open_workload(job: Job, blueprint: Blueprint) -> Workload:
     files = (*source.checkpoint.weight_files(), *source.checkpoint.side_files.values())
     inputs = {source.folder.location, *(file.location for file in files if source.folder.is_local)}
     inputs |= {os.path.expanduser(job.recipe.config)} if job.recipe.config else set()
-    destination, staging = open_destination(job, inputs)
+    destination, staging = open_destination(job, blueprint.plan.output, inputs)
     return Workload(destination.adapt(blueprint), destination, staging)
 
 

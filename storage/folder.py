@@ -22,8 +22,11 @@ if TYPE_CHECKING:
 
 HUB_SCHEME = "hf://"
 S3_SCHEME = "s3://"
+FILE_SUFFIXES = (".nemo", ".ckpt")  # of checkpoints that are one file
 STREAM_MEMORY = 64 << 20
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
+PATH_FIRST = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)/(?P<path>[^@]+)(?P<revision>@.+)?")
+COMMIT_FIRST = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(?P<revision>@[0-9a-f]{40})/(?P<path>.+)")
 HEADER_READERS = 8
 HASHERS = 4
 
@@ -138,6 +141,9 @@ class Storage:
         path = os.path.expanduser(location)
         if os.path.isdir(path):
             return Folder(self, os.path.realpath(path))
+        if os.path.isfile(path) and path.endswith(FILE_SUFFIXES):  # a link keeps its name, as in the Hub's cache
+            parent, name = os.path.split(path)
+            return Folder(self, os.path.realpath(parent)).only(name)
         if os.path.exists(path):
             raise BadInputError(f"{location} is a file. Give the folder that holds the checkpoint.")
         if not HUB_NAME.fullmatch(location):
@@ -152,13 +158,27 @@ class Storage:
 
         folder = Folder(self, str(Key.parse(location)))
         if not (folder.listing.files or folder.listing.folders):
+            parent, _, name = folder.location.rpartition("/")
+            if name.endswith(FILE_SUFFIXES) and name in (around := Folder(self, parent)).listing.files:
+                return around.only(name)
             raise BadInputError(f"The source {folder} does not exist. Give the prefix that holds the checkpoint.")
         return folder
 
     def _open_repository(self, name: str) -> "Folder":
+        """`org/name/path[@revision]` names a subfolder or file, and so does `org/name@commit/path`, its pinned form."""
+        if within := PATH_FIRST.fullmatch(name) or COMMIT_FIRST.fullmatch(name):
+            name = within["repository"] + (within["revision"] or "")
         repository, revision = parse_hub_name(name)
         commit = self._hub.pin(repository, revision)
-        return Folder(self, f"{HUB_SCHEME}{repository}@{commit}", commit)
+        folder = Folder(self, f"{HUB_SCHEME}{repository}@{commit}", commit)
+        for part in within["path"].rstrip("/").split("/") if within else ():
+            if part in folder.listing.folders:
+                folder /= part
+            elif part in folder.listing.files and part.endswith(FILE_SUFFIXES):
+                folder = folder.only(part)
+            else:
+                raise BadInputError(f"{folder} has no folder or checkpoint named {part}.")
+        return folder
 
     def list_folder(self, location: str) -> Listing:
         return self._backend(location).list_folder(location)
@@ -211,6 +231,7 @@ class Folder:
         self.storage = storage
         self.location = location
         self.revision = revision
+        self.directory = self  # for a checkpoint that is one file, the folder around it
         self._children: dict[str, Folder] = {}
 
     def __str__(self) -> str:
@@ -220,6 +241,12 @@ class Folder:
         if name not in self._children:
             self._children[name] = Folder(self.storage, f"{self.location}/{name}", self.revision)
         return self._children[name]
+
+    def only(self, name: str) -> "Folder":
+        """One file of this folder as a source: it has the file's location, and lists nothing else."""
+        single = Folder(self.storage, f"{self.location.removesuffix('/')}/{name}", self.revision)
+        single.listing, single.directory = Listing({name: self.listing.files[name]}), self
+        return single
 
     @property
     def is_local(self) -> bool:
@@ -244,7 +271,7 @@ class Folder:
 
     def path_of(self, file: File) -> str:
         """The path that `find` takes for this file."""
-        return file.location.removeprefix(f"{self}/")
+        return file.location.removeprefix(f"{self.directory}/")
 
     def require(self, path: str, why: str) -> File:
         """The file at `path`; `why` completes the sentence 'X is missing, but ...'."""

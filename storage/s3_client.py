@@ -116,10 +116,10 @@ class S3Client:
         """Returns the ETag."""
         return str(self.call("put_object", key, Body=content)["ETag"])
 
-    def list(self, prefix: Key, *, deep: bool) -> tuple[dict[str, Stat], set[str]]:
+    def list(self, prefix: Key, *, deep: bool, starting: str = "") -> tuple[dict[str, Stat], set[str]]:
         """The objects below a prefix and, unless `deep`, its subfolders; both by their relative names."""
         start = f"{prefix.path}/" if prefix.path else ""
-        arguments = {"Prefix": start} | ({} if deep else {"Delimiter": "/"})
+        arguments = {"Prefix": start + starting} | ({} if deep else {"Delimiter": "/"})
         objects: dict[str, Stat] = {}
         folders: set[str] = set()
         while True:

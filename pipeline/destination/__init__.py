@@ -8,19 +8,21 @@ from pathlib import Path
 import xxhash
 
 from ...errors import BadInputError
+from ...formats import Output
 from ...storage.folder import HUB_SCHEME, S3_SCHEME
 from ..job import Job
 from ..staging import Staging, open_staging
 from ..staging.base import SUFFIX
 from .base import Destination
 from .disk import DiskDestination, resolve
+from .one_file import file_name_in
 
 __all__ = ["CACHED_STAGING", "Destination", "open_destination"]
 
 CACHED_STAGING = "staging"
 
 
-def open_destination(job: Job, inputs: Collection[str]) -> tuple[Destination, Staging]:
+def open_destination(job: Job, output: Output, inputs: Collection[str]) -> tuple[Destination, Staging]:
     """Reads and writes nothing. `inputs` are the folders and files that the job reads."""
     location, chosen = job.recipe.destination, job.recipe.staging
     if location.startswith(HUB_SCHEME):
@@ -32,13 +34,14 @@ def open_destination(job: Job, inputs: Collection[str]) -> tuple[Destination, St
     if job.recipe.public:
         raise BadInputError("--public applies only to a destination on the Hub, hf://org/name.")
     location = _normal(location)
+    file_name = file_name_in(location, output)
     destination: Destination
     if location.startswith(S3_SCHEME):
         from .bucket import BucketDestination
 
-        destination = BucketDestination(job, location)
+        destination = BucketDestination(job, location, file_name)
     else:
-        destination = DiskDestination(job, resolve(location, job.storage.cache_dir))
+        destination = DiskDestination(job, resolve(location, job.storage.cache_dir), file_name)
     _require_apart("destination", destination.location, "source", inputs)
     return destination, _staging_in(job, chosen, destination.location, inputs) if chosen else destination.home
 

@@ -5,22 +5,26 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from ...errors import BadInputError, some
-from ...formats.side_files import RECORD
 from ...storage import File, Range
 from ..job import Job
 from ..manifest import parts_match
 from ..plan import Plan
 from ..planning import Blueprint
-from ..record import Record, RecordedFile
+from ..record import Record, RecordedFile, record_name
 from ..staging import Staging
+from . import one_file
 
 Content = dict[str, File | None]  # by path; None for what is no plain file
 
 
 class Destination(ABC):
-    """`record` and `content` are as of the last `look`. `home` is the staging whose lock guards the destination."""
+    """`record` and `content` are as of the last `look`. `home` is the staging whose lock guards the destination.
 
-    def __init__(self, job: Job, location: str, home: Staging) -> None:
+    With a `file_name`, the destination is that file, and paths are relative to the folder around it.
+    """
+
+    def __init__(self, job: Job, location: str, home: Staging, file_name: str | None = None) -> None:
+        self.file_name, self.record_name = file_name, record_name(file_name)
         self.location, self.home = location, home
         self.record: Record | None = None
         self.content: Content = {}
@@ -28,6 +32,7 @@ class Destination(ABC):
         self.is_publishing = False
         self.notes: list[str] = []
         self._job = job
+        self._planned: Collection[str] = ()
 
     def __str__(self) -> str:
         return self.location
@@ -48,6 +53,9 @@ class Destination(ABC):
 
     def adapt(self, blueprint: Blueprint) -> Blueprint:
         """The output as this kind of place wants it."""
+        if self.file_name:
+            blueprint = one_file.renamed(blueprint, self.file_name, self._job.unit_size)
+            self._planned = blueprint.plan.files.keys()
         return blueprint
 
     def require_access(self) -> None:  # noqa: B027
@@ -99,7 +107,7 @@ class Destination(ABC):
 
     def _doomed(self, wanted: Collection[str]) -> set[str]:
         """The files that publishing would delete."""
-        return self.content.keys() - {RECORD, *wanted}
+        return self.content.keys() - {self.record_name, *wanted}
 
     def candidates(self, plan: Plan) -> dict[str, RecordedFile]:
         """Files that the record says are what the plan would write."""

@@ -14,8 +14,8 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from ...errors import BadInputError
-from ...formats.side_files import RECORD
 from ...storage import File, Range, s3
+from ...storage.folder import FILE_SUFFIXES
 from ...storage.s3_assembly import Assembly
 from ...storage.s3_client import CONNECTIONS, Key
 from ...storage.threads import map_in_threads
@@ -25,10 +25,14 @@ from ..record import Record, RecordedFile
 from ..staging import Staging
 from ..staging.base import SUFFIX
 from ..staging.bucket import JOURNAL, BucketStaging
+from . import one_file
 from .base import Content, Destination
 
 # By their base names, in the order in which they are written. No format loads without one of these.
-ENTRY_FILES = (".metadata", "metadata.json", "*.index.json", "*.yaml", "io.json", "config.json", "latest_*")
+ENTRY_FILES = (
+    *(".metadata", "metadata.json", "*.index.json", "*.yaml", "io.json", "config.json", "params.json", "latest_*"),
+    *(f"*{suffix}" for suffix in FILE_SUFFIXES),
+)
 
 
 class Journal(BaseModel):
@@ -43,25 +47,29 @@ class Journal(BaseModel):
 class BucketDestination(Destination):
     home: BucketStaging
 
-    def __init__(self, job: Job, location: str) -> None:
-        self._key = Key.parse(location)
-        parent, slash, name = self._key.path.rpartition("/")
+    def __init__(self, job: Job, location: str, file_name: str | None) -> None:
+        key = Key.parse(location)
+        parent, slash, name = key.path.rpartition("/")
         if not name:
             raise BadInputError(f"The destination {location} is a whole bucket. Give a prefix in it.")
-        sibling = Key(self._key.bucket, f"{parent}{slash}.{name}{SUFFIX}")
-        super().__init__(job, location, BucketStaging(job.storage, str(sibling), location))
+        sibling = Key(key.bucket, f"{parent}{slash}.{name}{SUFFIX}")
+        super().__init__(job, location, BucketStaging(job.storage, str(sibling), location), file_name)
+        self._key = Key(key.bucket, parent) if file_name else key
         self._client = job.storage.s3
         self._journal: Journal | None = None
 
     def _read(self) -> tuple[Record | None, Content]:
-        objects, _ = self._client.list(self._key, deep=True)
-        record = Record.parse(self._client.read(self._key / RECORD)) if RECORD in objects else None
+        objects, _ = self._client.list(self._key, deep=True, starting=self.file_name or "")
+        record = Record.parse(self._client.read(self._key / self.record_name)) if self.record_name in objects else None
+        if self.file_name:
+            own = one_file.own_names(self.file_name, self._planned, record)
+            objects = {name: stat for name, stat in objects.items() if name.partition("/")[0] in own}
         return record, {name: s3.pin(self._key / name, stat) for name, stat in objects.items()}
 
     def look(self) -> None:
         super().look()
         try:  # the old record goes first and the new one comes last, so with a record no switch is under way
-            content = None if RECORD in self.content else self._client.read(self.home.root / JOURNAL)
+            content = None if self.record_name in self.content else self._client.read(self.home.root / JOURNAL)
             self._journal = Journal.model_validate_json(content) if content else None
         except ValidationError:
             self._journal = None
@@ -106,16 +114,16 @@ class BucketDestination(Destination):
         self.is_published, self.home.keeps_journal = True, False
 
     def _remove_old(self, record: Record, kept: Collection[str]) -> None:
-        present, _ = self._client.list(self._key, deep=True)
+        _, present = self._read()
         for name in kept:
-            if name not in present or s3.pin(self._key / name, present[name]) != self.content[name]:
+            if present.get(name) != self.content[name]:
                 raise BadInputError(f"Something else wrote to {self._key / name} during the job. Run the job again.")
-        replaced, files = sorted(present.keys() - {RECORD, *kept}), self._stamped(record, {}).files
+        replaced, files = sorted(present.keys() - {self.record_name, *kept}), self._stamped(record, {}).files
         journal = Journal(fingerprint=record.fingerprint, kept={name: files[name] for name in kept}, replaced=replaced)
         self.home.confirm_lock()
         self.is_publishing = self.home.keeps_journal = True
         self._client.put(self.home.root / JOURNAL, journal.model_dump_json().encode())
-        for names in ([RECORD], *reversed(_in_turns(replaced))):
+        for names in ([self.record_name], *reversed(_in_turns(replaced))):
             self._client.delete(self._key / name for name in names if name in present)
 
     def write_record(self, record: Record) -> None:
@@ -123,7 +131,7 @@ class BucketDestination(Destination):
 
     def _put_record(self, record: Record) -> None:
         self.home.confirm_lock()
-        self._client.put(self._key / RECORD, record.render())
+        self._client.put(self._key / self.record_name, record.render())
 
 
 def _turn(name: str) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ from ..record import Record, RecordedFile
 from ..staging import DiskStaging, Staging
 from ..staging.base import SUFFIX
 from ..staging.disk import remove
+from . import one_file
 from .base import Content, Destination
 
 LONGEST_NAME = 240
@@ -65,13 +66,23 @@ class Sibling(DiskStaging):
 class DiskDestination(Destination):
     home: Sibling
 
-    def __init__(self, job: Job, path: Path) -> None:
-        super().__init__(job, str(path), Sibling(path))
+    def __init__(self, job: Job, path: Path, file_name: str | None) -> None:
+        super().__init__(job, str(path), Sibling(path), file_name)
         self.path = path
+        self._root = path.parent if file_name else path
 
     def _read(self) -> tuple[Record | None, Content]:
         with disk_errors("read the destination", self.path):
-            return Record.load(self.path / RECORD), {".": None} if self.path.is_file() else _files_under(self.path)
+            record = Record.load(self._root / self.record_name)
+            if not self.file_name:
+                return record, {".": None} if self.path.is_file() else _files_under(self.path, self.path)
+            if self.path.is_dir():
+                raise BadInputError(f"The destination {self} is a folder. Remove it, or name another file.")
+            content: Content = {}
+            for name in one_file.own_names(self.file_name, self._planned, record):
+                path = self._root / name
+                content |= {name: pin(str(path), path.stat())} if path.is_file() else _files_under(path, self._root)
+            return record, content
 
     def _held(self) -> str:
         return "a file" if "." in self.content else super()._held()
@@ -79,11 +90,11 @@ class DiskDestination(Destination):
     def is_intact(self, name: str, recorded: RecordedFile, advance: Callable[[int], None]) -> bool:
         if not (file := self.content[name]) or not recorded.has_size_of(file):
             return False
-        return parts_match_on_disk(self.path / name, recorded.parts, advance)
+        return parts_match_on_disk(self._root / name, recorded.parts, advance)
 
     def range_of(self, name: str) -> Range:
-        with disk_errors("read", self.path / name):  # a new link to the file has changed its identity
-            return pin(str(self.path / name), os.stat(self.path / name)).whole
+        with disk_errors("read", self._root / name):  # a new link to the file has changed its identity
+            return pin(str(self._root / name), os.stat(self._root / name)).whole
 
     def room_needed(self, staging: Staging, sizes: Mapping[str, int]) -> list[tuple[Path, int]]:
         with disk_errors("use", staging.location):
@@ -99,24 +110,40 @@ class DiskDestination(Destination):
 
     def publish(self, record: Record, staging: Staging, staged: Mapping[str, list[Range]]) -> None:
         with disk_errors("publish to", self.path):
-            if not self.is_published:  # a second swap would bring the old content back
-                if staging is not self.home:
-                    self._job.progress.begin("upload", sum(file.size for file in record.files.values()))
-                    self.home.keep_only(set())
-                    self._gather({name: [self.range_of(name)] for name in record.files.keys() - staged.keys()})
-                    self._gather(staged)
-                    if not self._job.recipe.overwrite:
-                        self.require_unchanged()
+            if staging is not self.home and not (self.is_published or self.is_publishing):
+                self._job.progress.begin("upload", sum(file.size for file in record.files.values()))
+                self.home.keep_only(set())
+                self._gather({name: [self.range_of(name)] for name in record.files.keys() - staged.keys()})
+                self._gather(staged)
+                if not self._job.recipe.overwrite:
+                    self.require_unchanged()
+            if self.file_name:
+                self._move_files(self.file_name, record, staged.keys())
+            elif not self.is_published:  # a second swap would bring the old content back
                 atomic.write_atomically(self.home.files / RECORD, record.render(), self.home.root / RECORD)
                 for folder, _, _ in os.walk(self.home.files):
                     atomic.sync_folder(Path(folder))
                 atomic.replace_folder(self.home.files, self.path, self.home.aside)
-                self.is_published = True
+            self.is_published = True
             atomic.sync_folder(self.path.parent)
 
+    def _move_files(self, main: str, record: Record, staged: Collection[str]) -> None:
+        """The file itself comes last. The record comes first, so that a rerun knows what it finds as its own."""
+        waiting = [name for name in staged if (self.home.files / name).exists()]
+        stale, self.is_publishing = self._doomed(record.files), True
+        if main in waiting and (stale or len(waiting) > 1):  # the old file must not be seen with new companions
+            self.path.unlink(missing_ok=True)
+        for name in stale:
+            (self._root / name).unlink(missing_ok=True)
+        self.write_record(record)
+        for name in sorted(waiting, key=lambda name: name == main):
+            (self._root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.home.files / name).replace(self._root / name)
+            atomic.sync_folder((self._root / name).parent)
+
     def write_record(self, record: Record) -> None:
-        with disk_errors("write", self.path / RECORD):
-            atomic.write_atomically(self.path / RECORD, record.render(), self.home.root / RECORD)
+        with disk_errors("write", self._root / self.record_name):
+            atomic.write_atomically(self._root / self.record_name, record.render(), self.home.root / RECORD)
 
     def _gather(self, files: Mapping[str, list[Range]]) -> None:
         """Put these files in the sibling: as links where that is possible, and else as copies."""
@@ -164,7 +191,7 @@ def _link(file: File, target: Path) -> bool:
     return True
 
 
-def _files_under(path: Path) -> Content:
+def _files_under(path: Path, root: Path) -> Content:
     def refuse(error: OSError) -> None:
         raise error
 
@@ -172,5 +199,5 @@ def _files_under(path: Path) -> Content:
     for folder, subfolders, names in os.walk(path, onerror=refuse) if path.is_dir() else ():
         links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
         for file in (os.path.join(folder, name) for name in names + links):
-            found[os.path.relpath(file, path)] = pin(file, os.stat(file)) if os.path.isfile(file) else None
+            found[os.path.relpath(file, root)] = pin(file, os.stat(file)) if os.path.isfile(file) else None
     return found
