@@ -86,7 +86,7 @@ class Job(ExitStack):
             self.stop,
             stream=self.memory // 2 if recipe.stream else None,
             output_memory=self.memory // 2,
-            say=self.progress.say,
+            say=lambda message: self.progress.say(message),  # a flow run replaces `progress`
         )
         self.bytes_downloaded = 0
         self._counting = threading.Lock()

@@ -127,6 +127,10 @@ class Storage:
         """A file that is only in memory."""
         return self._views.hold(name, content)
 
+    def derive(self, original: File, kind: str, size: int, read: Callable[[int, memoryview], None]) -> File:
+        """A file whose bytes `read` works out from another's, as by decompressing it."""
+        return self._views.derive(original, kind, size, read)
+
     def open(self, location: str) -> "Folder":
         """Pin a local folder, an S3 prefix, `hf://org/name[@revision]`, or an `org/name` that is no local path."""
         if location.startswith(S3_SCHEME):

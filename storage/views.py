@@ -1,4 +1,4 @@
-"""Folders that exist only in this process, whose files are joined from ranges of others or held in memory."""
+"""Folders that exist only in this process, whose files are joined or derived from others, or held in memory."""
 
 import itertools
 from bisect import bisect_right
@@ -27,6 +27,7 @@ class Views:
         self._listings: dict[str, Listing] = defaultdict(Listing)
         self._joined: dict[File, tuple[list[int], Sequence[Range]]] = {}
         self._held: dict[File, bytes] = {}
+        self._derived: dict[File, Callable[[int, memoryview], None]] = {}
         self._numbers = itertools.count(1)
 
     def join(self, files: Mapping[str, Sequence[Range]]) -> str:
@@ -48,10 +49,18 @@ class Views:
         self._held[file] = content
         return file
 
+    def derive(self, original: File, kind: str, size: int, read: Callable[[int, memoryview], None]) -> File:
+        file = File(f"{SCHEME}{kind}/{original.location}", size, f"{kind}:{original.identity}")
+        self._derived[file] = read
+        return file
+
     def list_folder(self, location: str) -> Listing:
         return self._listings[location]
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
+        if file in self._derived:
+            self._derived[file](offset, buffer)
+            return
         if file in self._held:
             buffer[:] = self._held[file][offset : offset + len(buffer)]
             return
