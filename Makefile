@@ -3,19 +3,27 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
 PACKAGES := cli deployments flows tasks pipeline checks formats models containers tensors storage
 
-.PHONY: demo test test-frameworks test-demo test-install lint format bench
+MINIO ?= $(CURDIR)/.tools/minio/bin/minio
+
+.PHONY: demo test test-frameworks test-demo test-service test-minio test-install conformance sweep faults lint format bench
 
 demo: .venv/installed
 	"$(BIN)"/ckptflow convert HuggingFaceTB/SmolLM2-135M-Instruct out/smol --layers 4 --to megatron --tp 3
 
 test: .venv/installed-dev
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" --numprocesses auto --maxprocesses 4
 
 test-frameworks: .venv/installed-megatron
 	"$(BIN)/pytest" -m frameworks
 
 test-demo: .venv/installed-megatron
 	"$(BIN)/pytest" -m hub
+
+test-minio: .venv/installed-dev $(MINIO)
+	TEST_MINIO="$(MINIO)" "$(BIN)/pytest" -m s3
+
+faults: .venv/installed-dev
+	"$(BIN)/pytest" -m faults
 
 test-service: .venv/installed-dev
 	"$(BIN)/pytest" -m service
@@ -58,3 +66,6 @@ bench: .venv/installed-dev
 .venv/installed-megatron: .venv/installed-dev
 	$(INSTALL) ".[megatron]"
 	touch $@
+
+$(CURDIR)/.tools/minio/bin/minio:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/minio" --channel conda-forge minio-server
