@@ -1,87 +1,64 @@
-"""Real Megatron-Core loads what is written, and computes what transformers computes from the source."""
+"""Real Megatron-Core loads what is written at odd layouts and dtypes. test_conformance.py covers the families."""
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from ckptflow.models import Rule
+from support import families
 from support.jobs import made
-from support.models import logits, make_llama
-from support.oracles import largest_difference, oracle_logits
+from support.oracles import batch_logits, largest_difference
 
 pytestmark = pytest.mark.frameworks
 
-LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-MODELS = {
-    "untied": {},
-    "tied-bf16": {"tie_word_embeddings": True, "dtype": torch.bfloat16},
-    "biased-fp16": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16, "num_key_value_heads": 8},
-    "linear-rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
-    "llama3-rope": {
-        "rope_scaling": {"rope_type": "llama3", **LLAMA3},
-        "rope_theta": 5e5,
-        "max_position_embeddings": 131072,
-    },
+FIXTURES = ["llama-dist-per-layer", "llama-tied-dist-tp2-pp2", "llama-ranks-tp2-pp2", "llama-tied-ranks-tp2-pp2"]
+FIXTURES += ["mixtral-ranks-tp2-pp2", "mixtral-dist-singleton", "gemma-dist-tp2", "nemotron-dist-tp2", "llama-nemo2"]
+# The model and its dtype, how it is written, and the sizes that a torch_dist checkpoint is then loaded at.
+WRITTEN = {
+    "one rank": ("llama", torch.float32, {"to": "megatron-ranks"}, []),
+    "more ranks than groups": ("llama", torch.float32, {"to": "megatron-ranks", "tp": 4}, []),
+    "tied over four stages": ("llama-3.1", torch.bfloat16, {"to": "megatron-ranks", "pp": 4}, []),
+    "float16": ("llama-biased", torch.float16, {"to": "megatron-ranks", "tp": 2, "pp": 2}, []),
+    "uneven": ("deepseek_v3", torch.float32, {"to": "megatron-ranks", "tp": 2, "pp": 2, "first_stage_layers": 1}, []),
+    "four expert ranks": ("mixtral", torch.float32, {"to": "megatron-ranks", "ep": 4}, []),
+    "merged on loading": ("llama", torch.float32, {"to": "megatron", "tp": 4, "pp": 2, "last_stage_layers": 1}, []),
+    "experts merged on loading": ("qwen3_moe", torch.bfloat16, {"to": "megatron", "tp": 2, "ep": 4}, []),
+    "cut on loading": ("llama-biased", torch.float16, {"to": "megatron", "tp": 2}, ["--tp", 4]),
 }
 
 
-def megatron_logits(checkpoint, source, *options):
-    return oracle_logits("megatron", checkpoint, "--config", source / "config.json", *options)
+@pytest.fixture(scope="module")
+def outcomes(fixtures, tmp_path_factory):
+    """For each case, Megatron-Core's logits and the right ones."""
+    work, lines, right = tmp_path_factory.mktemp("core"), {}, {}
+    for case in FIXTURES:
+        config = fixtures / case / "hf" / "config.json"
+        out = made(fixtures / case / "checkpoint", work / case, to="megatron-ranks", tp=2, pp=2, config=config)
+        lines[case], right[case] = (
+            [out, "--config", config],
+            load_file(fixtures / case / "logits.safetensors")["logits"],
+        )
+    for case, (name, dtype, options, loading) in WRITTEN.items():
+        tiny = families.make(name, work / f"{case}.hf", dtype)
+        lines[case] = [made(tiny.folder, work / case, **options), "--config", tiny.twin / "config.json", *loading]
+        right[case] = tiny.logits
+    with pytest.MonkeyPatch.context() as patch:
+        # Q, K and V are not interleaved, in either direction, so validation passes.
+        patch.setattr("ckptflow.formats.megatron.names.Rule", lambda name, modules, groups=1: Rule(name, modules))
+        wrong = made(work / "one rank.hf", work / "mistake", to="megatron")
+    lines["mistake"], right["mistake"] = [wrong, *lines["one rank"][1:]], right["one rank"]
+    return {case: (logits, right[case]) for case, logits in batch_logits("megatron", lines).items()}
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "llama-dist-tp2",
-        "llama-dist-per-layer",
-        "llama-tied-dist-tp2-pp2",
-        "llama-ranks-tp2-pp2",
-        "llama-tied-ranks-tp2-pp2",
-    ],
-)
-def test_fixtures_give_their_logits_from_our_rank_files(fixtures, out, case):
-    twin = fixtures / case / "hf"
-    made(fixtures / case / "checkpoint", out, to="megatron-ranks", tp=2, pp=2, config=twin / "config.json")
-    saved = load_file(fixtures / case / "logits.safetensors")["logits"]
-    assert largest_difference(megatron_logits(out, twin), saved) < 1e-5
+@pytest.mark.parametrize("case", FIXTURES)
+def test_fixtures_give_their_logits_from_our_rank_files(outcomes, case):
+    assert largest_difference(*outcomes[case]) < 1e-5
 
 
-@pytest.mark.parametrize(
-    ("model", "tp", "pp"),
-    [
-        ("untied", 1, 1),
-        ("untied", 4, 1),
-        ("tied-bf16", 2, 2),
-        ("tied-bf16", 1, 4),
-        ("biased-fp16", 2, 2),
-        ("linear-rope", 2, 1),
-    ],
-)
-def test_rank_files(tmp_path, out, model, tp, pp):
-    source = make_llama(tmp_path / "source", **MODELS[model])
-    made(source, out, to="megatron-ranks", tp=tp, pp=pp)
-    assert largest_difference(megatron_logits(out, source), logits(source)) < 1e-4
+@pytest.mark.parametrize("case", WRITTEN)
+def test_what_is_written_gives_the_logits_of_transformers(outcomes, case):
+    assert largest_difference(*outcomes[case]) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("model", "written", "loaded"),
-    [
-        ("untied", {}, (2, 2)),
-        ("untied", {"tp": 4, "pp": 2, "first_stage_layers": 1}, (1, 1)),
-        ("tied-bf16", {"tp": 2, "pp": 2}, (2, 2)),
-        ("biased-fp16", {"tp": 2}, (4, 1)),
-        ("llama3-rope", {"pp": 4}, (1, 1)),
-    ],
-    ids=str,
-)
-def test_torch_dist_loads_at_any_layout(tmp_path, out, model, written, loaded):
-    source = make_llama(tmp_path / "source", **MODELS[model])
-    made(source, out, to="megatron", **written)
-    ours = megatron_logits(out, source, "--tp", loaded[0], "--pp", loaded[1], "--extra-state", "engine")
-    assert largest_difference(ours, logits(source)) < 1e-4
-
-
-def test_the_oracle_sees_a_mistake_that_a_round_trip_cannot(llama, out, monkeypatch):
-    monkeypatch.setattr("ckptflow.formats.megatron.names.Rule", lambda name, modules, groups=1: Rule(name, modules))
-    made(llama, out, to="megatron")  # Q, K and V are not interleaved, in either direction, so validation passes
-    assert largest_difference(megatron_logits(out, llama), logits(llama)) > 0.1
+def test_the_oracle_sees_a_mistake_that_a_round_trip_cannot(outcomes):
+    assert largest_difference(*outcomes["mistake"]) > 0.1

@@ -101,7 +101,10 @@ def make(name, folder, dtype=torch.float32, **changes):
             save_file(tensors, folder / "model.safetensors", {"format": "pt"})
             (folder / "config.json").write_text(json.dumps(own_config))
             (folder / f"modeling_{name}.py").write_text("raise SystemExit('this code must never run')\n")
-        return Tiny(folder, twin, model.float()(torch.tensor([IDS])).logits[0])
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            twin, dtype=torch.float32, attn_implementation="eager"
+        )
+        return Tiny(folder, twin, model(torch.tensor([IDS])).logits[0])
 
 
 def _join_qkv(tensors, name):

@@ -1,5 +1,10 @@
 """Runs a checkpoint in the framework that owns it, in a process that shares no code with ckptflow."""
 
+import fcntl
+import hashlib
+import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,15 +13,62 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 ORACLES = Path(__file__).parents[1] / "oracles"
+ENVIRONMENTS = Path(os.environ.get("ORACLE_CACHE") or ORACLES.parents[1] / ".venv" / "oracles")
+
+
+def run_script(script, *arguments, env=None):
+    """Run a file of tests/oracles/ in its oracle's environment."""
+    command = list(map(str, [python_for(script.partition("/")[0]), ORACLES / script, *arguments]))
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=1200)
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
 
 
 def oracle_logits(name, checkpoint, *options, env=None):
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "logits.safetensors")
-        arguments = [sys.executable, ORACLES / name / "oracle.py", checkpoint, "--logits", saved, *options]
-        done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, env=env, timeout=600)
-        assert done.returncode == 0, done.stderr
+        run_script(f"{name}/oracle.py", checkpoint, "--logits", saved, *options, env=env)
         return load_file(saved)["logits"].clone()
+
+
+def batch_logits(name, lines):
+    """For a dict of command lines, their logits. Importing a framework takes longer than running many models."""
+    with tempfile.TemporaryDirectory() as folder:
+        saved = {key: Path(folder, f"{at}.safetensors") for at, key in enumerate(lines)}
+        batch = Path(folder, "batch.json")
+        batch.write_text(json.dumps([list(map(str, [*lines[key], "--logits", saved[key]])) for key in lines]))
+        run_script(f"{name}/oracle.py", "--batch", batch)
+        return {key: load_file(path)["logits"].clone() for key, path in saved.items()}
+
+
+def python_for(name):
+    """An oracle with requirements of its own gets an environment, which is built on first use."""
+    folder, home = ORACLES / name, ENVIRONMENTS / name
+    if not (folder / "requirements.txt").exists():
+        return sys.executable
+    stamp = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.txt")))).hexdigest()
+    ENVIRONMENTS.mkdir(parents=True, exist_ok=True)
+    with (ENVIRONMENTS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (home / stamp).exists():
+            _install(folder, home)
+            (home / stamp).touch()
+    return home / "bin" / "python"
+
+
+def _install(folder, home):
+    def call(*command):
+        subprocess.run(list(map(str, command)), check=True, cwd=folder)
+
+    shutil.rmtree(home, ignore_errors=True)
+    call(sys.executable, "-m", "venv", home)
+    call(home / "bin" / "pip", "install", "--quiet", "uv")
+    install = [home / "bin" / "uv", "pip", "install", "--quiet", "--python", home, "--constraint", "constraints.txt"]
+    # uv is several times faster than pip, but does not read pip's settings.
+    for link in os.environ.get("PIP_FIND_LINKS", "").split():
+        install += ["--find-links", link]
+    call(*install, "--requirement", "requirements.txt")
+    call(*install, "--no-deps", "--requirement", "without-dependencies.txt")
 
 
 def largest_difference(first, second):

@@ -2,6 +2,8 @@
 
 CHECKPOINT is a torch_dist folder, a Megatron-LM or Megatron-Bridge root (or one
 iteration of it), or a NeMo 2 folder. The architecture comes from --config alone.
+
+`--batch FILE` takes a JSON list of such command lines, and starts the ranks once for each layout among them.
 """
 
 import argparse
@@ -20,16 +22,12 @@ from megatron.core import parallel_state as groups
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.strategies.common import TorchCommonLoadStrategy
 from megatron.core.models.gpt import GPTModel
-from model import build, forward
+from model import build, forward, usual_names
 from safetensors.torch import save_file
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 NOT_WEIGHTS = re.compile(r"^(optimizer|chained_\d+|rng_state|rerun_state|common_state)|_extra_state")
-ENGINE_NAMES = {  # Transformer Engine's module names, and those of the CPU modules
-    r"self_attention\.linear_qkv\.layer_norm_": "input_layernorm.",
-    r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
-    r"experts\.(linear_fc[12])\.weight(\d+)": r"experts.local_experts.\2.\1.weight",
-}
+GROUPED_EXPERT = re.compile(r"experts\.(linear_fc[12])\.weight(\d+)")
 
 
 def locate(path: Path) -> tuple[Path, str]:
@@ -66,13 +64,18 @@ def stored_keys(folder: Path) -> set[str]:
 
 
 def engine_items(model: GPTModel, prefix: str) -> set[str]:
-    """The further _extra_state items that some Transformer Engine build asks for (stacked layout)."""
+    """The further _extra_state items that some Transformer Engine build asks for."""
     config = model.config
     modules = ["self_attention.core_attention"]
     modules += ["self_attention.q_layernorm", "self_attention.k_layernorm"] * config.qk_layernorm
     modules += ["pre_mlp_layernorm"] * bool(config.num_moe_experts)
     count = config.num_layers
-    items = {f"{prefix}decoder.layers.{name}._extra_state/shard_{i}_{count}" for name in modules for i in range(count)}
+    key = "{name}._extra_state/shard_{i}_{count}"
+    if isinstance(config.moe_layer_freq, list):
+        key, modules = "{i}.{name}._extra_state/shard_0_1", modules[:1]
+    items = {
+        f"{prefix}decoder.layers." + key.format(name=name, i=i, count=count) for name in modules for i in range(count)
+    }
     return items | {f"{prefix}decoder.final_layernorm._extra_state/shard_0_1"}
 
 
@@ -132,15 +135,20 @@ def load_rank_file(folder: Path, hf: dict[str, Any]) -> GPTModel:
 
     state = {}
     for key, value in saved["model"].items():
-        for fused, local in ENGINE_NAMES.items():
-            key = re.sub(fused, local, key)
-        if "_extra_state" not in key:
-            state[key] = value
+        state[GROUPED_EXPERT.sub(r"experts.local_experts.\2.\1.weight", key)] = value
     table = state.get(EMBEDDING, state.get(HEAD))
     if table is None and (groups.is_pipeline_first_stage() or groups.is_pipeline_last_stage()):
         raise ValueError(f"{name}: missing {EMBEDDING if groups.is_pipeline_first_stage() else HEAD}")
-    model = build(hf, hf["vocab_size"] * tp if table is None else check_vocab(len(table) * tp, hf))
-    model.load_state_dict(state)
+    uneven = {
+        f"num_layers_in_{end}_pipeline_stage": getattr(saved["args"], f"decoder_{end}_pipeline_num_layers", None)
+        for end in ("first", "last")
+    }
+    model = build(hf, hf["vocab_size"] * tp if table is None else check_vocab(len(table) * tp, hf), **uneven)
+    absent, spare = model.load_state_dict(state, strict=False)
+    if wrong := [
+        key for key in absent + spare if "_extra_state" not in key or not saved["args"].__dict__.get("moe_grouped_gemm")
+    ]:
+        raise ValueError(f"{name}: missing or spare: {wrong[:5]}")
     return model
 
 
@@ -153,7 +161,7 @@ def saved_grid(folder: Path) -> tuple[int, int, int]:
     )
 
 
-def main() -> None:
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--config", type=Path, required=True, help="the Hugging Face config.json of the same model")
@@ -167,25 +175,38 @@ def main() -> None:
         default="cpu",
         help="the _extra_state items torch_dist must hold: those Core asks for here, also those for a GPU, or none",
     )
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
+    args.folder, args.prefix = locate(args.checkpoint)
+    args.sharded = dist.check_is_distributed_checkpoint(str(args.folder))
+    if not args.sharded and not any(args.folder.glob("mp_rank_*/model_optim_rng.pt")):
+        sys.exit(f"{args.folder} holds neither metadata.json nor mp_rank_*/model_optim_rng.pt")
+    tp, pp, ep = (1, 1, 1) if args.sharded else saved_grid(args.folder)
+    args.grid = (args.tp or tp, args.pp or pp, args.ep or ep)
+    return args
 
-    hf = json.loads(args.config.read_text())
-    folder, prefix = locate(args.checkpoint)
-    sharded = dist.check_is_distributed_checkpoint(str(folder))
-    if not sharded and not any(folder.glob("mp_rank_*/model_optim_rng.pt")):
-        sys.exit(f"{folder} holds neither metadata.json nor mp_rank_*/model_optim_rng.pt")
-    tp, pp, ep = (1, 1, 1) if sharded else saved_grid(folder)
 
-    def work() -> None:
-        model = load_torch_dist(folder, prefix, hf, args.extra_state) if sharded else load_rank_file(folder, hf)
-        logits = forward(model, [int(token) for token in args.ids.split(",")])
-        if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
-            save_file({"logits": logits[:, : hf["vocab_size"]].contiguous()}, args.logits)
-
+def run(args: argparse.Namespace) -> None:
+    hf = usual_names(json.loads(args.config.read_text()))
     try:
-        cpu.run_ranks(work, args.tp or tp, args.pp or pp, args.ep or ep)
-    except torch.multiprocessing.ProcessRaisedException as error:
-        sys.exit(f"Megatron did not load it cleanly:{error}")
+        if args.sharded:
+            model = load_torch_dist(args.folder, args.prefix, hf, args.extra_state)
+        else:
+            model = load_rank_file(args.folder, hf)
+        logits = forward(model, [int(token) for token in args.ids.split(",")])
+    except Exception as error:
+        raise RuntimeError(f"{args.checkpoint}: {error}") from error
+    if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
+        save_file({"logits": logits[:, : hf["vocab_size"]].contiguous()}, args.logits)
+
+
+def main() -> None:
+    lines = json.loads(Path(sys.argv[2]).read_text()) if sys.argv[1:2] == ["--batch"] else [sys.argv[1:]]
+    jobs = [parse(line) for line in lines]
+    for grid in sorted({job.grid for job in jobs}):
+        try:
+            cpu.run_ranks(lambda grid=grid: [run(job) for job in jobs if job.grid == grid], *grid)
+        except torch.multiprocessing.ProcessRaisedException as error:
+            sys.exit(f"Megatron did not load it cleanly:{error}")
 
 
 if __name__ == "__main__":
