@@ -14,7 +14,7 @@ from .tensor_names import PREDICTION_MODULE
 
 
 class UnknownShapesError(BadInputError):
-    """Only the model's own code could say what tensors it has."""
+    """Only code that is not at hand could say what tensors the model has."""
 
 
 def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:

@@ -16,6 +16,7 @@ from ..errors import BadInputError
 from ..tensors import DType, Tensor, Zeros
 from ..tensors.generated import given
 from .architecture import Config
+from .blank import UnknownShapesError
 
 DTYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DType}
 CLASSES_WITH_HEADS_FIRST: tuple[Any, ...] = (
@@ -99,7 +100,8 @@ def _blaming(config: Config) -> Iterator[None]:
             yield
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
-        raise BadInputError(
+        kind = UnknownShapesError if isinstance(error, ImportError) else BadInputError  # a tower may need timm
+        raise kind(
             f"transformers {transformers.__version__} cannot build a {config.get('model_type')} model "
             f"from this config: {type(error).__name__}: {cause}"
         ) from None

@@ -58,6 +58,11 @@ def keep_experts(checkpoint: Checkpoint, kept: int, storage: Storage | None = No
     config = checkpoint.config
     for path in _routing_parts(config):
         config = traits.with_part(config, path, _follow(config, path, count, kept))
+    parts = [traits.part_at(config, path) for path in _routing_parts(config)]
+    if not any(CHOSEN.fullmatch(name) or name == "expert_capacity" for part in parts for name in part):
+        checkpoint = checkpoint.warn(
+            f"No known field of the config says how many experts a token is sent to. Check that it is at most {kept}."
+        )
     checkpoint = _cut_tensors(replace(checkpoint, config=config), count, kept)
     numbers = {expert: expert for expert in range(kept)}
     renumbering = Renumbering("experts", count, numbers, lambda before: not TOWER.search(before))

@@ -79,6 +79,7 @@ IMPLIED = {
     "mlp_only_layers": _types("flint"),
     "indexer_types": _types("glm5_next_text glm_moe_dsa hy_v4 hy_v4_vl_text mistral_large4_text"),
     "no_rope_layers": _types("llama4_text mistral_large4_text smollm3"),
+    "moe_layers": _types("llama4_text"),
     "block_types": _types("recurrent_gemma"),
     "expert_layer_period": _types("jamba"),
     "expert_layer_offset": _types("jamba"),
