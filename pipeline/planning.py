@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..formats import FORMATS, Format, TargetOptions, hf
+from ..formats import Format, TargetOptions, hf
 from ..models import Checkpoint, Layout, rename
 from ..models.experts import keep_experts
 from ..models.families import portable_architecture
@@ -16,7 +16,7 @@ from .job import Job, timed
 from .layout import choose_layout
 from .plan import Plan, make_plan
 from .recipe import DEFAULT_SHARD_SIZE, DTYPES, parse_size
-from .source import Source, open_job_source
+from .source import Source, choose_target, open_job_source
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Blueprint:
 def download(job: Job) -> Draft:
     """Pin the source, and fetch its config and tensor headers."""
     source = open_job_source(job)
-    return Draft(source, FORMATS[job.recipe.to or source.format.name], source.checkpoint, source.checkpoint)
+    return Draft(source, choose_target(job.recipe, source.format), source.checkpoint, source.checkpoint)
 
 
 @timed("truncate")
@@ -65,7 +65,7 @@ def truncate(job: Job, draft: Draft) -> Draft:
 @timed("convert")
 def convert(job: Job, draft: Draft) -> Draft:
     """Cast, rename and fuse for the target. Returns the same draft if there is nothing to do."""
-    expected = draft.expected
+    expected = draft.target.adopt(draft.expected, job.storage)
     if expected.naming != draft.target.naming:
         expected = canonical(expected, portable_architecture(expected.config))
     if draft.target == hf.HF:
