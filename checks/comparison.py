@@ -1,20 +1,31 @@
-"""Compares pairs of lazy tensors bit by bit, in bounded memory."""
+"""Compares pairs of lazy tensors, in bounded memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..tensors import Block, Tensor, evaluate
-from ..tensors.workspace import Reader
+from ..storage import Range
+from ..tensors import Block, DType, Tensor, evaluate
+from ..tensors.workspace import Array, Reader
 
-MEASURED_AT_ONCE = 1 << 14
+MEASURED_AT_ONCE = 1 << 15
+# Without its sign bit, a value at or above this is NaN or infinite.
+FIRST_NON_FINITE = {
+    DType.F16: 0x7C00,
+    DType.BF16: 0x7F80,
+    DType.F32: 0x7F80_0000,
+    DType.F64: 0x7FF0 << 48,
+    DType.F8_E5M2: 0x7C,
+    DType.F8_E4M3: 0x7F,
+}
+ONLY_NAN = {DType.F8_E4M3FNUZ: 0x80, DType.F8_E5M2FNUZ: 0x80, DType.F8_E8M0: 0xFF}
 
 
 class Pair(NamedTuple):
-    """Two tensors of one dtype and shape."""
+    """Two tensors of one shape."""
 
     label: str
     expected: Tensor
@@ -23,10 +34,15 @@ class Pair(NamedTuple):
 
 @dataclass
 class Difference:
+    """NaN or infinity against anything else counts as an infinite error."""
+
     pair: Pair
     first_at: tuple[int, ...]
+    largest_at: tuple[int, ...]
     count: int = 0
     largest: float = 0.0
+    is_cast: bool = True
+    is_zeroed: bool = True
 
     def __str__(self) -> str:
         share = f"{self.count} of {self.pair.expected.count} values"
@@ -35,28 +51,40 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparer:
-    """`advance` is told of the bytes compared, and may raise to stop."""
+    """`advance` is told of the bytes compared, and may raise to stop. `announce` lets a server be read ahead."""
 
     read: Reader
     memory: int
     advance: Callable[[int], None] = lambda _size: None
+    announce: Callable[[Iterable[Range]], None] = lambda _ranges: None
 
-    def differences(self, pairs: Sequence[Pair]) -> list[Difference]:
+    def differences(
+        self, pairs: Sequence[Pair], atol: float | None = None, non_finite: list[str] | None = None
+    ) -> list[Difference]:
+        """Bit by bit or, with `atol`, value by value, where NaN equals NaN and the dtypes may differ.
+
+        `non_finite` gets the labels of the expected tensors that hold NaN or infinity.
+        """
         found: dict[int, Difference] = {}
         done = [0] * len(pairs)
         bundles = ([(number, pair.expected), (number, pair.actual)] for number, pair in enumerate(pairs))
         with closing(evaluate(bundles, self.read, self.memory)) as blocks:
             for expected, actual in blocks:
-                number = expected.tag
-                unequal = expected.bits != actual.bits
-                if unequal.any():
-                    first = np.unravel_index(done[number] + int(unequal.argmax()), pairs[number].expected.shape)
-                    difference = found.setdefault(number, Difference(pairs[number], tuple(map(int, first))))
-                    difference.count += int(np.count_nonzero(unequal))
-                    difference.largest = max(difference.largest, _largest_error(expected, actual))
+                number, pair = expected.tag, pairs[expected.tag]
+                if pair.expected.dtype != pair.actual.dtype or (expected.bits != actual.bits).any():
+                    for start, first, second in _stretches(expected, actual):
+                        if difference := _measure(pair, done[number] + start, first, second, atol, found.get(number)):
+                            found[number] = difference
+                if non_finite is not None and non_finite[-1:] != [pair.label] and not _is_finite(expected):
+                    non_finite.append(pair.label)
                 done[number] += expected.bits.size
                 self.advance(expected.bits.nbytes)
         return list(found.values())
+
+    def values(self, tensor: Tensor) -> Array:
+        """All of a small tensor, flat."""
+        with closing(evaluate([[(None, tensor)]], self.read, self.memory)) as blocks:
+            return np.concatenate([block.bits.flatten() for (block,) in blocks]).view(tensor.dtype.numpy)
 
     def largest_magnitude(self, tensor: Tensor) -> float:
         """Of the finite values."""
@@ -68,14 +96,60 @@ class Comparer:
         return largest
 
 
-def _largest_error(expected: Block[int], actual: Block[int]) -> float:
-    """NaN against anything else counts as infinite."""
-    dtype, largest = expected.piece.dtype.numpy, 0.0
-    wide = np.complex128 if dtype.kind == "c" else np.float64
-    for start in range(0, expected.bits.size, MEASURED_AT_ONCE):
-        first, second = (block.bits.reshape(-1)[start : start + MEASURED_AT_ONCE] for block in (expected, actual))
-        unequal = first != second
-        with np.errstate(all="ignore"):
-            errors = np.abs(first[unequal].view(dtype).astype(wide) - second[unequal].view(dtype).astype(wide))
-        largest = max(largest, float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0)))
-    return largest
+def _is_finite(block: Block[int]) -> bool:
+    """Two integer maxima are much faster than `isfinite` on narrow floats, and need no ml_dtypes."""
+    dtype, bits = block.piece.dtype, block.bits
+    if dtype in ONLY_NAN:
+        return not (bits == ONLY_NAN[dtype]).any()
+    if dtype not in FIRST_NON_FINITE or not bits.size:
+        return True
+    limit, sign = FIRST_NON_FINITE[dtype], 1 << (8 * dtype.itemsize - 1)
+    return int(bits.view(f"<i{dtype.itemsize}").max()) < limit and int(bits.max()) < sign + limit
+
+
+def _stretches(expected: Block[int], actual: Block[int]) -> Iterator[tuple[int, Array, Array]]:
+    first, second = (block.bits.reshape(-1).view(block.piece.dtype.numpy) for block in (expected, actual))
+    for start in range(0, len(first), MEASURED_AT_ONCE):
+        yield start, first[start : start + MEASURED_AT_ONCE], second[start : start + MEASURED_AT_ONCE]
+
+
+def _measure(
+    pair: Pair, offset: int, first: Array, second: Array, atol: float | None, so_far: Difference | None
+) -> Difference | None:
+    with np.errstate(all="ignore"):
+        wide = np.complex128 if DType.C64 in (pair.expected.dtype, pair.actual.dtype) else np.float64
+        ours, theirs = first.astype(wide), second.astype(wide)
+        errors = np.abs(ours - theirs)
+        if not np.isfinite(errors.max()):
+            errors = np.where(_same(ours, theirs), 0, np.where(np.isnan(errors), np.inf, errors))
+        if atol is None or (not atol and first.dtype == second.dtype and first.dtype.kind in "iu"):
+            unequal = first.view(pair.expected.dtype.bits) != second.view(pair.actual.dtype.bits)
+        else:
+            unequal = errors > atol
+        if not unequal.any():
+            return None
+
+        def place(position: np.intp) -> tuple[int, ...]:
+            return tuple(map(int, np.unravel_index(offset + int(position), pair.expected.shape)))
+
+        found = so_far or Difference(pair, place(unequal.argmax()), place(unequal.argmax()))
+        found.count += int(np.count_nonzero(unequal))
+        if (largest := float(errors.max())) > found.largest:
+            found.largest, found.largest_at = largest, place(errors.argmax())
+        found.is_zeroed = found.is_zeroed and not theirs[unequal].any()
+        found.is_cast = found.is_cast and _is_cast(pair, ours, theirs)
+    return found
+
+
+def _same(first: Array, second: Array) -> Array:
+    same: Array = (first == second) | (np.isnan(first) & np.isnan(second))
+    return same
+
+
+def _is_cast(pair: Pair, first: Array, second: Array) -> bool:
+    """Whether rounding one side to the other's dtype gives the other."""
+    dtypes = pair.expected.dtype, pair.actual.dtype
+    if dtypes[0] == dtypes[1] or not all(dtype.is_plain_float for dtype in dtypes):
+        return False
+    sides = (first, second, dtypes[1]), (second, first, dtypes[0])
+    return any(_same(wide.astype(dtype.numpy).astype(np.float64), narrow).all() for wide, narrow, dtype in sides)

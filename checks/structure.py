@@ -3,8 +3,10 @@
 from ..containers import size_of, total_size
 from ..errors import BadInputError, CheckFailedError, some
 from ..formats import Format, Output, SourceOptions
-from ..models import Checkpoint, rename
-from ..storage import Folder
+from ..formats.partition import padded_vocab
+from ..models import Checkpoint, Layout, rename
+from ..models.families import read_architecture
+from ..storage import File, Folder
 from .report import Check
 
 
@@ -16,10 +18,11 @@ def read_back(folder: Folder, target: Format, expected: Checkpoint) -> Checkpoin
             raise BadInputError(actual.obstacle)
         return rename(actual, expected.naming)
     except BadInputError as error:
-        raise CheckFailedError(f"The output does not read back as {target.name}. {error}") from None
+        cause = str(error) if folder.is_local else str(error).replace(folder.location, "output")
+        raise CheckFailedError(f"The output does not read back as {target.name}. {cause}") from None
 
 
-def check(expected: Checkpoint, actual: Checkpoint, output: Output, folder: Folder) -> Check:
+def check(expected: Checkpoint, actual: Checkpoint) -> Check:
     for what, wanted, found in [
         ("tensors", expected.tensors.keys(), actual.tensors.keys()),
         ("side files", expected.side_files.keys(), actual.side_files.keys()),
@@ -37,9 +40,7 @@ def check(expected: Checkpoint, actual: Checkpoint, output: Output, folder: Fold
     for name in expected.side_files:
         if actual.side_files[name].size != expected.side_files[name].size:
             raise CheckFailedError(f"{name} has another size in the output than in the source.")
-    if not expected.vocab_is_padded:
-        _check_config(expected, actual)
-    _check_headers(output, folder)
+    _check_config(expected, actual)
     detail = f"the output reads back with its config and {len(actual.tensors)} tensors of the right dtype and shape"
     return Check(name="structure", detail=detail)
 
@@ -47,17 +48,32 @@ def check(expected: Checkpoint, actual: Checkpoint, output: Output, folder: Fold
 def _check_config(expected: Checkpoint, actual: Checkpoint) -> None:
     for name in {**expected.config, **actual.config}:
         wanted, found = (repr(side.config.get(name, "absent")) for side in (expected, actual))  # NaN equals NaN
-        if wanted != found:
+        if wanted != found and not (expected.vocab_is_padded and name.endswith("vocab_size")):
             raise CheckFailedError(f"The output's config has {name} = {found:.80} in place of {wanted:.80}.")
 
 
-def _check_headers(output: Output, folder: Folder) -> None:
-    """Bytes that our reader passes over may still matter to the framework's."""
+def check_padding(actual: Checkpoint, layout: Layout) -> None:
+    for item in () if actual.vocab_is_padded else actual.padding:
+        size = read_architecture(actual.config).vocab_size
+        if (rows := size + item.rows.shape[0]) != (planned := padded_vocab(size, layout)):
+            raise CheckFailedError(f"{item.where} is padded to {rows} rows in the output, and not to {planned}.")
+
+
+def check_headers(output: Output, folder: Folder) -> None:
+    """Bytes that our reader passes over may still matter to the framework's. Call it last: it names no tensor."""
+    literals: list[tuple[File, int, bytes]] = []
     for name, segments in output.files():
         file, offset = folder.find(name), 0
         if not file or file.size != total_size(segments):
             raise CheckFailedError(f"{name} is missing from the output, or has the wrong size.")
         for segment in segments:
-            if isinstance(segment, bytes) and folder.storage.read(file, offset, len(segment)) != segment:
-                raise CheckFailedError(f"{name} is damaged in the output, outside its tensors, near byte {offset}.")
+            literals += [(file, offset, segment)] if isinstance(segment, bytes) else []
             offset += size_of(segment)
+
+    def compare(literal: tuple[File, int, bytes]) -> None:
+        file, offset, content = literal
+        if folder.storage.read(file, offset, len(content)) != content:
+            name = folder.path_of(file)
+            raise CheckFailedError(f"{name} is damaged in the output, outside its tensors, near byte {offset}.")
+
+    folder.read_headers(compare, literals)

@@ -1,10 +1,15 @@
 """The bytes check: every tensor and side file of the output equals the source's, bit for bit, after any cast."""
 
+from dataclasses import replace
+
 from ..errors import CheckFailedError, human_size, some
 from ..models import Checkpoint
 from ..tensors import whole_file
-from .comparison import Comparer, Pair
-from .report import Check
+from .comparison import Comparer, Difference, Pair
+from .mistakes import Diagnosis
+from .report import Check, Evidence
+
+MOST_WARNINGS = 20
 
 
 def pairs_of(expected: Checkpoint, actual: Checkpoint) -> list[Pair]:
@@ -19,12 +24,27 @@ def pairs_of(expected: Checkpoint, actual: Checkpoint) -> list[Pair]:
     return pairs
 
 
-def check(pairs: list[Pair], comparer: Comparer) -> Check:
-    if differences := comparer.differences(pairs):
+def check(expected: Checkpoint, pairs: list[Pair], comparer: Comparer, *, is_filled: bool) -> Evidence:
+    non_finite: list[str] = []
+    if differences := comparer.differences(pairs, non_finite=non_finite):
         first, *others = differences
         more = f" Also wrong: {some(other.pair.label for other in others)}." if others else ""
-        raise CheckFailedError(f"The output is wrong in {first.pair.label}: {first}.{more}")
+        cause = _cause(expected, first, comparer)
+        raise CheckFailedError(f"The output is wrong in {first.pair.label}: {first}.{cause}{more}")
     size = human_size(sum(pair.expected.nbytes for pair in pairs))
-    return Check(
-        name="bytes", detail=f"{size} of tensors and side files equal the source's, bit for bit after any cast"
-    )
+    whose = "the planned values" if is_filled else "the source's"
+    detail = f"{size} of tensors and side files equal {whose}, bit for bit after any cast"
+    names = [name for name in non_finite if name in expected.tensors]
+    warnings = [f"The source's {name} holds NaN or infinity." for name in names[:MOST_WARNINGS]]
+    if rest := names[MOST_WARNINGS:]:
+        warnings.append(f"The source also holds NaN or infinity in {some(rest)}.")
+    return Evidence(checks=[Check(name="bytes", detail=detail)], warnings=warnings)
+
+
+def _cause(expected: Checkpoint, difference: Difference, comparer: Comparer) -> str:
+    name, _, actual = difference.pair
+    if name not in expected.tensors:
+        return ""
+    diagnosis = Diagnosis(expected.tensors, expected.config, replace(comparer, advance=lambda _: comparer.advance(0)))
+    mistake = diagnosis.explain(name, actual, difference)
+    return f" Recognised: {mistake}." if mistake else ""

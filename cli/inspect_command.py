@@ -2,52 +2,101 @@
 
 from pathlib import Path
 
-from ..errors import human_size, some
+from ..errors import BadInputError, CheckFailedError, human_size, some
 from ..pipeline import inspection
+from ..pipeline.inspection import Inspection, Provenance, Verification
 from ..pipeline.job import find_cache_dir
+from ..pipeline.presentation import Rows, human_count
+from ..pipeline.recipe import Recipe
 from ..pipeline.source import open_source
 from ..storage import Storage
-from .terminal import human_count, print_rows
+from ..storage.folder import STREAM_MEMORY
+from .source_flags import NO_FLAGS, SourceFlags
+from .terminal import ProgressBars, print_rows
 
 
 def inspect(
     source: str,
     /,
     *,
-    config: str | None = None,
+    flags: SourceFlags = NO_FLAGS,
     tensors: bool = False,
+    verify: bool = False,
     json: bool = False,
     cache_dir: Path | None = None,
-) -> None:
+) -> int:
     """Describe a checkpoint, reading only its headers.
 
     Parameters
     ----------
     source
-        A local folder, hf://org/name@revision, or org/name on the Hub.
-    config
-        The model's config.json, for a source that lacks one.
+        A local folder, s3://bucket/prefix, hf://org/name@revision, or org/name on the Hub.
     tensors
         List every tensor.
+    verify
+        Hash the files again, and exit with 1 unless they are those that ckptflow.json records.
     json
         Print the description as one JSON object.
     cache_dir
         Where downloads are kept. Default: $CKPTFLOW_CACHE_DIR, or else ~/.cache/ckptflow.
     """
-    found = inspection.inspect(open_source(Storage(find_cache_dir(cache_dir)), source, config), list_tensors=tensors)
+    # A verification is about the files where they lie, and not about copies in the cache.
+    storage, verification = Storage(find_cache_dir(cache_dir), stream=STREAM_MEMORY if verify else None), None
+    if verify:
+        folder = storage.open(source)
+        with ProgressBars() as progress:
+            source, verification = folder.location, inspection.verify(folder, progress)
+    try:
+        opened = open_source(storage, source, **vars(flags))
+    except BadInputError as error:
+        if verification and not verification.passed():
+            faults = "; ".join(f"{label.lower()}: {names}" for label, names in _faults(verification))
+            raise CheckFailedError(f"The files are not those of ckptflow.json ({faults}). {error}") from None
+        raise
+    found = inspection.inspect(opened, list_tensors=tensors, verification=verification)
     if json:
         print(found.model_dump_json(indent=2))
-        return
+    else:
+        print_rows(found.source, _rows(found))
+    return CheckFailedError.exit_code if verification and not verification.passed() else 0
+
+
+def _rows(found: Inspection) -> Rows:
     dtypes = ", ".join(f"{name} {human_count(count)}" for name, count in found.dtypes.items())
     rows = [
         ("Format", found.format),
         ("Family", found.family or "not stated"),
         ("Layers", str(found.layers or "not stated")),
         ("Parameters", f"{found.parameters:,} in {found.tensor_count} tensors ({dtypes})"),
-        ("Layout", f"TP {found.tp}, PP {found.pp}"),
-        ("Weights", f"{human_size(found.bytes)} in {some(found.files)}"),
-        ("Side files", some(found.side_files, limit=12) or "none"),
+        ("Layout", f"TP {found.tp}, PP {found.pp}" + (f", EP {found.ep}" if found.ep > 1 else "")),
     ]
+    for name, sizes in (found.allowed or {}).items():
+        uneven = ", and others with --first-stage-layers or --last-stage-layers" if name == "pp" else ""
+        rows.append(("Allows", f"{name.upper()} {', '.join(map(str, sizes))}{uneven}"))
+    rows.append(("Weights", f"{human_size(found.bytes)} in {some(found.files)}"))
+    rows.append(("Side files", some(found.side_files, limit=12) or "none"))
+    rows += _history(found.provenance) if found.provenance else []
     rows += [("Obstacle", found.obstacle)] if found.obstacle else []
     rows += [("Tensor", f"{name}  {tensor.dtype} {tensor.shape}") for name, tensor in (found.tensors or {}).items()]
-    print_rows(found.source, rows)
+    if verification := found.verification:
+        total = len(verification.intact + verification.changed + verification.missing)
+        rows.append(("Verified", f"{len(verification.intact)} of {total} files match ckptflow.json"))
+        rows += _faults(verification) + ([("Unlisted", some(verification.unlisted))] if verification.unlisted else [])
+    return rows
+
+
+def _history(made: Provenance) -> Rows:
+    defaults = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
+    chosen = {name: value for name, value in made.recipe.items() if name in defaults and value != defaults[name]}
+    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in chosen.items()]
+    return [
+        ("Made from", f"{made.source.location} ({made.source.format})"),
+        ("Made by", " ".join([f"ckptflow {made.ckptflow_version}", *flags])),
+        ("Validated", made.level),
+        *(("Warning", text) for text in made.warnings),
+    ]
+
+
+def _faults(verification: Verification) -> Rows:
+    faults = {"Changed": verification.changed, "Missing": verification.missing}
+    return [(label, some(names, limit=12)) for label, names in faults.items() if names]

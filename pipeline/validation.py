@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from ..checks import MODEL_LEVELS, Check, Evidence, Report, source_copies, structure, values
 from ..checks.comparison import Comparer
 from ..checks.report import TaskCost
-from ..errors import BadInputError, CheckFailedError, some
+from ..errors import CheckFailedError, some
+from ..formats import megatron
 from .job import Job, timed
 from .plan import source_ranges
 
@@ -21,12 +22,16 @@ if TYPE_CHECKING:  # the survey calls `admit`
 def admit(job: Job, blueprint: Blueprint, *, here: bool = True) -> None:
     """Refuse a level that cannot run for this model or, if the models will run `here`, on this machine."""
     if job.recipe.validate in MODEL_LEVELS:
-        raise BadInputError(f"--validate {job.recipe.validate} cannot run.")
+        from . import model_runs  # torch takes seconds to import
+
+        model_runs.admit(job, blueprint, here=here)
 
 
 def run_models(job: Job, work: Workload) -> Evidence:
     """The part of `logits` and `native` that runs models, for an output that has passed `bytes`."""
-    raise BadInputError(f"--validate {job.recipe.validate} cannot run.")
+    from . import model_runs
+
+    return model_runs.run(job, work)
 
 
 def with_costs(job: Job, work: Workload, report: Report) -> Report:
@@ -71,28 +76,39 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
         check, drifted = source_copies.check(draft.expected.copies, comparer)
         checks.append(check)
         warnings += drifted
-    evidence = Evidence()
+    report = Report.of(level, checks, draft.converted.dropped, warnings)
     if level != "none":
         try:
-            checks += _check_output(job, work)
+            report.add(_check_output(job, work))
             if level in MODEL_LEVELS:
-                evidence = run_models(job, work)
+                report.add(run_models(job, work))
         except CheckFailedError as error:
             published = f"An earlier run published it: delete {work.destination} and run the job again."
             raise CheckFailedError(f"{error} {published if work.is_up_to_date else 'Nothing was published.'}") from None
-    report = Report.of(level, checks, draft.converted.dropped, warnings)
-    report.add(evidence)
     if unconfirmed:
         names = some(draft.source.folder.path_of(file) for file in unconfirmed)
-        report.not_checked.append(f"Only part of {names} was downloaded, and the Hub has no checksum for a part.")
+        report.not_checked.append(_unconfirmed(job, names))
     return report
 
 
-def _check_output(job: Job, work: Workload) -> list[Check]:
+def _unconfirmed(job: Job, names: str) -> str:
+    if not job.storage.is_streaming:
+        return f"Only part of {names} was downloaded, and the Hub has no checksum for a part."
+    twice = "" if job.recipe.validate == "none" else " Its tensors were downloaded twice, and both downloads agree."
+    return f"{names} was streamed, so it could not be compared with the Hub's checksum.{twice}"
+
+
+def _check_output(job: Job, work: Workload) -> Evidence:
     draft = work.blueprint.draft
     folder = work.output_folder(job.storage)
     actual = structure.read_back(folder, draft.target, draft.expected)
-    sound = structure.check(draft.expected, actual, work.blueprint.plan.output, folder)
+    sound = structure.check(draft.expected, actual)
+    if draft.target in megatron.FORMATS:
+        structure.check_padding(actual, work.blueprint.layout)
     pairs = values.pairs_of(draft.expected, actual)
     job.progress.begin("validate", sum(pair.expected.nbytes for pair in pairs))
-    return [sound, values.check(pairs, Comparer(job.storage.read_into, job.memory, partial(job.advance, "validate")))]
+    comparer = Comparer(job.storage.read_into, job.memory, partial(job.advance, "validate"))
+    evidence = values.check(draft.expected, pairs, comparer, is_filled=job.recipe.fill != "real")
+    structure.check_headers(work.blueprint.plan.output, folder)
+    evidence.checks.insert(0, sound)
+    return evidence

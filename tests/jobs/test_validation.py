@@ -6,35 +6,14 @@ import torch
 from ckptflow import CheckFailedError
 from ckptflow.formats.partition import Partition
 from ckptflow.models import Rule
-from ckptflow.pipeline import validation
 from support.jobs import flip_bit, made, run, snapshot
 from support.models import edit_json, edit_weights, make_llama, weights
+from support.mutations import fails, tamper
 from support.ranks import load_rank, rank_path
-
-
-@pytest.fixture
-def tamper(monkeypatch):
-    """Changes the staged files between writing and validating."""
-
-    def install(change):
-        def validate(job, work):
-            change(work.staging.files)
-            return original(job, work)
-
-        original = validation.validate
-        monkeypatch.setattr(validation, "validate", validate)
-
-    return install
 
 
 def flip_in(path, tensor):
     flip_bit(path, path.read_bytes().index(tensor.contiguous().numpy().tobytes()))
-
-
-def fails(match, source, out, **options):
-    with pytest.raises(CheckFailedError, match=match):
-        run(source, out, **options)
-    assert list(out.parent.iterdir()) == []
 
 
 @pytest.mark.parametrize(
@@ -45,27 +24,27 @@ def fails(match, source, out, **options):
         ("megatron-ranks", "release/mp_rank_00/model_optim_rng.pt"),
     ],
 )
-def test_one_flipped_bit_is_found_and_placed(llama, out, tamper, to, file):
+def test_one_flipped_bit_is_found_and_placed(llama, out, monkeypatch, to, file):
     name = "model.layers.2.self_attn.v_proj.weight"
-    tamper(lambda staged: flip_in(staged / file, weights(llama)[name][7, 3:]))
+    tamper(monkeypatch, lambda staged: flip_in(staged / file, weights(llama)[name][7, 3:]))
     fails(rf"{name}: 1 of 480 values differ, by up to .*, first at \[7, 3\]", llama, out, to=to, memory="8KB")
 
 
 @pytest.mark.parametrize(
     ("name", "rank"), [("output_layer.weight", "00_001"), ("decoder.final_layernorm.weight", "01_001")]
 )
-def test_every_copy_of_a_tensor_is_checked(tmp_path, out, tamper, name, rank):
-    tamper(lambda staged: flip_in(rank_path(staged, rank), load_rank(staged, rank)["model"][name][:9]))
+def test_every_copy_of_a_tensor_is_checked(tmp_path, out, monkeypatch, name, rank):
+    tamper(monkeypatch, lambda staged: flip_in(rank_path(staged, rank), load_rank(staged, rank)["model"][name][:9]))
     llama = make_llama(tmp_path / "tied", tie_word_embeddings=True)
     fails(name, llama, out, to="megatron-ranks", tp=2, pp=2)
 
 
-def test_padding_must_be_zero(llama, out, tamper):
+def test_padding_must_be_zero(llama, out, monkeypatch):
     def spoil(staged):
         last_row = weights(llama)["lm_head.weight"][-1].numpy().tobytes()
         flip_bit(path := rank_path(staged, "00"), path.read_bytes().index(last_row) + len(last_row))
 
-    tamper(spoil)
+    tamper(monkeypatch, spoil)
     fails("padding of output_layer.weight", llama, out, to="megatron-ranks")
 
 
@@ -81,8 +60,8 @@ def test_padding_must_be_zero(llama, out, tamper):
         ("outside its tensors", lambda staged: flip_bit(staged / "model.safetensors", 35)),
     ],
 )
-def test_a_damaged_structure_is_found(llama, out, tamper, cause, change):
-    tamper(change)
+def test_a_damaged_structure_is_found(llama, out, monkeypatch, cause, change):
+    tamper(monkeypatch, change)
     fails(cause, llama, out)
 
 
@@ -98,9 +77,9 @@ def test_a_writer_that_cuts_a_gated_matrix_as_one_block_is_caught(llama, out, mo
     fails("gate_proj", llama, out, to="megatron-ranks", tp=2)
 
 
-def test_the_old_content_survives_a_failed_overwrite(llama, out, tamper):
+def test_the_old_content_survives_a_failed_overwrite(llama, out, monkeypatch):
     before = snapshot(made(llama, out, layers=1), but=None)
-    tamper(lambda staged: flip_bit(staged / "model.safetensors", -1))
+    tamper(monkeypatch, lambda staged: flip_bit(staged / "model.safetensors", -1))
     with pytest.raises(CheckFailedError):
         run(llama, out, overwrite=True)
     assert snapshot(out, but=None) == before
@@ -114,9 +93,21 @@ def test_a_published_output_that_fails_a_later_validation_is_called_so(llama, ou
         run(llama, out, dtype="bf16")
 
 
-def test_nan_equals_itself(llama, out):
-    edit_weights(llama, {"model.norm.weight": torch.full((40,), torch.nan)})
-    assert [check.name for check in run(llama, out, to="megatron", dtype="bf16").report.checks] == [
-        "structure",
-        "bytes",
-    ]
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_nan_and_infinity_are_warnings_and_equal_themselves(llama, out, value, dtype):
+    largest = torch.finfo(dtype).max
+    spoiled, extreme = (torch.tensor([*[1.0] * 38, -last, 1.0], dtype=dtype) for last in (value, largest))
+    edit_weights(llama, {"model.norm.weight": spoiled, "model.layers.0.input_layernorm.weight": extreme})
+    report = run(llama, out, memory="2KB").report
+    assert [check.name for check in report.checks] == ["structure", "bytes"]
+    assert report.warnings == ["The source's model.norm.weight holds NaN or infinity."]
+
+
+@pytest.mark.parametrize("kind", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"])
+def test_nan_is_found_in_fp8(llama, out, kind):
+    every = torch.arange(256, dtype=torch.uint8)
+    is_finite = every.view(dtype := getattr(torch, f"float8_{kind}")).float().isfinite()
+    odd = {f"odd.{code}": every[code : code + 1].view(dtype) for code in every[~is_finite].tolist()}
+    edit_weights(llama, {"finite": every[is_finite].view(dtype), **odd})
+    assert sorted(warning.split()[2] for warning in run(llama, out).report.warnings) == sorted(odd)
