@@ -18,6 +18,7 @@ from ..errors import BadInputError, some
 from ..pipeline.locations import absolute, comparable
 from ..pipeline.recipe import Recipe
 from ..tasks.runs import WORKER_LABEL, Notes, failure_of, find_runs
+from . import embedded
 
 LOST = "Lost"
 FAILED_STATES = ("Failed", "Crashed", LOST)
@@ -120,6 +121,8 @@ def recipe_to_retry(run: FlowRun) -> Recipe:
         raise BadInputError(
             f"The run {run.name} is {state}. Only one that failed, crashed or was cancelled is retried."
         )
+    if run.deployment_id and embedded.is_in_use():
+        raise BadInputError(f"The run {run.name} needs the workers. Start them with ckptflow up, and retry it then.")
     try:
         recipe = Recipe.model_validate(_fields(run))
     except ValidationError as error:

@@ -4,6 +4,7 @@ A mark is `begun:SOURCE`, `seen:VERSION`, `known:RELEASE`, `made:DESTINATION`, e
 """
 
 import os
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -54,9 +55,12 @@ class Tick:
         for source in self._watch.sources:
             if not self._is_begun(source):
                 with self._isolated(source):
-                    if "://" not in source and not os.path.isdir(os.path.dirname(source)):
-                        raise BadInputError(f"This machine has no folder {os.path.dirname(source)}.")
-                    self._note_back_catalogue(source)
+                    if "://" in source or os.path.isdir(source):
+                        self._note_back_catalogue(source)
+                    else:
+                        self.marks.add(_absent_here(source))
+                        detail = "This machine has no such folder yet."
+                        self.findings.append(Finding(source=source, status="waiting", detail=detail))
 
     def run(self) -> None:
         fresh: dict[str, _Fresh] = {}
@@ -82,6 +86,8 @@ class Tick:
             self.findings.append(Finding(source=source, status="error", detail=cause))
 
     def _is_begun(self, source: str) -> bool:
+        if _absent_here(source) in self.marks:
+            self.marks.add(f"begun:{digest(source)}")
         return self._watch.backfill or f"begun:{digest(source)}" in self.marks
 
     def _note_back_catalogue(self, source: str) -> None:
@@ -202,6 +208,11 @@ class Tick:
 
 def _pause(seconds: float) -> None:
     time.sleep(seconds)
+
+
+def _absent_here(source: str) -> str:
+    """A folder that is missing has no back catalogue, but another machine may have a full one at that path."""
+    return f"begun:{digest(source, socket.gethostname())}"
 
 
 def _seen(candidate: Candidate) -> str:

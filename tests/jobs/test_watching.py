@@ -109,6 +109,15 @@ def test_a_training_run_gives_each_whole_checkpoint_once(llama, tmp_path, monkey
     assert (watcher.tick(), watcher.tick()) == (["/out/run/checkpoint-100"], [])
 
 
+def test_a_folder_that_only_the_worker_has_keeps_its_back_catalogue(llama, tmp_path, monkeypatch):
+    watcher = Watcher(tmp_path / "run")
+    shutil.copytree(llama, tmp_path / "run" / "checkpoint-1")
+    monkeypatch.setattr("socket.gethostname", lambda: "the-worker")
+    assert watcher.tick() == []
+    shutil.copytree(llama, tmp_path / "run" / "checkpoint-2")
+    assert watcher.tick() == ["/out/run/checkpoint-2"]
+
+
 def test_a_megatron_iteration_waits_for_the_tracker(llama, tmp_path):
     saved, folder = made(llama, tmp_path / "saved", to="megatron"), tmp_path / "run"
     watcher = Watcher(folder)

@@ -8,6 +8,7 @@ import subprocess
 import httpx
 import pytest
 
+from support.jobs import snapshot
 from support.service import eventually, group_is_alive
 
 pytestmark = pytest.mark.service
@@ -52,22 +53,28 @@ def test_the_server_refuses_a_bad_recipe_and_other_sites(stack):
     )
 
 
-def test_up_replaces_a_dead_worker_and_ctrl_c_stops_all_that_it_started(stack, gate, out):
-    def children():
-        listing = subprocess.run(
-            ["ps", "-A", "-ww", "-o", "ppid=,pid=,args="], capture_output=True, text=True, check=True
-        )
-        rows = (line.split(maxsplit=2) for line in listing.stdout.splitlines())
-        return {int(pid): arguments for parent, pid, arguments in rows if int(parent) == stack.process.pid}
+def children(stack):
+    listing = subprocess.run(["ps", "-A", "-ww", "-o", "ppid=,pid=,args="], capture_output=True, text=True, check=True)
+    rows = (line.split(maxsplit=2) for line in listing.stdout.splitlines())
+    return {int(pid): arguments for parent, pid, arguments in rows if int(parent) == stack.process.pid}
 
+
+def test_up_replaces_a_killed_worker_whose_job_lives_on(stack, model, gate, out):
+    before, run = children(stack), stack.halfway(stack.submit("org/tiny-llama", out))
+    os.kill(next(pid for pid, arguments in before.items() if "worker cpu" in arguments), signal.SIGKILL)
+    eventually(lambda: children(stack).keys() - before.keys())
+    gate.open()
+    stack.result(run)
+    assert snapshot(out) == snapshot(model)
+
+
+def test_ctrl_c_stops_all_that_up_started_and_keeps_its_jobs_for_later(stack, gate, out):
     assert "running already" in stack.command("up", "--port", "0", status=2).stderr
-    started = children()
-    stack.halfway(stack.submit("org/tiny-llama", out))
-    os.kill(next(pid for pid, arguments in started.items() if "worker cpu" in arguments), signal.SIGKILL)
-    started |= eventually(lambda: {pid: text for pid, text in children().items() if pid not in started})
-
+    run, started = stack.halfway(stack.submit("org/tiny-llama", out)), children(stack)
     os.killpg(stack.process.pid, signal.SIGINT)
-    assert (stack.process.wait(120), len(started)) == (0, 4)
+    assert (stack.process.wait(120), len(started)) == (0, 3)
     eventually(lambda: not any(map(group_is_alive, started)), 10)
     assert "Traceback" not in stack.log.read_text()
     assert "No Prefect server" in stack.command("deploy", status=2).stderr
+    (job,) = stack.json("jobs", "--limit", "1")["jobs"]
+    assert (job["id"], job["state"]) == (run["id"], "AwaitingRetry")
