@@ -19,7 +19,15 @@ PATTERNS = {
     "max_shard_size": SIZE,
     "layers": r"^ *[0-9]+( *[,-] *[0-9]+)* *$",
 }
-TITLES = {"to": "Format", "tp": "TP", "pp": "PP", "ep": "EP", "pp_split_rank": "PP split rank", "dtype": "Data type"}
+TITLES = {
+    "to": "Format",
+    "tp": "TP",
+    "pp": "PP",
+    "ep": "EP",
+    "pp_split_rank": "PP split rank",
+    "dtype": "Data type",
+    "crc": "CRC",
+}
 
 
 def schema() -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Starting, retrying and cancelling jobs in a real browser."""
 
 import os
-import re
 
 import pytest
 
@@ -16,6 +15,13 @@ pytestmark = pytest.mark.service
 def choose(page, menu, choice):
     page.get_by_role("button", name=menu).click()
     page.get_by_role("option", name=choice, exact=True).click()
+
+
+def act_on(page, run, action, confirm):
+    page.goto(f"/v2/runs/flow-run/{run['id']}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=action, exact=True).click()
+    page.get_by_role("alertdialog").get_by_role("button", name=confirm, exact=True).click()
 
 
 def is_connected(graph):
@@ -40,8 +46,7 @@ def test_the_form_starts_a_job_that_is_validated_on_the_gpu_pool(stack, page, mo
     choose(page, "Select Validate", "logits")
 
     page.get_by_role("spinbutton", name="TP").fill("0")
-    page.get_by_role("button", name="Submit").click()
-    page.get_by_text("less than the minimum").first.wait_for()
+    assert page.locator("input:invalid").count() == 1
     page.get_by_role("spinbutton", name="TP").fill("2")
     with page.expect_response(lambda response: response.url.endswith("/create_flow_run") and response.ok) as created:
         page.get_by_role("button", name="Submit").click()
@@ -86,9 +91,7 @@ def test_the_retry_button_continues_from_the_finished_units_of_the_same_commit(
 
     gate.open()
     hub.publish("org/tiny-llama", make_llama(tmp_path / "newer", seed=1000))
-    page.goto(f"/v2/runs/flow-run/{run['id']}")
-    page.get_by_role("button", name="Retry").click()
-    page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name="Retry").click()
+    act_on(page, run, "Retry", confirm="Retry")
     eventually(lambda: stack.read(run)["run_count"] == 2)
     result = stack.result(run)
     assert 0 < result["bytes_written"] < sum(result["files"].values())
@@ -100,10 +103,7 @@ def test_cancel_stops_the_writes_and_retry_continues_them(stack, page, model, ga
     run = stack.halfway(stack.submit("org/tiny-llama", out))
     (bar,) = stack.artifacts(run, "progress")
     assert 0 < bar["data"] < 100
-    page.goto(f"/v2/runs/flow-run/{run['id']}")
-    page.get_by_role("button", name="Cancel").click()
-    dialog = page.get_by_role("alertdialog").or_(page.get_by_role("dialog"))
-    dialog.get_by_role("button", name=re.compile("Confirm|Cancel (Flow )?Run", re.IGNORECASE)).click()
+    act_on(page, run, "Cancel", confirm="Cancel Flow Run")
     assert stack.wait(run)["state_name"] == "Cancelled"
     eventually(lambda: not os.path.exists(f"/proc/{process_of(run)}"))
     gate.open()
