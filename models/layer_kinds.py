@@ -36,7 +36,7 @@ def check_kinds(model_type: str, part: Config, cut: Cut) -> None:
     attending = [layer for layer, kind in enumerate(kinds[: cut.count]) if kind not in WITHOUT_ATTENTION]
     cut.loses_attention = bool(attending) and not set(attending) & set(cut.kept)
     if model_type in traits.NEEDS_BOTH_KINDS and (cut.loses_attention or set(cut.kept) <= set(attending)):
-        raise BadInputError(f"A {model_type} model needs a layer of each kind in its {name}. Keep more layers.")
+        raise BadInputError(f"--layers must keep a layer of each kind in this {model_type} model's {name}.")
     if cut.loses_attention:
         cut.warnings.append(
             "No attention layer is kept. transformers runs such a model only without its cache, so use_cache is now "
