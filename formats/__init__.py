@@ -3,12 +3,12 @@
 from ..errors import BadInputError, some
 from ..models import Checkpoint
 from ..storage import Folder
-from . import hf, megatron
+from . import hf, megatron, meta, mindspore
 from .base import Format, Output, SourceOptions, TargetOptions
 
 __all__ = ["FORMATS", "Format", "Output", "SourceOptions", "TargetOptions", "detect", "portable"]
 
-FORMATS = {known.name: known for known in (*hf.FORMATS, *megatron.FORMATS)}
+FORMATS = {known.name: known for known in (*hf.FORMATS, *megatron.FORMATS, meta.META, mindspore.MINDSPORE)}
 
 
 def portable(checkpoint: Checkpoint) -> Checkpoint:
@@ -18,6 +18,8 @@ def portable(checkpoint: Checkpoint) -> Checkpoint:
 
 def detect(folder: Folder) -> Format:
     found = [known for known in FORMATS.values() if known.detect(folder)]
+    if meta.META in found or mindspore.MINDSPORE in found:  # these yield to real Hugging Face weights themselves
+        found = [known for known in found if known not in hf.FORMATS]
     if len(found) > 1:
         names = " and ".join(known.name for known in found)
         raise BadInputError(f"{folder} holds files of both {names} checkpoints. Keep each in a folder of its own.")

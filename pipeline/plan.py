@@ -4,11 +4,12 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, zip_longest
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 
 from ..containers import Crc, Segment, size_of, total_size
+from ..containers.protobuf_ckpt import FileCrc
 from ..formats.base import Files, Output
 from ..storage import Range
 from ..tensors import Tensor
@@ -21,10 +22,12 @@ FILES_PER_UNIT = 64
 
 
 class CrcOf(NamedTuple):
-    """The CRC-32 of a range of the same file."""
+    """The CRC-32 of a range of the same file. `literals` are the range's bytes between tensors, by their offsets."""
 
     start: int
     stop: int
+    literals: tuple[tuple[int, bytes], ...] = ()
+    byte_order: Literal["little", "big"] = "little"
 
 
 class Piece(NamedTuple):
@@ -113,6 +116,8 @@ def make_plan(output: Output, unit_size: int) -> Plan:
 def _describe(segment: Segment) -> Any:
     if isinstance(segment, Tensor):
         return segment.describe()
+    if isinstance(segment, FileCrc):
+        return ["file crc", segment.back]
     return segment.back if isinstance(segment, Crc) else xxhash.xxh3_128_hexdigest(segment)
 
 
@@ -126,11 +131,17 @@ class _Run(NamedTuple):
 def _runs(name: str, segments: list[Segment]) -> list[_Run]:
     offsets = [0, *accumulate(map(size_of, segments))]
     checksummed = {at - segment.back for at, segment in enumerate(segments) if isinstance(segment, Crc)}
+    if any(isinstance(segment, FileCrc) for segment in segments):
+        checksummed = set(range(len(segments)))
     runs = [_Run(None, [])]
     for at, segment in enumerate(segments):
         glue = runs[-1].glue
         if isinstance(segment, Tensor):
             runs.append(_Run(Piece(name, offsets[at], segment, at in checksummed), []))
+        elif isinstance(segment, FileCrc):
+            covered = zip(offsets, segments[: at - segment.back], strict=False)
+            literals = tuple((offset, content) for offset, content in covered if isinstance(content, bytes) and content)
+            glue.append(Glue(name, offsets[at], CrcOf(0, offsets[at - segment.back], literals, "big")))
         elif isinstance(segment, Crc):
             glue.append(Glue(name, offsets[at], CrcOf(offsets[at - segment.back], offsets[at - segment.back + 1])))
         else:

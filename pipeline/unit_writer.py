@@ -1,6 +1,5 @@
 """Writes one unit to staging, hashing the bytes on their way."""
 
-import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
@@ -86,11 +85,14 @@ class _FileStream:
             self._write(memoryview(self._crc_bytes(content) if isinstance(content, CrcOf) else content))
 
     def _crc_bytes(self, wanted: CrcOf) -> bytes:
-        crc, position = 0, wanted.start
+        crc, position, literals = 0, wanted.start, dict(wanted.literals)
         while position < wanted.stop:
+            if literal := literals.get(position):
+                crc, position = zlib_ng.crc32(literal, crc), position + len(literal)
+                continue
             piece = self._crcs.get(position) or self.earlier_crcs[position]
             crc, position = zlib_ng.crc32_combine(crc, piece.crc32, piece.size), position + piece.size
-        return struct.pack("<I", crc)
+        return crc.to_bytes(4, wanted.byte_order)
 
     def _seek(self, offset: int) -> None:
         if offset != self._position:

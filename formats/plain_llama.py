@@ -1,0 +1,156 @@
+"""What `meta` and `mindspore` share. Each holds a Llama and little else, and says only part of what a config does."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from ..containers import json_text
+from ..errors import BadInputError, some
+from ..models import Architecture, Checkpoint, Config, Rule
+from ..models.architecture import SIZES, Facts
+from ..models.families import FAMILIES, family_named, plainest, portable_architecture, write_config
+from ..models.precision import DTYPE_FIELDS, main_dtype, state_dtype
+from ..storage import Folder
+from ..tensors import DType, Tensor
+from . import hf, side_files
+from .base import SourceOptions
+
+CARRIED = "huggingface"  # the folder in which the config and side files wait for the way back
+WEIGHT_DTYPES = (DType.F32, DType.F16, DType.BF16)
+# Baichuan2's head is normalised before it gets here.
+ANY_LLAMA = (*SIZES, "model_type", "rope_theta", "tie_word_embeddings", "attention_dropout", "normalized_head")
+# The names of the tensors have room for these too, whether or not the framework can run them.
+NAMEABLE = ("rope_scaling", "qkv_bias", "attention_bias", "sliding_window", "sliding_layers")
+GIVE_CONFIG = "Give the model's config.json with --config."
+
+
+@dataclass(frozen=True)
+class Statement:
+    """What the file `where` says. A config must agree with `facts`, and `assumed` fills in where there is none.
+
+    `warnings` and `doubt` count only without a config. A doubt then refuses the checkpoint.
+    """
+
+    where: str = ""
+    facts: Facts = field(default_factory=dict)
+    assumed: Facts = field(default_factory=dict)
+    token_ids: Config = field(default_factory=dict)
+    family: str | None = None
+    warnings: tuple[str, ...] = ()
+    doubt: str | None = None
+
+
+def has_hugging_face_weights(folder: Folder) -> bool:
+    """Repositories often hold these formats beside their own, which is then the one to read."""
+    return any(map(hf.ANY_WEIGHTS.fullmatch, [*folder.listing.files, *folder.listing.unreadable]))
+
+
+def layer_rules(prefix: str) -> list[Rule]:
+    """Meta's names within a layer, which MindFormers took over."""
+    names = {
+        "query": "attention.wq",
+        "key": "attention.wk",
+        "value": "attention.wv",
+        "attention_output": "attention.wo",
+        "gate": "feed_forward.w1",
+        "up": "feed_forward.w3",
+        "down": "feed_forward.w2",
+        "attention_norm": "attention_norm",
+        "mlp_norm": "ffn_norm",
+    }
+    return [Rule(f"{prefix}layers.{{layer}}.{name}.{{parameter}}", (module,)) for module, name in names.items()]
+
+
+def misfits(architecture: Architecture, allowed: Collection[str]) -> list[str]:
+    """The fields, other than those allowed, in which the model is not a plain Llama."""
+    plain = Architecture.of({name: getattr(architecture, name) for name in (*ANY_LLAMA, *allowed)})
+    found = [name for name in architecture.differences(plain) if name not in ("sliding_layers", "moe_layers")]
+    if "sliding_window" in found and (architecture.sliding_window or 0) >= architecture.max_position_embeddings:
+        found.remove("sliding_window")  # no input is long enough to meet it
+    return found + (["head_dim"] if architecture.head_dim % 2 else [])
+
+
+def refuse_misfits(architecture: Architecture, names: Collection[str], title: str) -> None:
+    if names:
+        found = some((f"{name} = {getattr(architecture, name)!s:.120}" for name in dict.fromkeys(names)), 8)
+        raise BadInputError(f"{title} cannot express this model's {found}. Choose another format with --to.")
+
+
+def writable(checkpoint: Checkpoint, title: str, allowed: Collection[str], *, scaling_fits: bool) -> None:
+    """Refuse a checkpoint that the framework would not load, or would compute something else with."""
+    if checkpoint.vocab_is_padded:
+        raise BadInputError(
+            f"The source does not state its vocab_size, so its padding cannot be told from real rows. {GIVE_CONFIG}"
+        )
+    architecture = portable_architecture(checkpoint.config)
+    names = misfits(architecture, [*allowed, "rope_scaling"] if scaling_fits else allowed)
+    if architecture.head_dim * architecture.num_attention_heads != architecture.hidden_size:
+        names.append("head_dim")
+    refuse_misfits(architecture, names, title)
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.dtype not in WEIGHT_DTYPES:
+            raise BadInputError(f"{name} is {tensor.dtype}, and {title} needs fp32, fp16 or bf16. Give --dtype.")
+
+
+def matrix_shape(tensors: Mapping[str, Tensor], name: str) -> tuple[int, int]:
+    if name not in tensors or len(shape := tensors[name].shape) != 2 or not all(shape):
+        raise BadInputError(f"The checkpoint has no matrix {name}. Its tensors are {some(tensors) or 'none'}.")
+    return shape[0], shape[1]
+
+
+def layer_count(tensors: Mapping[str, Tensor], prefix: str) -> int:
+    return len({name.removeprefix(prefix).partition(".")[0] for name in tensors if name.startswith(prefix)})
+
+
+def find_config(folder: Folder, carried: str, options: SourceOptions) -> tuple[Config | None, str]:
+    """The config that the user gives, or else the one that ckptflow left in `carried`; and what to call it."""
+    if options.config is None and (file := folder.find(f"{carried}/{side_files.CONFIG}")):
+        return json_text.read(folder.storage, file), file.location
+    return options.config, "--config"
+
+
+def with_config(
+    checkpoint: Checkpoint, statement: Statement, found: tuple[Config | None, str], options: SourceOptions
+) -> Checkpoint:
+    """Give bare tensors the config that was found, or else one that is derived from the statement."""
+    config, name = found
+    if odd := [name for name, tensor in checkpoint.tensors.items() if not tensor.dtype.is_plain_float]:
+        raise BadInputError(f"{odd[0]} is {checkpoint.tensors[odd[0]].dtype}. ckptflow reads unquantised weights only.")
+    dtype = main_dtype(checkpoint.tensors.values())
+    wanted = family_named(options.model_type).model_type if options.model_type else None
+    if config is None:
+        if statement.doubt:
+            raise BadInputError(statement.doubt)
+        config = write_config(_derive(statement, wanted)) | statement.token_ids
+        return replace(checkpoint, config=state_dtype(config, dtype), config_is_derived=True).warn(*statement.warnings)
+
+    architecture = portable_architecture(config)
+    if wanted not in (None, architecture.model_type):
+        raise BadInputError(
+            f"--model-type is {wanted}, but the model_type in {name} is {architecture.model_type}. "
+            "Leave the option out, or give another config with --config."
+        )
+    for fact, value in statement.facts.items():
+        if (stated := getattr(architecture, fact)) != value:
+            raise BadInputError(
+                f"{fact} is {stated} in {name}, but {value} by {statement.where}. "
+                "Give the config that belongs to these weights with --config."
+            )
+    if options.config is not None:
+        config = state_dtype(config, dtype) if any(key in config for key in DTYPE_FIELDS) else config
+        if architecture.normalized_head:
+            checkpoint = checkpoint.warn("Outside Hugging Face the head is used as it is stored, and not normalised.")
+    return replace(checkpoint, config=config)
+
+
+def _derive(statement: Statement, wanted: str | None) -> Architecture:
+    facts = statement.assumed | statement.facts
+    every_layer = tuple(range(facts["num_hidden_layers"]))
+    architecture = Architecture.of({"model_type": "llama", "sliding_layers": every_layer} | facts)
+    if wanted and (unfit := FAMILIES[wanted].misfits(architecture)):
+        found = some(f"{name} = {getattr(architecture, name)!s:.80}" for name in unfit)
+        raise BadInputError(f"--model-type {wanted} does not fit the checkpoint: such a model cannot have {found}.")
+    if family := wanted or statement.family:
+        return replace(architecture, model_type=family)
+    if plain := plainest(architecture):
+        return plain
+    raise BadInputError(f"The model that {statement.where} describes is of no known family. {GIVE_CONFIG}")
