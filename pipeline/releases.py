@@ -12,7 +12,7 @@ import xxhash
 from ..formats import FORMATS
 from ..formats.megatron.directory import TRACKER
 from ..storage import Folder, Storage
-from ..storage.folder import HUB_SCHEME
+from ..storage.folder import FILE_SUFFIXES, HUB_SCHEME
 from .job import Job
 from .source import open_job_source
 from .watch import is_pattern
@@ -91,14 +91,19 @@ def _on_the_hub(storage: Storage, source: str) -> Iterator[Candidate]:
 
 
 def _under(storage: Storage, source: str) -> Iterator[Candidate]:
-    root = Folder(storage, source)
+    root, root_name = Folder(storage, source), source.rpartition("/")[2]
 
     def visit(folder: Folder, parts: list[str], obstacle: str | None) -> Iterator[Candidate]:
         names = sorted(name for name in folder.listing.folders if not UNFINISHED.fullmatch(name))
         iterations = {name: int(match[1]) for name in names if (match := ITERATION.fullmatch(name))}
-        if not iterations and any(known.detect(folder) for known in FORMATS.values()):
-            name, revision = _name_and_revision(source.rpartition("/")[2], parts)
-            yield Candidate(folder.location, digest(*_files(folder)), name, None, revision, obstacle)
+        singles = {name: _formats(folder.only(name)) for name in folder.listing.files if _is_single(name)}
+        for name in (name for name, formats in singles.items() if formats):
+            model, step = _name_and_revision(root_name, parts)
+            revision = "-".join(filter(None, [step, name.rpartition(".")[0]]))
+            yield Candidate(f"{folder}/{name}", digest(folder.listing.files[name].identity), model, None, revision)
+        if not iterations and _formats(folder).difference(*singles.values()):
+            model, step = _name_and_revision(root_name, parts)
+            yield Candidate(folder.location, digest(*_files(folder)), model, None, step, obstacle)
             names = [name for name in names if STEP.fullmatch(name)]
         latest = _latest_iteration(folder)
         for name in names if len(parts) < DEEPEST else ():
@@ -106,6 +111,16 @@ def _under(storage: Storage, source: str) -> Iterator[Candidate]:
             yield from visit(folder / name, [*parts, name], f"{TRACKER} does not name it yet." if early else None)
 
     return visit(root, [], None)
+
+
+def _formats(folder: Folder) -> set[str]:
+    return {known.name for known in FORMATS.values() if known.detect(folder)}
+
+
+def _is_single(name: str) -> bool:
+    """A file that may be a whole checkpoint. Trainers keep a second copy of their latest as `last`."""
+    stem = name.rpartition(".")[0]
+    return name.endswith(FILE_SUFFIXES) and not UNFINISHED.fullmatch(stem) and stem.rpartition("-")[2] != "last"
 
 
 def _latest_iteration(folder: Folder) -> int | None:

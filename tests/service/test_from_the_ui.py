@@ -21,7 +21,9 @@ def act_on(page, run, action, confirm):
     page.goto(f"/v2/runs/flow-run/{run['id']}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name=action, exact=True).click()
-    page.get_by_role("alertdialog").get_by_role("button", name=confirm, exact=True).click()
+    with page.expect_response(lambda response: response.url.endswith("/set_state")):
+        page.get_by_role("alertdialog").get_by_role("button", name=confirm, exact=True).click()
+    page.close()  # without a GPU, drawing the graph takes a core
 
 
 def is_connected(graph):
