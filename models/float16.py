@@ -21,7 +21,7 @@ KEPT_BY_TYPES = {
     "hunyuan_v1_moe": r"gate\.wg",
     "hy_v4 hy_v4_vl": f"{ROUTER}|base|fn|scale|k_norm|lm_head|sink|weights_proj",
     "inkling_text": r"sconv|gate\.global_scale",
-    "inkling2_text inkling2_loop_text": r"attn_res|mlp\.gate\.|sconv|convolution|controllers|message",
+    "inkling2_text inkling2_loop_text": r"attn_res|mlp\.gate\.|sconv|convolution|controllers|cross_pass",
     "instructblip instructblipvideo": "query_tokens",
     "kimi_linear": f"{ROUTER}|dt_bias",
     "longcat_flash": r"classifier\.weight",
