@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, cast
@@ -20,13 +20,13 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import get_current_settings
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 from prefect.states import AwaitingRetry
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from ..errors import BadInputError, TransientError
 from ..flows import connection, embedded
-from ..tasks.runs import CONVERT, POOLS, WORKER_LABEL, Kind, deployment
+from ..tasks.runs import CONVERT, POOLS, QUICK_PAUSE_SECONDS, QUICK_TRIES, WORKER_LABEL, Kind, deployment
 from .gpus import NO_GPU, VISIBLE, find_gpus
 from .register import COMMAND
 
@@ -79,6 +79,16 @@ class Worker(ProcessWorker):
                 jobs.add(_job_of(offer.flow_run))
                 taken.append(offer)
         return taken
+
+    async def _give_worker_labels_to_flow_run(self, flow_run_id: UUID) -> None:
+        """Prefect tries six times and then crashes the run, which a busy SQLite server brings about."""
+        give: Callable[[UUID], Awaitable[None]] = super()._give_worker_labels_to_flow_run
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+            for _ in range(QUICK_TRIES):
+                with suppress(httpx.HTTPError):
+                    return await give(flow_run_id)
+                await anyio.sleep(QUICK_PAUSE_SECONDS)
+        return await give(flow_run_id)
 
     async def hand_back(self) -> None:
         """A run stops by itself when it finds that it has been scheduled again, and the next worker continues it."""

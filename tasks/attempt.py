@@ -93,7 +93,8 @@ class Attempt(Progress):
     def pin(self, asked: str, pinned: str) -> None:
         """Stored at once, since the process may be killed before the next tick."""
         self.notes.asked, self.notes.pinned = asked, pinned
-        self._tell()
+        with suppress(httpx.HTTPError):
+            self._tell()
 
     def keep(self, result: BaseModel) -> None:
         store_result(self.client, self.run.id, result)

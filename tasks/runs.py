@@ -32,7 +32,8 @@ GPU_VALIDATE = "gpu-validate/default"
 RECOVER = "recover/default"
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 PAGE = 200  # the most that Prefect allows
-QUICK_TRIES = 10
+# On SQLite a change of labels often meets another writer and gets a 503, after which the client would sleep for 2 s.
+QUICK_TRIES = 40
 QUICK_PAUSE_SECONDS = 0.05
 LONGEST_LABEL = 1500
 LABEL_PREFIX = "ckptflow."
@@ -68,7 +69,6 @@ class Notes(BaseModel):
         return cls.model_validate({name.removeprefix(LABEL_PREFIX): value for name, value in own.items()})
 
     def store(self, client: SyncPrefectClient, run: UUID) -> None:
-        """On SQLite this often meets another writer and gets a 503, after which the client would sleep for 2 s."""
         labels = {LABEL_PREFIX + name: value for name, value in self}
         with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
             for _ in range(QUICK_TRIES):

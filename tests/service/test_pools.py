@@ -36,11 +36,7 @@ class TestWithASecondWorker:
         with stack.worker("second") as worker:
             yield worker
 
-    def test_two_workers_share_a_job_through_s3(self, stack, s3, tmp_path):
-        from support.models import make_llama
-
-        model = make_llama(tmp_path / "large", vocab_size=100_003)  # an S3 unit is whole parts, of at least 5 MiB
-        stack.command("deploy")
+    def test_two_workers_share_a_job_through_s3(self, stack, s3, model, tmp_path):
         arguments = ["--to", "megatron-ranks", "--tp", "2", "--workers", "2", "--staging", s3.url("staging")]
         result = stack.json("convert", s3.publish("source", model), s3.url("out"), *arguments, "--submit")
         run = stack.read(stack.json("jobs", "--limit", "1")["jobs"][0])
@@ -61,7 +57,6 @@ class TestWithASecondWorker:
         assert (stack.read(run)["run_count"], snapshot(out)) == (1, snapshot(model))
 
     def test_twenty_jobs_at_once_keep_to_the_limit_of_the_pool(self, stack, model, tmp_path):
-        stack.api("PATCH", "/work_pools/ckptflow-cpu", {"concurrency_limit": 9})
         stack.command("deploy", "--cpu-limit", "3")  # the workers alone would allow four
         matrix = {"layers": [1, 2, 3, 4], "max_shard_size": [f"{size}0KB" for size in range(5, 10)]}
         defaults = {"source": "org/tiny-llama", "destination": "out/{layers}-{max_shard_size}"}
