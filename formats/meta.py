@@ -220,4 +220,13 @@ def _check_shard_count(checkpoint: Checkpoint, architecture: Architecture, folde
         )
 
 
-META = Format("meta", NAMING, has_ranks=True, detect=detect, read=read, plan=plan, takes=("params",))
+META = Format(
+    "meta",
+    NAMING,
+    has_ranks=True,
+    detect=detect,
+    read=read,
+    plan=plan,
+    takes=("params",),
+    export=plain_llama.without_settings,
+)

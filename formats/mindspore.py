@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..containers import protobuf_ckpt, safetensors, yaml_text
 from ..errors import BadInputError, some
 from ..models import Architecture, Checkpoint, Dropped, Naming, Rule
+from ..models.checkpoint import Checksum
 from ..models.families import portable_architecture, read_architecture
 from ..models.naming import canonical
 from ..models.precision import main_dtype
@@ -22,6 +23,7 @@ FILE = "model.ckpt"
 YAML, CARRIED = "{}.yaml", "{}." + plain_llama.CARRIED  # the companions of a file
 TORCH_STARTS = (b"PK", b"\x80")  # Lightning's .ckpt files
 FIRST_RANK = "rank_0"
+HAS_CRC = "mindspore_crc"  # a setting
 
 EMBEDDING, FINAL_NORM, HEAD = "model.tok_embeddings.embedding_weight", "model.norm_out.weight", "lm_head.weight"
 LAYERS = "model.layers."
@@ -106,13 +108,19 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     biases = ("qkv_bias", "attention_bias")
     plain_llama.writable(checkpoint, TITLE, biases, scaling_fits=mindspore_yaml.can_scale(architecture))
     settings = mindspore_yaml.write(architecture, checkpoint.config, main_dtype(checkpoint.tensors.values()))
+    tensors = _in_usual_order(checkpoint.tensors, architecture)
     groups: list[Files] = [
-        {FILE: protobuf_ckpt.layout(_in_usual_order(checkpoint.tensors, architecture))},
+        {FILE: protobuf_ckpt.layout(tensors, with_crc=HAS_CRC in checkpoint.settings)},
         {YAML.format(FILE): [yaml_text.render(settings)]},
         *side_files.plan(checkpoint, CARRIED.format(FILE) + "/"),
     ]
     path = "{destination}/" + FILE
     return Output(groups, f'MindFormers with load_checkpoint="{path}" and the model section of {YAML.format(path)}')
+
+
+def with_crc(checkpoint: Checkpoint) -> Checkpoint:
+    """The same checkpoint, to be written with a CRC trailer."""
+    return replace(checkpoint, settings=checkpoint.settings | {HAS_CRC: True})
 
 
 def _in_usual_order(tensors: Tensors, architecture: Architecture) -> Tensors:
@@ -166,7 +174,10 @@ def _read_file(folder: Folder, file: File) -> Checkpoint:
         return Checkpoint(NAMING, safetensors.read(folder.storage, file), {})
     contents = protobuf_ckpt.read(folder.storage, file)
     dropped = tuple(Dropped(name, "trainer's note") for name in contents.texts)
-    return Checkpoint(NAMING, contents.tensors, {}, dropped=dropped)
+    checkpoint = Checkpoint(NAMING, contents.tensors, {}, dropped=dropped)
+    if contents.crc32 is None:
+        return checkpoint
+    return with_crc(replace(checkpoint, checksums=(Checksum(contents.records, contents.crc32),)))
 
 
 def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
@@ -238,4 +249,5 @@ MINDSPORE = Format(
     read=read,
     plan=plan,
     takes=("params", "hparams", "checkpoint_name", "old_rotary_layout"),
+    export=plain_llama.without_settings,
 )

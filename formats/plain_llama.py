@@ -44,6 +44,11 @@ def has_hugging_face_weights(folder: Folder) -> bool:
     return any(map(hf.ANY_WEIGHTS.fullmatch, [*folder.listing.files, *folder.listing.unreadable]))
 
 
+def without_settings(checkpoint: Checkpoint) -> Checkpoint:
+    """Another framework's writer would hand them on as its own."""
+    return replace(checkpoint, settings={})
+
+
 def layer_rules(prefix: str) -> list[Rule]:
     """Meta's names within a layer, which MindFormers took over."""
     names = {

@@ -1,9 +1,9 @@
 """A model in memory: whole lazy tensors, a config, side files, and an account of all that was left out."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..storage import File
+from ..storage import File, Range
 from ..tensors import Tensor, cast, pad
 from .architecture import Config
 
@@ -48,6 +48,13 @@ class Dropped:
     rule: str
 
 
+class Checksum(NamedTuple):
+    """The CRC-32 that a file states for some of its bytes."""
+
+    content: Range
+    crc32: int
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """`config` is in Hugging Face's spelling, whatever the format. Vocabulary padding is set apart.
@@ -71,6 +78,7 @@ class Checkpoint:
     config_is_derived: bool = False
     vocab_is_padded: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
+    checksums: tuple[Checksum, ...] = ()
 
     def weight_files(self) -> set[File]:
         return {source.file for tensor in self.tensors.values() for source in tensor.ranges()}

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ..formats import Format, TargetOptions, hf
+from ..errors import BadInputError
+from ..formats import Format, TargetOptions, hf, mindspore
 from ..models import Checkpoint, Layout, rename
 from ..models.experts import keep_experts
 from ..models.families import portable_architecture
@@ -82,9 +83,14 @@ def convert(job: Job, draft: Draft) -> Draft:
 def reshard(job: Job, draft: Draft) -> Blueprint:
     """Cut the model over ranks and files, and the files into units."""
     layout = choose_layout(job.recipe, draft.source, draft.target)
-    if draft.target.has_ranks and job.recipe.max_shard_size != DEFAULT_SHARD_SIZE:
-        warning = f"--max-shard-size has no effect on {draft.target.name}, which has a file per rank."
+    if draft.target not in hf.FORMATS and job.recipe.max_shard_size != DEFAULT_SHARD_SIZE:
+        files = "has a file per rank" if draft.target.has_ranks else "is one file"
+        warning = f"--max-shard-size has no effect on {draft.target.name}, which {files}."
         draft = replace(draft, converted=draft.converted.warn(warning))
+    if job.recipe.crc:
+        if draft.target != mindspore.MINDSPORE:
+            raise BadInputError(f"--crc does not apply to {draft.target.name}. It is for --to mindspore.")
+        draft = replace(draft, converted=mindspore.with_crc(draft.converted))
     output = draft.target.plan(
         draft.converted, TargetOptions(layout, parse_size(job.recipe.max_shard_size), job.storage)
     )

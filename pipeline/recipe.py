@@ -88,6 +88,7 @@ class Recipe(BaseModel):
     dtype: DTypeName | None = _option(None, "Cast the weights. Default: unchanged.")
     fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
     max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
+    crc: bool = _option(False, "End a MindSpore file with a CRC. Default: only if the source has one.")
     tokenizer: Location | None = _option(None, "A tokenizer to use in place of the source's.")
     public: bool = _option(False, "Make a new Hub repository public. Default: private.")
 

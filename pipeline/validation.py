@@ -6,16 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..checks import MODEL_LEVELS, Check, Evidence, Report, source_copies, structure, values
+from ..checks import MODEL_LEVELS, Check, Evidence, Report, checksums, source_copies, structure, values
 from ..checks.comparison import Comparer
 from ..checks.report import TaskCost
-from ..errors import CheckFailedError, some
+from ..errors import BadWeightsError, CheckFailedError, some
 from ..formats import megatron
 from .job import Job, timed
 from .plan import source_ranges
 
 if TYPE_CHECKING:  # the survey calls `admit`
     from .planning import Blueprint
+    from .source import Source
     from .workload import Workload
 
 
@@ -78,6 +79,7 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
         warnings += drifted
     report = Report.of(level, checks, draft.converted.dropped, warnings)
     if level != "none":
+        _check_source_crc(job, draft.source, report)
         try:
             report.add(_check_output(job, work))
             if level in MODEL_LEVELS:
@@ -89,6 +91,19 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
         names = some(draft.source.folder.path_of(file) for file in unconfirmed)
         report.not_checked.append(_unconfirmed(job, names))
     return report
+
+
+def _check_source_crc(job: Job, source: Source, report: Report) -> None:
+    if not (stated := source.checkpoint.checksums) or job.recipe.fill != "real":
+        return
+    if job.recipe.layers is not None and not source.folder.is_local:
+        report.not_checked.append("The source's CRC covers its whole file, of which only a part was downloaded.")
+        return
+    job.progress.begin("checksum", sum(item.content.size for item in stated))
+    if wrong := checksums.first_wrong(stated, job.storage, job.memory, partial(job.advance, "checksum")):
+        job.storage.distrust(source.folder)
+        raise BadWeightsError(f"{wrong} is damaged: it fails its own CRC. Download or copy it again.")
+    report.checks.append(Check(name="crc", detail="the source has the CRC that it states"))
 
 
 def _unconfirmed(job: Job, names: str) -> str:
@@ -110,5 +125,7 @@ def _check_output(job: Job, work: Workload) -> Evidence:
     comparer = Comparer(job.storage.read_into, job.memory, partial(job.advance, "validate"))
     evidence = values.check(draft.expected, pairs, comparer, is_filled=job.recipe.fill != "real")
     structure.check_headers(work.blueprint.plan.output, folder)
+    if wrong := checksums.first_wrong(actual.checksums, job.storage, job.memory, lambda _: job.advance("validate", 0)):
+        raise CheckFailedError(f"{wrong.rpartition('/')[2]} fails its own CRC in the output.")
     evidence.checks.insert(0, sound)
     return evidence

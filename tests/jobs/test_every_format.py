@@ -37,5 +37,5 @@ def test_a_random_walk_gives_the_original_bits(tmp_path, seed, dtype, tied):
 def test_meta_and_mindspore_on_s3(s3, tmp_path):
     start = plain_llama(tmp_path / "start")
     run(start, s3.url("meta"), to="meta", tp=2)
-    run(s3.url("meta"), s3.url("models/yi.ckpt"), to="mindspore", stream=True, unit_size=100_000)
+    run(s3.url("meta"), s3.url("models/yi.ckpt"), to="mindspore", stream=True, crc=True, unit_size=100_000)
     assert_same_weights(made(s3.url("models/yi.ckpt"), tmp_path / "end", to="hf"), start)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ckptflow.formats.meta import FOR_LLAMA_2
 from ckptflow.formats.meta_params import FeedForward
 from support.jobs import made, refuses, run, snapshot
 from support.llama_formats import SCALED, copy_of, other_family, plain_llama, unpack
@@ -86,6 +87,7 @@ def test_layers_dtype_and_the_tokenizer(samples, source, tmp_path, out):
     back = made(made(out, tmp_path / "megatron", to="megatron", tp=2), tmp_path / "back", to="hf")
     assert_same_weights(back, made(samples / "llama3-2shards" / "hf", tmp_path / "cut", **options))
     assert (back / "tokenizer.model").read_bytes() == b"ranks"
+    assert not any(FOR_LLAMA_2.encode() in content for content in snapshot(tmp_path / "megatron").values())
 
 
 def test_copies_of_a_norm_may_differ_in_their_last_bit_only(samples, source, tmp_path, out):

@@ -1,6 +1,7 @@
 """MindSpore's .ckpt, read from what MindSpore saved, and written as it would be."""
 
 import shutil
+import zlib
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import yaml
 from safetensors.torch import load_file
 
 from ckptflow.containers import protobuf_ckpt
-from support.jobs import made, refuses, run, snapshot
+from support.jobs import flip_bit, made, refuses, run, snapshot
 from support.llama_formats import SCALED, copy_of, other_family, plain_llama, unpack
 from support.models import assert_same_weights, logits, read_json
 
@@ -89,6 +90,24 @@ def test_large_tensors_are_sliced_as_mindspore_slices_them(samples, out, monkeyp
     monkeypatch.setattr(protobuf_ckpt, "SLICE", 2048)
     run(samples / "fp16" / "hf", out, to="mindspore")
     assert (out / "model.ckpt").read_bytes() == (samples / "fp16" / "variants" / "sliced.ckpt").read_bytes()
+
+
+@pytest.mark.parametrize("unit_size", [10_000, 1 << 30])
+def test_the_crc_trailer_is_written_on_request_and_kept(samples, tmp_path, out, monkeypatch, unit_size):
+    monkeypatch.setattr(protobuf_ckpt, "SLICE", 2048)
+    records = (samples / "fp16" / "variants" / "sliced.ckpt").read_bytes()
+    expected = records + b"crc_num" + zlib.crc32(records).to_bytes(10, "big")
+    file = made(samples / "fp16" / "hf", tmp_path / "a.ckpt", to="mindspore", crc=True, unit_size=unit_size)
+    assert file.read_bytes() == made(file, tmp_path / "b.ckpt").read_bytes() == expected
+    refuses("--crc does not apply to hf", file, out, to="hf", crc=True)
+
+
+def test_a_source_that_fails_its_crc_is_refused(samples, hints, tmp_path, out):
+    file = copy_of(samples / "fp16" / "variants", tmp_path) / "crc-and-notes.ckpt"
+    assert "crc" in [check.name for check in run(file, tmp_path / "sound", **hints).report.checks]
+    flip_bit(file, 1000)
+    out.parent.mkdir()
+    refuses("fails its own CRC", file, out, **hints)
 
 
 def test_the_yaml_alone_describes_the_model(tmp_path, out):

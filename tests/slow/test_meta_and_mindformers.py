@@ -64,10 +64,9 @@ class Cases:
         )
         errors = {name: largest_difference(found[name], expected) for name, expected in self.expected.items()}
         real_errors = [largest_difference(found[path], real) for path in outputs[self.to]]
-        print(self.to, errors, real_errors)
         assert errors.pop(WRONG) > 1
         assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
-        assert all(error < 1e-3 for error in real_errors)
+        assert all(error < 1e-3 for error in real_errors), real_errors
 
 
 def test_metas_reference_code(smol, tmp_path):
@@ -89,5 +88,5 @@ def test_mindformers(smol, tmp_path):
     cases.add_model(plain_llama(tmp_path / "biases", attention_bias=True, rms_norm_eps=1e-6))
     cases.add_model(other_family(tmp_path / "qwen2", "qwen2", tie_word_embeddings=True))
     edit_json((padded := plain_llama(tmp_path / "pad-is-eos")) / "config.json", pad_token_id=17, eos_token_id=[2, 17])
-    cases.add_model(padded)
+    cases.add_model(padded, crc=True, unit_size=50_000)
     cases.check(smol)
