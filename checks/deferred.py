@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
-BLOCK_BYTES = 16 << 20  # the allocator reuses blocks of this size, and maps larger ones afresh
+BLOCK_BYTES = 64 << 20  # glibc maps blocks of this size and gives them back, but lets smaller ones fragment its heap
 KEEP_ROWS = (aten._to_copy.default, aten.clone.default, aten.alias.default)
 MOVE_VALUES = (*KEEP_ROWS, aten.cat.default, aten.stack.default, aten._unsafe_view.default)
 
@@ -99,9 +99,11 @@ def _blocks(tensor: torch.Tensor) -> Iterator[tuple[int, int]]:
 
 def _linear(inputs: torch.Tensor, weight: Deferred, bias: torch.Tensor | None = None) -> torch.Tensor:
     assert weight.supply.rows
+    product = torch.zeros(*inputs.shape[:-1], len(weight), dtype=inputs.dtype, device=inputs.device)
     if weight.supply.is_blank and inputs.shape[-1] == weight.shape[-1]:
-        return inputs.new_zeros(*inputs.shape[:-1], len(weight))
-    product = torch.cat([functional.linear(inputs, weight.supply.rows(*block)) for block in _blocks(weight)], -1)
+        return product
+    for start, stop in _blocks(weight):
+        product[..., start:stop] = functional.linear(inputs, weight.supply.rows(start, stop))
     return product if bias is None else product + bias
 
 

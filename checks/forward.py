@@ -20,7 +20,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from ..containers import json_text
 from ..errors import BadInputError, CkptflowError
 from ..models import Checkpoint, Config
+from ..models.precision import state_dtype
 from ..storage import Storage
+from ..tensors import DType
 from .trace import LOGITS, Trace
 from .weights import Weights
 
@@ -52,7 +54,7 @@ class Setting:
 
 def best_device() -> tuple[str, str]:
     """Its name in torch, and its name for people."""
-    return ("cuda", f"CUDA ({torch.cuda.get_device_name()})") if torch.cuda.is_available() else ("cpu", "CPU")
+    return ("cuda:0", f"CUDA ({torch.cuda.get_device_name(0)})") if torch.cuda.is_available() else ("cpu", "CPU")
 
 
 def needs_remote_code(config: Config) -> bool:
@@ -156,7 +158,7 @@ def _quietly(action: str) -> Iterator[None]:
 
 def _code_folder(checkpoint: Checkpoint, setting: Setting) -> Path:
     folder = Path(tempfile.mkdtemp(dir=setting.scratch))
-    (folder / "config.json").write_bytes(json_text.render(checkpoint.config))
+    (folder / "config.json").write_bytes(json_text.render(state_dtype(checkpoint.config, DType.F32)))
     for name, file in checkpoint.side_files.items():
         if setting.remote_code and name.endswith(".py"):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -215,6 +217,8 @@ def _skip_others(layers: torch.nn.ModuleList, kept: Sequence[int], hooks: ExitSt
         if not latest:  # no layer has run: only running one shows the form
             state = args[0] if args else options["hidden_states"]
             untouched, output = state.clone(), forward(*args, **options)
+            if isinstance(output, tuple) and any(getattr(other, "shape", None) == state.shape for other in output[1:]):
+                raise RunError("its layers hand on several states, so the first cannot be skipped.")
             latest.append((untouched, *output[1:]) if isinstance(output, tuple) else untouched)
         return latest[0]
 

@@ -130,7 +130,9 @@ def _check_cut(cut: Cut, model: Model, actual: Trace, reference: Reference) -> C
     whole = Model(cut.whole, Weights(reference.comparer), reference.setting)
     lengths = {name: len(layers) for name, layers in model.stacks.items()}
     shorter = {name: lengths.get(name, 0) for name, layers in whole.stacks.items() if lengths.get(name) != len(layers)}
-    if len(cut.kept) not in shorter.values() or (cut.kept[-1] >= len(cut.kept) and len(set(shorter.values())) > 1):
+    is_side_by_side = len({name.rpartition(".")[0] for name in shorter}) < len(shorter)
+    is_irregular = is_side_by_side or len(set(shorter.values())) > 1
+    if len(cut.kept) not in shorter.values() or (is_irregular and cut.kept[-1] >= len(cut.kept)):
         raise RunError("transformers does not keep one module for each layer of this model.")
     kept = {name: cut.kept if length == len(cut.kept) else range(length) for name, length in shorter.items()}
     if any(numbers[-1] >= len(whole.stacks[name]) for name, numbers in kept.items() if numbers):

@@ -41,7 +41,7 @@ def run(request: dict[str, Any], device: str) -> dict[str, Any]:
     for weight in model.state_dict().values():
         if weight.is_floating_point() and weight.dim() and not weight.sum().isfinite():
             weight.nan_to_num_(0.0, 0.0, 0.0)
-    modules = dict(model.to(device).eval().named_modules())
+    modules = dict(model.to(device, torch.float32).eval().named_modules())
     for number, name in enumerate(request["layers"]):
         if name in modules:
             modules[name].register_forward_hook(partial(save, f"{number}.npy"))

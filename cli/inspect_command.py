@@ -72,7 +72,8 @@ def _rows(found: Inspection) -> Rows:
     ]
     for name, sizes in (found.allowed or {}).items():
         uneven = ", and others with --first-stage-layers or --last-stage-layers" if name == "pp" else ""
-        rows.append(("Allows", f"{name.upper()} {', '.join(map(str, sizes))}{uneven}"))
+        if name != "ep" or sizes != [1]:
+            rows.append(("Allows", f"{name.upper()} {', '.join(map(str, sizes))}{uneven}"))
     rows.append(("Weights", f"{human_size(found.bytes)} in {some(found.files)}"))
     rows.append(("Side files", some(found.side_files, limit=12) or "none"))
     rows += _history(found.provenance) if found.provenance else []

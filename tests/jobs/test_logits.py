@@ -145,6 +145,12 @@ def test_a_wrong_cut_is_noticed(tmp_path, out, monkeypatch, fault):
     fails("The cut is wrong.* first at layer 1", source, out, layers=2, validate="logits")
 
 
+def test_a_cut_that_cannot_be_compared_is_said_to_be_unchecked(tmp_path, out):
+    config = transformers.XLMConfig(n_layers=4, emb_dim=16, n_heads=2, vocab_size=101)  # four lists of modules
+    report = run(save_random(config, tmp_path / "xlm"), out, layers="1,3", validate="logits").report
+    assert (passed(report)[-1], any("The cut was not" in text for text in report.not_checked)) == ("logits", True)
+
+
 def test_what_cannot_run_is_refused_before_converting(tmp_path, llama, out):
     sizes = {"num_hidden_layers": 1, "hidden_size": 24, "intermediate_size": 8, "image_size": 16}
     vision = save_random(transformers.ViTConfig(**sizes), tmp_path / "vit", model_class=transformers.AutoModel)
