@@ -16,7 +16,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #24292f; max-width: 60rem; m
 h1 { font-size: 1.5rem } h2 { font-size: 1.15rem; margin-top: 2rem }
 table { border-collapse: collapse } svg { max-width: 100%; height: auto } summary { cursor: pointer }
 th, td { border-bottom: 1px solid #d0d7de; padding: .3rem 1.2rem .3rem 0; text-align: left; vertical-align: top }
-p, li, td + td { overflow-wrap: anywhere }
+p, li, td + td { overflow-wrap: anywhere } th + th { white-space: nowrap } td:first-child { min-width: 4rem }
 """
 
 

@@ -67,6 +67,16 @@ def test_a_qkv_rule_that_is_broken_both_ways_is_caught_by_native_alone(llama, ou
 
 
 @frameworks
+@pytest.mark.usefixtures("on_cpu")
+def test_a_trusted_source_is_run_in_megatron_core_too(fixtures, out, monkeypatch):
+    monkeypatch.setenv("CKPTFLOW_TRUST_REMOTE_CODE", "1")
+    case = fixtures / "llama-ranks-tp2-pp2"
+    options = {"to": "hf", "config": case / "hf" / "config.json", "layers": "0,3", "dtype": "bf16"}
+    report = run(case / "checkpoint", out, validate="native", **options).report
+    assert ([check.name for check in report.checks][-2:], report.not_checked) == (["native", "source"], [])
+
+
+@frameworks
 @pytest.mark.usefixtures("on_cpu", "qkv_in_three_blocks")
 def test_a_source_that_is_misread_is_caught_once_it_is_trusted(fixtures, out, monkeypatch):
     monkeypatch.setenv("CKPTFLOW_TRUST_REMOTE_CODE", "1")
