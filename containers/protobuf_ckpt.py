@@ -12,7 +12,7 @@ from ..tensors import DType, Tensor
 from ..tensors.expressions import Shape
 from ..tensors.scattered import from_ranges, stretch
 from . import signatures
-from .segments import Crc, Segment
+from .segments import FileCrc, Segment
 
 DTYPES = {
     "Float16": DType.F16,
@@ -46,11 +46,6 @@ class Contents:
     texts: list[str]
     records: Range
     crc32: int | None
-
-
-@dataclass(frozen=True)
-class FileCrc(Crc):
-    """Four big-endian bytes: the CRC-32 of all that precedes the segment `back` places earlier."""
 
 
 class _Record(NamedTuple):

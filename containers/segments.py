@@ -14,6 +14,11 @@ class Crc:
     back: int
 
 
+@dataclass(frozen=True)
+class FileCrc(Crc):
+    """Four big-endian bytes: the CRC-32 of all that precedes the segment `back` places earlier. Not for `compact`."""
+
+
 Segment = bytes | Tensor | Crc
 
 

@@ -81,13 +81,14 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     for rank in range(ranks):
         own = {name: _partition(name, for_llama_2).shard(tensor, rank, ranks) for name, tensor in tensors.items()}
         shards[f"consolidated.{rank:02d}.pth"] = torch_save.layout(own)
-    beside: Files = {PARAMS: [json_text.render(meta_params.write(architecture, for_llama_2=for_llama_2))]}
+    params = meta_params.write(architecture, for_llama_2=for_llama_2)
+    beside: Files = {PARAMS: [json_text.render(params)]}
     warnings = []
     if tokenizer := checkpoint.side_files.get(TOKENIZER):
         beside[TOKENIZER] = [whole_file(tokenizer)]
     else:
         warnings.append(f"The source has no {TOKENIZER}, so the output has none. Meta's code needs one to read text.")
-    code = "Llama 2" if for_llama_2 else "Llama 3"
+    code = "Llama 3" if not for_llama_2 else "Code Llama" if "rope_theta" in params else "Llama 2"
     how_to_load = f'Meta\'s {code} code with ckpt_dir="{{destination}}", under torchrun --nproc_per_node {ranks}'
     return Output([shards, beside, *side_files.plan(checkpoint, f"{CARRIED}/")], how_to_load, tuple(warnings))
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import xxhash
 
 from ..containers import Crc, Segment, size_of, total_size
-from ..containers.protobuf_ckpt import FileCrc
+from ..containers.segments import FileCrc
 from ..formats.base import Files, Output
 from ..storage import Range
 from ..tensors import Tensor

@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import load_file
 
 from ckptflow.containers import protobuf_ckpt
-from support.jobs import flip_bit, made, refuses, run, snapshot
+from support.jobs import After, flip_bit, interrupt, made, refuses, run, snapshot
 from support.llama_formats import SCALED, copy_of, other_family, plain_llama, unpack
 from support.models import assert_same_weights, logits, read_json
 
@@ -102,6 +102,15 @@ def test_the_crc_trailer_is_written_on_request_and_kept(samples, tmp_path, out, 
     refuses("--crc does not apply to hf", file, out, to="hf", crc=True)
 
 
+def test_the_crc_covers_what_an_interrupted_run_wrote(samples, tmp_path):
+    job, options = (samples / "fp32" / "hf", tmp_path / "a.ckpt", 10_000), {"to": "mindspore", "crc": True}
+    with pytest.raises(KeyboardInterrupt):
+        run(*job, After(100_000, interrupt), **options)
+    assert run(*job, **options).bytes_reused > 0
+    content = (tmp_path / "a.ckpt").read_bytes()
+    assert int.from_bytes(content[-10:], "big") == zlib.crc32(content[:-17])
+
+
 def test_a_source_that_fails_its_crc_is_refused(samples, hints, tmp_path, out):
     file = copy_of(samples / "fp16" / "variants", tmp_path) / "crc-and-notes.ckpt"
     assert "crc" in [check.name for check in run(file, tmp_path / "sound", **hints).report.checks]
@@ -131,6 +140,13 @@ def test_the_yaml_alone_describes_the_model(tmp_path, out):
     shutil.rmtree(tmp_path / "yi.ckpt.huggingface")
     (tmp_path / "job.yaml").write_text(text)
     assert torch.equal(logits(made(file, out, to="hf", config=tmp_path / "job.yaml")), logits(start))
+
+
+def test_what_a_live_trainer_saved_gives_mindformers_logits(samples, out):
+    case = samples / "qkv-concat" / "trainer"
+    run(case / "model.ckpt", out, to="hf", config=case / "params.json")
+    assert read_json(out / "config.json")["model_type"] == "qwen2"
+    torch.testing.assert_close(logits(out), load_file(case / "logits.safetensors")["logits"], atol=1e-4, rtol=0)
 
 
 def test_training_state_is_dropped_by_rule(samples, hints, tmp_path, out):
