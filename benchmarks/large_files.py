@@ -66,10 +66,10 @@ def measure(folder: Path, vocab_size: int, mindspore_python: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mindspore-python", default=".venv/oracles/mindspore/bin/python")
-    parser.add_argument("--scratch", help="a folder on the disk to use")
+    parser.add_argument("--folder", help="a folder on the disk to use")
     args = parser.parse_args()
     for vocab_size in VOCABULARIES:
-        with tempfile.TemporaryDirectory(dir=args.scratch) as scratch:
+        with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
             (folder := Path(scratch, "config")).mkdir()
             measure(folder, vocab_size, args.mindspore_python)
 
