@@ -45,7 +45,7 @@ class Deferred(torch.Tensor):
     def __init__(self, like: torch.Tensor, device: torch.device, supply: Supply) -> None:
         """`like` lies on the meta device."""
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Deferred({[*self.shape]}, {self.dtype})"
 
     def tolist(self) -> Any:
