@@ -102,7 +102,9 @@ def when_parent_ends(action: Callable[[], None]) -> None:
 def serve(app: Any, descriptor: int) -> None:
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3))
+    from .sqlite import queueing_writers
+
+    server = uvicorn.Server(uvicorn.Config(queueing_writers(app), log_level="error", timeout_graceful_shutdown=3))
     when_parent_ends(lambda: setattr(server, "should_exit", True))
     server.run([socket.socket(fileno=descriptor)])
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -51,6 +52,14 @@ def test_the_server_refuses_a_bad_recipe_and_other_sites(stack):
         "access-control-allow-origin"
         not in stack.http.get("/health", headers={"Origin": "http://other.example"}).headers
     )
+
+
+def test_writers_queue_and_are_not_turned_away(stack):
+    body = {"parameters": {"recipe": {"source": "/a", "destination": "/b"}}, "state": {"type": "CANCELLED"}}
+    path = f"/deployments/{stack.deployment()['id']}/create_flow_run"
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda _: stack.http.post(path, json=body).status_code, range(16)))
+    assert answers == [httpx.codes.CREATED] * 16
 
 
 def children(stack):
