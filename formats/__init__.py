@@ -3,12 +3,14 @@
 from ..errors import BadInputError, some
 from ..models import Checkpoint
 from ..storage import Folder
-from . import hf, megatron, meta, mindspore
+from . import hf, megatron, meta, mindspore, nemo
 from .base import Format, Output, SourceOptions, TargetOptions
 
 __all__ = ["FORMATS", "Format", "Output", "SourceOptions", "TargetOptions", "detect", "portable"]
 
-FORMATS = {known.name: known for known in (*hf.FORMATS, *megatron.FORMATS, meta.META, mindspore.MINDSPORE)}
+FORMATS = {
+    known.name: known for known in (*hf.FORMATS, *megatron.FORMATS, *nemo.FORMATS, meta.META, mindspore.MINDSPORE)
+}
 
 
 def portable(checkpoint: Checkpoint) -> Checkpoint:
@@ -20,6 +22,8 @@ def detect(folder: Folder) -> Format:
     found = [known for known in FORMATS.values() if known.detect(folder)]
     if meta.META in found or mindspore.MINDSPORE in found:  # these yield to real Hugging Face weights themselves
         found = [known for known in found if known not in hf.FORMATS]
+    if nemo.LIGHTNING in found:  # its folders look like Megatron's, and a run may leave an archive among them
+        found = [known for known in found if known not in (nemo.NEMO, *megatron.FORMATS)]
     if len(found) > 1:
         names = " and ".join(known.name for known in found)
         raise BadInputError(f"{folder} holds files of both {names} checkpoints. Keep each in a folder of its own.")

@@ -9,7 +9,7 @@ from ..containers import json_text
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Dropped
 from ..storage import File, Folder, Storage
-from . import side_files
+from . import sentencepiece, side_files
 from .megatron import tokenizer
 
 SENTENCEPIECE = "tokenizer.model"
@@ -33,11 +33,9 @@ def collect(storage: Storage, location: str) -> dict[str, File]:
     models = [name for name in files if MODEL_FILE.fullmatch(name)]
     if not side_files.has_tokenizer(files) and len(models) == 1:
         files[SENTENCEPIECE] = files.pop(models[0])
-    if not side_files.has_tokenizer(files):
-        found = f"It has {some(models)}: name one of them." if models else "Give a folder, a repository or a file."
+    if not (side_files.has_tokenizer(files) or models):
         raise BadInputError(
-            f"--tokenizer {location} has no tokenizer.json, tokenizer.model, spiece.model, vocab.json or vocab.txt. "
-            + found
+            f"--tokenizer {location} has no tokenizer.json, tokenizer.model, spiece.model, vocab.json or vocab.txt."
         )
     return files
 
@@ -53,9 +51,13 @@ def _from_file(folder: Folder, name: str) -> dict[str, File]:
 
 
 def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) -> Checkpoint:
+    if not side_files.has_tokenizer(files):
+        raise BadInputError(f"--tokenizer has {some(files)}. Name the one file that belongs to this model.")
     size, count = checkpoint.config.get("vocab_size"), tokenizer.vocab_size(storage, files)
     if count is None and "vocab.json" in files:
         count = len(json_text.read(storage, files["vocab.json"]))
+    models = (sentencepiece.parse(storage.read(file)) for name, file in files.items() if MODEL_FILE.fullmatch(name))
+    count = count or next((model.count for model in models if model), None)
     if count and type(size) is int and count > size:
         raise BadInputError(f"--tokenizer has {count} tokens, but the model has embeddings for only {size}.")
     old = [name for name in checkpoint.side_files if belongs(name)]

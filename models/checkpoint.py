@@ -21,6 +21,7 @@ class Layout:
     last_stage_layers: int | None = None
     vocab_multiple: int = 128
     ep: int = 1
+    pp_split_rank: int | None = None  # an encoder-decoder's first decoder stage
 
 
 @dataclass(frozen=True)

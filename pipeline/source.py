@@ -7,7 +7,7 @@ from pathlib import Path
 from .. import formats
 from ..containers import json_text, yaml_text
 from ..errors import BadInputError, some
-from ..formats import Format, SourceOptions, hf, tokenizer_swap
+from ..formats import Format, SourceOptions, hf, nemo, tokenizer_swap
 from ..models import Checkpoint
 from ..models.blank import UnknownShapesError, blank_from_config, blank_from_headers
 from ..storage import Folder, Storage
@@ -47,10 +47,11 @@ def open_source(
 def open_job_source(job: Job) -> Source:
     """The source, under names from which the target can be reached. Under --fill, its tensors are blanks."""
     recipe = job.recipe
-    hints = {name: getattr(recipe, name, False) for name in ("checkpoint_name", "megatron_legacy", "old_rotary_layout")}
-    options = source_options(recipe.config, recipe.model_type, **hints)
-    if location := getattr(recipe, "tokenizer", None):
-        options = replace(options, tokenizer=tokenizer_swap.collect(job.storage, location))
+    options = source_options(
+        recipe.config, recipe.model_type, recipe.checkpoint_name, recipe.megatron_legacy, recipe.old_rotary_layout
+    )
+    if recipe.tokenizer:
+        options = replace(options, tokenizer=tokenizer_swap.collect(job.storage, recipe.tokenizer))
     folder = job.storage.open(job.source)
     source = _exported(job, _read(folder, options)) if recipe.fill == "real" else _blank(job, folder, options)
     if options.tokenizer and "tokenizer" not in source.format.takes:
@@ -76,7 +77,7 @@ def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
     found = [known for known in formats.FORMATS.values() if known.detect(folder)]
     if any(known not in hf.FORMATS for known in found):
         source = _exported(job, _read(folder, options))
-        blank = blank_from_headers if source.checkpoint.naming.title == "NeMo 1" else blank_from_config
+        blank = blank_from_headers if source.checkpoint.naming == nemo.NEMO.naming else blank_from_config
         return replace(source, checkpoint=blank(source.checkpoint, dtype))
     _refuse_unheeded(options, hf.HF)
     try:

@@ -1,0 +1,21 @@
+"""NeMo 1: `.nemo` archives, and the Lightning checkpoints of its training runs, which are only read."""
+
+from dataclasses import replace
+
+from ..base import Format
+from . import archive, equivalents, lightning, target
+from .model import NEMO_NAMES
+
+NEMO = Format(
+    "nemo",
+    NEMO_NAMES,
+    True,
+    archive.detect,
+    archive.read,
+    target.plan,
+    takes=("hparams", "checkpoint_name", "megatron_legacy", "tokenizer"),
+    adopt=equivalents.adopt,
+    export=equivalents.export,
+)
+LIGHTNING = replace(NEMO, name="lightning", detect=lightning.detect, read=lightning.read, written_as=NEMO.name)
+FORMATS = (NEMO, LIGHTNING)
