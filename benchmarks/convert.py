@@ -1,6 +1,7 @@
 """Times `--direct` jobs beside `cp` and transformers, in alternating runs, and prints ratios and peak memory."""
 
 import argparse
+import json
 import os
 import shutil
 import statistics
@@ -53,6 +54,20 @@ def cutting(source: Path, output: Path, layers: int) -> dict[str, list[str]]:
     }
 
 
+def resharding(source: Path, output: Path) -> dict[str, list[str]]:
+    """From a .nemo at TP 2 to one at TP 4. NeMo needs a tokenizer, so one with as many tokens is made up."""
+    archive, tokenizer = source.with_name("archive"), source.with_name("vocab.txt")
+    tokens = json.loads((source / "config.json").read_text())["vocab_size"]
+    tokenizer.write_text("\n".join([*["[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]"], *map(str, range(5, tokens))]))
+    convert = [sys.executable, "-m", "ckptflow", "convert", "--direct", "--validate", "none", "--to", "nemo"]
+    measure([*convert, str(source), str(archive), "--tp", "2", "--tokenizer", str(tokenizer)], archive)
+    print(f"\n{size_of(archive) / 1e9:.1f} GB in one archive")
+    return {
+        BASELINE: ["cp", "-r", str(archive), str(output)],
+        ".nemo, TP 2 to TP 4": [*convert, str(archive), str(output), "--tp", "4"],
+    }
+
+
 def size_of(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.iterdir())
 
@@ -97,7 +112,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("out"), help="on the disk to measure")
     parser.add_argument("--layers", type=int, default=6, help="an even number; 6 make 4.7 GB")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=["convert", "cut"], help="one of the two tables")
+    parser.add_argument("--only", choices=["convert", "cut", "nemo"], help="one of the tables")
     options = parser.parse_args()
 
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -109,10 +124,12 @@ def main() -> None:
         )
         size = size_of(source)
         print(f"{size / 1e9:.1f} GB of bfloat16, {options.rounds} rounds after a warm-up, {os.cpu_count()} cores")
-        if options.only != "cut":
+        if options.only in (None, "convert"):
             compare(commands(source, output), output, options.rounds)
-        if options.only != "convert":
+        if options.only in (None, "cut"):
             compare(cutting(source, output, options.layers), output, options.rounds)
+        if options.only in (None, "nemo"):
+            compare(resharding(source, output), output, options.rounds)
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class _Index:
                 decompressor = zlib_ng.decompressobj(GZIP)  # pigz and bgzip write several streams in a row
             try:
                 data = decompressor.decompress(pending, STEP)
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]
                 raise self._damaged(str(error)) from None
             if not (data or pending or decompressor.eof):
                 raise self._damaged("its gzip stream does not end")

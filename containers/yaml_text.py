@@ -31,7 +31,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_tagged)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _loader, node: node.value)
 for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("-+0123456789"))
 

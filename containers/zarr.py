@@ -11,6 +11,13 @@ from . import json_text
 
 DESCRIPTION = ".zarray"
 DTYPES = {"<f4": DType.F32, "<f2": DType.F16, "<f8": DType.F64, "bfloat16": DType.BF16}
+UNDERSTOOD: dict[str, list[object]] = {
+    "zarr_format": [2],
+    "order": ["C"],
+    "compressor": [None],
+    "filters": [None, []],
+    "dtype": [*DTYPES],
+}
 
 
 class Array(NamedTuple):
@@ -24,8 +31,7 @@ def read(storage: Storage, files: Mapping[str, Range], path: str, where: str) ->
     """The array in the folder `path` among `files`."""
     place, where = files[f"{path}/{DESCRIPTION}"], f"{path} in {where}"
     stated = json_text.parse_object(storage.read(place.file, place.start, place.size), f"{DESCRIPTION} of {where}")
-    known = {"zarr_format": [2], "order": ["C"], "compressor": [None], "filters": [None, []], "dtype": [*DTYPES]}
-    if odd := next((name for name, values in known.items() if stated.get(name) not in values), None):
+    if odd := next((name for name, values in UNDERSTOOD.items() if stated.get(name) not in values), None):
         raise BadInputError(f"{where} has {odd} = {stated.get(odd)!r:.80}, which ckptflow cannot read.")
     dtype, shape, chunk = DTYPES[stated["dtype"]], stated.get("shape"), stated.get("chunks")
     is_listed = isinstance(shape, list) and isinstance(chunk, list) and len(shape) == len(chunk) > 0

@@ -84,8 +84,14 @@ def gather(
             continue
         changed = {reference.field: REFERENCE + name}
         fields = fields | ({reference.section: fields[reference.section] | changed} if reference.section else changed)
-    # NeMo opens `model`. Converters often leave a stale path in `tokenizer_model` beside it.
-    return replace(model, fields=fields), members, [item for item in lost if item.field != "tokenizer_model"]
+    return replace(model, fields=fields), members, [item for item in lost if _is_opened(model, item)]
+
+
+def _is_opened(model: Model, reference: Reference) -> bool:
+    """Configs often keep a stale path in a field that their kind of tokenizer does not use."""
+    library = model.top.get(reference.section, {}).get("library") if reference.section else None
+    unused = {"sentencepiece": ("vocab_file", "merge_file"), "megatron": ("model",), "huggingface": ("model",)}
+    return reference.field not in ("tokenizer_model", *unused.get(str(library), ()))
 
 
 def with_tokenizer(storage: Storage, model: Model, members: Files, given: Mapping[str, File]) -> tuple[Model, Packed]:

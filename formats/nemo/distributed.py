@@ -43,6 +43,10 @@ def read(storage: Storage, files: Mapping[str, Range], where: str) -> tuple[Whol
             whole.tensors |= {f"{LAYERS}{at}.{match[1]}": tensor.index(at) for at in range(tensor.shape[0])}
         else:
             whole.tensors[name] = tensor
+    layers = max((tensor.shape[0] for key, tensor in stored.items() if STACKED.match(key) and tensor.shape), default=0)
+    for name in (key for key in keys if _drop_rule(key) == EXTRA_STATE_RULE):  # NeMo must find the names again
+        match = STACKED.fullmatch(name)
+        whole.extra_state |= dict.fromkeys([f"{LAYERS}{at}.{match[1]}" for at in range(layers)] if match else [name])
     whole.holders = dict.fromkeys(whole.tensors, where)
     return whole, [Dropped(key, rule) for key in keys if (rule := _drop_rule(key))]
 

@@ -43,7 +43,8 @@ def complete(found: Found, options: SourceOptions) -> Checkpoint:
     rules, whole = Rules(model), found.whole or merging.merge(model, found.ranks)
     rules.require(whole.tensors, found.where)
     rules.check(whole.tensors, found.where)
-    model = replace(model, extra_state=whole.extra_state, ties=_untie(found, rules, whole))
+    extra_state = {name: value for name, value in whole.extra_state.items() if rules.find(name)}
+    model = replace(model, extra_state=extra_state, ties=_untie(found, rules, whole))
     carried = found.members.pop(CARRIED_CONFIG, None)
 
     tables = {name: tensor for name, tensor in whole.tensors.items() if rules[name].is_vocabulary}
@@ -154,8 +155,10 @@ def _with_vocabulary(found: Found, model: Model, rows: int, options: SourceOptio
         size = _size_for_new_tokenizer(found, model, size)
     elif not side_files.has_tokenizer(portable):
         portable |= artifacts.unpack(storage, model, found.members)
-    if lost:
-        listed = some(f"{item.label} = {item.value}" for item in lost)
+    listed = some(f"{item.label} = {item.value}" for item in lost)
+    if lost and not found.find and not any(item.value.startswith(tokens.REFERENCE) for item in lost):
+        found.warnings.append(f"The config has {listed}, outside the archive. --tokenizer would pack the tokenizer.")
+    elif lost:
         advice = "Put the files beside the checkpoint, or give --tokenizer, or an hparams.yaml with --config."
         message = f"The config of {found.where} has {listed}, which cannot be found, and NeMo needs it. "
         model = replace(model, refusal=message + (advice if found.find else "Give it with --tokenizer."))

@@ -54,7 +54,7 @@ def allowed_tp(model: Model) -> list[int]:
 
 def _divided_sizes(model: Model) -> dict[str, int]:
     names = ["num_attention_heads", "ffn_hidden_size", *(["num_query_groups"] if model.is_mcore else [])]
-    sizes = {}
+    sizes: dict[str, int] = {}
     for section in (model.section(stack.side) for stack in Rules(model).stacks):
         routed = ["hidden_size"] if section.get("num_moe_experts", 1) > 1 else []
         sizes |= {section.prefix + name: size for name in names + routed if (size := section.get(name, 0))}
