@@ -6,11 +6,10 @@ from ..storage import Folder
 from . import hf, megatron, meta, mindspore, nemo
 from .base import Format, Output, SourceOptions, TargetOptions
 
-__all__ = ["FORMATS", "Format", "Output", "SourceOptions", "TargetOptions", "detect", "portable"]
+__all__ = ["FORMATS", "READABLE", "Format", "Output", "SourceOptions", "TargetOptions", "detect", "portable"]
 
-FORMATS = {
-    known.name: known for known in (*hf.FORMATS, *megatron.FORMATS, *nemo.FORMATS, meta.META, mindspore.MINDSPORE)
-}
+FORMATS = {known.name: known for known in (*hf.FORMATS, *megatron.FORMATS, nemo.NEMO, meta.META, mindspore.MINDSPORE)}
+READABLE = (*FORMATS.values(), nemo.LIGHTNING)
 
 
 def portable(checkpoint: Checkpoint) -> Checkpoint:
@@ -19,7 +18,7 @@ def portable(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def detect(folder: Folder) -> Format:
-    found = [known for known in FORMATS.values() if known.detect(folder)]
+    found = [known for known in READABLE if known.detect(folder)]
     if meta.META in found or mindspore.MINDSPORE in found:  # these yield to real Hugging Face weights themselves
         found = [known for known in found if known not in hf.FORMATS]
     if nemo.LIGHTNING in found:  # its folders look like Megatron's, and a run may leave an archive among them
@@ -29,8 +28,9 @@ def detect(folder: Folder) -> Format:
         raise BadInputError(f"{folder} holds files of both {names} checkpoints. Keep each in a folder of its own.")
     if not found:
         content = some(sorted([*folder.listing.files, *(f"{name}/" for name in folder.listing.folders)]), limit=6)
+        readable = ", ".join(known.name for known in READABLE)
         raise BadInputError(
-            f"{folder} holds no checkpoint in a format that ckptflow reads ({', '.join(FORMATS)}). "
+            f"{folder} holds no checkpoint in a format that ckptflow reads ({readable}). "
             + (f"It holds {content}." if content else "It is empty.")
         )
     return found[0]

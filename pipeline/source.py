@@ -55,6 +55,8 @@ def open_job_source(job: Job) -> Source:
     folder = job.storage.open(job.source)
     source = _exported(job, _read(folder, options)) if recipe.fill == "real" else _blank(job, folder, options)
     if options.tokenizer and "tokenizer" not in source.format.takes:
+        if choose_target(recipe, source.format) == nemo.NEMO:
+            nemo.artifacts.pack(job.storage, options.tokenizer, {})  # refuses one that NeMo cannot use
         return replace(source, checkpoint=tokenizer_swap.swap(source.checkpoint, options.tokenizer, job.storage))
     return source
 
@@ -74,7 +76,7 @@ def _exported(job: Job, source: Source) -> Source:
 def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
     """A Hugging Face folder's weight files are opened only if its config does not give the shapes."""
     dtype = DTYPES[job.recipe.dtype] if job.recipe.dtype else None
-    found = [known for known in formats.FORMATS.values() if known.detect(folder)]
+    found = [known for known in formats.READABLE if known.detect(folder)]
     if any(known not in hf.FORMATS for known in found):
         source = _exported(job, _read(folder, options))
         blank = blank_from_headers if source.checkpoint.naming == nemo.NEMO.naming else blank_from_config
@@ -106,7 +108,7 @@ def _read(folder: Folder, options: SourceOptions) -> Source:
 def _refuse_unheeded(options: SourceOptions, found: Format) -> None:
     for name, spelling in PARTICULAR_OPTIONS.items():
         if getattr(options, name) not in (None, False) and name not in found.takes:
-            takers = some(known.name for known in formats.FORMATS.values() if name in known.takes)
+            takers = some(known.name for known in formats.READABLE if name in known.takes)
             raise BadInputError(f"{spelling} does not apply to a {found.name} source. It is for: {takers}.")
 
 

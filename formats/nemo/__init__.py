@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from ..base import Format
-from . import archive, equivalents, lightning, target
+from . import archive, artifacts, equivalents, lightning, target
 from .model import NEMO_NAMES
+
+__all__ = ["LIGHTNING", "NEMO", "artifacts", "equivalents"]
 
 NEMO = Format(
     "nemo",
@@ -18,4 +20,3 @@ NEMO = Format(
     export=equivalents.export,
 )
 LIGHTNING = replace(NEMO, name="lightning", detect=lightning.detect, read=lightning.read, written_as=NEMO.name)
-FORMATS = (NEMO, LIGHTNING)

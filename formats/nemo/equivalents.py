@@ -1,5 +1,7 @@
 """The way between NeMo's names and the other formats, for models that exist in both."""
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
@@ -13,6 +15,7 @@ from .model import CARRIED, NEMO_NAMES, TARGETS, Model, Vocabulary, model_of, se
 from .rules import Rules
 
 TRAINER = {"micro_batch_size": 1, "global_batch_size": 1, "optim": {}, "data": {}}
+OF_THE_LAYOUT = re.compile("model_parallel|vocab|tokenizer$|^(nemo_version|precision|megatron_amp_O2)$")
 
 
 class Equivalent(Protocol):
@@ -84,6 +87,25 @@ def _differences(kind: str, config: Config, other: Config) -> str:
     return some(f"{name} = {value} ({found[name]})" for name, value in stated.items() if value != found[name])
 
 
+def comparable(first: Checkpoint, second: Checkpoint) -> list[Checkpoint]:
+    """With configs that differ only where the models do, if either is NeMo's. Families need no such help."""
+    sides = [first, second]
+    models = [model_of(side) for side in sides if side.naming == NEMO_NAMES]
+    if len(models) == 2 and any(model.unfit for model in models):
+        configs = [
+            {name: own for name, own in model.fields.items() if not OF_THE_LAYOUT.search(name)} for model in models
+        ]
+        return [replace(side, config=config) for side, config in zip(sides, configs, strict=True)]
+    if (
+        models
+        and models[0].kind in ("t5", "bert")
+        and first.config.get("model_type") == second.config.get("model_type")
+    ):
+        with suppress(BadInputError):
+            return [replace(side, config=EQUIVALENTS[models[0].kind].essentials(side.config)) for side in sides]
+    return sides
+
+
 def export(checkpoint: Checkpoint) -> Checkpoint:
     model = model_of(checkpoint)
     if model.unfit:
@@ -108,7 +130,11 @@ def adopt(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
     checkpoint, model = equivalent.enter(checkpoint, model)
 
     own = {name: file for name, file in checkpoint.side_files.items() if tokenizer_swap.belongs(name)}
-    packed = artifacts.pack(storage, own, {})
+    try:
+        packed = artifacts.pack(storage, own, {})
+    except BadInputError as error:  # the weights are still of use, and NeMo stops at a tokenizer without a name
+        warning = f"{error} Otherwise NeMo restores the archive only if tokenizer.type is set to a Hugging Face one."
+        packed = artifacts.Packed({"library": "huggingface", "type": None} | artifacts.NO_FILES, {}, (warning,))
     section = packed.fields | (t5.tokenizer_fields(storage, own, packed, size) if kind == "t5" else {})
     model = replace(model, fields=model.fields | {"tokenizer": section}, portable_files=checkpoint.side_files)
     counted = tokens.read(storage, model, "tokenizer", packed.files)

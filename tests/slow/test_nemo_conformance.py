@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from support import nemo
 from support.environment import with_real_hub
 from support.jobs import COMMAND, made
 from support.nemo import LAYOUTS, assert_same_tensors, edited, saved
-from support.oracles import batch_logits, largest_difference, oracle_logits
+from support.oracles import batch_logits, largest_difference
 
 pytestmark = pytest.mark.conformance
 
@@ -89,33 +90,37 @@ def test_nemo_restores_every_type_and_gives_its_logits(tmp_path):
     assert {job: size for job, size in differences.items() if not size < TOLERANCE} == {}
 
 
+REAL = {"HuggingFaceTB/SmolLM2-135M-Instruct": 3, "google/flan-t5-small": 2}  # with their TP
 REFERENCE = """
 import sys, torch, transformers, huggingface_hub
 from safetensors.torch import save_file
-name, saved = sys.argv[1:]
-ids, is_t5 = torch.tensor([[5, 9, 17, 4, 33, 21, 8, 12]]), "t5" in name
-kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
-with torch.no_grad():
-    logits = kind.from_pretrained(name, dtype=torch.float32)(ids, **{"decoder_input_ids": ids} if is_t5 else {}).logits
-save_file({"logits": logits[0]}, saved)
-print(huggingface_hub.hf_hub_download(name, "model.safetensors"))
+ids, found = torch.tensor([[5, 9, 17, 4, 33, 21, 8, 12]]), {}
+for name in sys.argv[2:]:
+    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
+    inputs = {"decoder_input_ids": ids} if "t5" in name else {}
+    with torch.no_grad():
+        found[name] = kind.from_pretrained(name, dtype=torch.float32)(ids, **inputs).logits[0]
+    print(huggingface_hub.hf_hub_download(name, "model.safetensors"))
+save_file(found, sys.argv[1])
 """
 
 
-@pytest.mark.parametrize(("name", "tp"), [("HuggingFaceTB/SmolLM2-135M-Instruct", 3), ("google/flan-t5-small", 2)])
-def test_a_real_model_goes_from_the_hub_to_nemo_and_back(name, tp, tmp_path):
+def test_real_models_go_from_the_hub_to_nemo_and_back(tmp_path):
     def call(*line):
-        done = subprocess.run(
-            [*map(str, line)], env=with_real_hub(tmp_path), capture_output=True, text=True, timeout=1200
-        )
+        env = with_real_hub(tmp_path)
+        done = subprocess.run([*map(str, line)], env=env, capture_output=True, text=True, timeout=1200)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    original = call(COMMAND[0], "-c", REFERENCE, name, tmp_path / "logits").splitlines()[-1]
-    call(*COMMAND, "convert", name, tmp_path / "x.nemo", "--to", "nemo", "--tp", tp, "--direct")
-    found, logits = oracle_logits("nemo", tmp_path / "x.nemo"), load_file(tmp_path / "logits")["logits"]
-    assert logits.shape[1] - 128 < found.shape[1]  # NeMo gives no logits for rows that no token has
-    print(name, "largest difference", difference := largest_difference(found, logits[:, : found.shape[1]]))
-    assert difference < 1e-3
-    call(*COMMAND, "convert", tmp_path / "x.nemo", tmp_path / "back", "--to", "hf", "--direct")
-    assert_same_tensors(load_file(tmp_path / "back" / "model.safetensors"), load_file(original))
+    originals = call(sys.executable, "-c", REFERENCE, tmp_path / "logits", *REAL).splitlines()[-len(REAL) :]
+    for (name, tp), original in zip(REAL.items(), originals, strict=True):
+        call(*COMMAND, "convert", name, tmp_path / f"{tp}.nemo", "--to", "nemo", "--tp", tp, "--direct")
+        back = made(tmp_path / f"{tp}.nemo", tmp_path / f"back-{tp}", to="hf")
+        assert_same_tensors(load_file(back / "model.safetensors"), load_file(original))
+    found = batch_logits("nemo", {name: [tmp_path / f"{tp}.nemo"] for name, tp in REAL.items()})
+    differences = {}
+    for name, logits in load_file(tmp_path / "logits").items():
+        assert logits.shape[1] - 128 < found[name].shape[1]  # NeMo gives no logits for rows that no token has
+        differences[name] = largest_difference(found[name], logits[:, : found[name].shape[1]])
+    print("largest differences", differences)
+    assert max(differences.values()) < 1e-3
