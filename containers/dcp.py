@@ -139,18 +139,18 @@ class Builder:
             self._entries[key] = Instance(f"{METADATA}.TensorStorageMetadata", fields)
         box = Instance(f"{METADATA}.ChunkStorageMetadata", {"offsets": _size(offsets), "sizes": _size(sizes)})
         self._entries[key].state["chunks"].append(box)
-        self._append(file, {"fqn": key, "offset": _size(offsets)}, torch_save.Reshaped(chunk, sizes))
+        self._append(file, {"fqn": key, "offset": _size(offsets)}, torch_save.layout(torch_save.Reshaped(chunk, sizes)))
 
-    def add_object(self, file: str, key: str, value: Any) -> None:
+    def add_object(self, file: str, key: str, item: list[Segment]) -> None:
+        """`item` is laid out by `torch_save`, once for all the keys that hold the same value."""
         self._entries[key] = Instance(f"{METADATA}.BytesStorageMetadata")
-        self._append(file, {"fqn": key}, value)
+        self._append(file, {"fqn": key}, item)
 
     def index(self) -> bytes:
         fields = {"state_dict_metadata": self._entries, "planner_data": None, "storage_data": self._places}
         return pickle_writer.dump(Instance(f"{METADATA}.Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
 
-    def _append(self, file: str, index: dict[str, Any], value: Any) -> None:
-        item = torch_save.layout(value)
+    def _append(self, file: str, index: dict[str, Any], item: list[Segment]) -> None:
         length = total_size(item)
         info = {"relative_path": file, "offset": self._sizes[file], "length": length}
         key = Instance(f"{METADATA}.MetadataIndex", index | {"index": None})

@@ -83,6 +83,8 @@ def _statement(iteration: Folder) -> Statement:
     name = str(fields.get(TARGET))
     is_own = name.startswith(("megatron.bridge.", "megatron.training."))
     found = [family for start, family in CLASSES.items() if is_own and re.match(start, name.rpartition(".")[2])]
+    if not (builder := str(fields.get("_builder_", ".GPTModelBuilder"))).endswith(".GPTModelBuilder"):
+        name, found = builder, []
     doubt = None if found else f"{RUN_CONFIG} names the class {name}"
     return providers.read(RUN_CONFIG, fields, found[0] if found else None, doubt)
 

@@ -62,6 +62,11 @@ class Description:
                 f"vocab_size is taken to be {stated}, as the args say. Up to version 0.16, Megatron's NullTokenizer "
                 "adds an end-of-document token after that; if the model uses it, give the true size with --config."
             )
+        if (family := FAMILIES[self.architecture.model_type]).needs_code:
+            checkpoint = checkpoint.warn(
+                f"transformers has no class for {family.title}, and this source has none of its code. "
+                "To load an export, add the release's code and auto_map."
+            )
         size = stated or core.typed(statement.fields, SOURCE_ROWS, int) or rows
         config = write_config(replace(self.architecture, vocab_size=size)) | tokenizer.token_ids(folder.storage, files)
         config = state_dtype(config, main_dtype(checkpoint.tensors.values()))

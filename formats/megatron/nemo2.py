@@ -12,6 +12,7 @@ from ...storage import Folder
 from ...tensors import whole_file
 from .. import side_files
 from ..base import Files, Output, SourceOptions, TargetOptions
+from ..partition import allowed_sizes
 from . import core, fiddle, nemo2_defaults, providers, tokenizer, torch_dist
 from .core import Fields
 from .directory import CARRIED
@@ -68,6 +69,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     target, files = Target(checkpoint, options.layout), checkpoint.side_files
+    _check_tp(target.architecture, options.layout.tp)
     module, model_class, _ = CLASSES[target.architecture.model_type]
     model = Call(f"{MODELS}{module}.{model_class}", {"config": _config(target)})
     warnings = providers.warnings(target)
@@ -124,6 +126,15 @@ def _statement(context: Folder) -> Statement:
     if not is_known or (modules[0] != modules[1] and "gemma" in "".join(modules)):  # Gemma's model class has arithmetic
         return providers.read(GRAPH, fields, None, f"{GRAPH} names the classes {model_class} and {config_class}")
     return providers.read(GRAPH, fields, families[-1 if fields.get("num_moe_experts") else 0], None)
+
+
+def _check_tp(architecture: Architecture, tp: int) -> None:
+    """NeMo 2 is built on Core 0.15, which cannot give a key/value head to several ranks."""
+    if (groups := architecture.num_key_value_heads) % tp:
+        allowed = ", ".join(str(size) for size in allowed_sizes(architecture)["tp"] if groups % size == 0)
+        raise BadInputError(
+            f"TP {tp} does not divide the {groups} key/value heads, as NeMo 2 needs. This model allows --tp {allowed}."
+        )
 
 
 def _config(target: Target) -> Call:

@@ -97,6 +97,7 @@ class _Writer:
         self.builder = dcp.Builder()
         self.has_key_per_layer = core.has_mixed_layers(target.architecture)
         self._architecture, self._prefix = target.architecture, prefix
+        self._no_state = torch_save.layout([None])
         self._first_of_key: dict[str, tuple[str, Tensor]] = {}
 
     def add(self, files: list[str], tensors: dict[str, Tensor]) -> None:
@@ -112,7 +113,7 @@ class _Writer:
         for module in _modules_with_state(list(tensors)):
             key, counts, position = self._place(f"{module}.{names.EXTRA_STATE}")
             shard = "_".join(".".join(map(str, numbers)) for numbers in (position or (0,), counts or (1,)))
-            self.builder.add_object(files[0], f"{key}/shard_{shard}", [None])
+            self.builder.add_object(files[0], f"{key}/shard_{shard}", self._no_state)
 
     def _place(self, name: str) -> tuple[str, Shape, Shape]:
         """The key, the lengths of the axes that are stacked before the tensor's own, and its position on those."""

@@ -58,6 +58,8 @@ def layouts(draw, architecture):
     allowed, layers = allowed_sizes(architecture), architecture.num_hidden_layers
     layout = {axis: draw(st.sampled_from(sizes[::-1])) for axis, sizes in allowed.items()}
     layout |= {"to": draw(st.sampled_from(FORMATS)), "vocab_multiple": draw(st.sampled_from([1, 7, 128]))}
+    if layout["to"] == "nemo2" and architecture.num_key_value_heads % layout["tp"]:
+        layout["tp"] = 1
     if layers > 2 and draw(st.booleans()):
         first = draw(st.integers(1, layers - 2))
         layout |= {"pp": 3, "first_stage_layers": first, "last_stage_layers": draw(st.integers(1, layers - first - 1))}
@@ -113,10 +115,11 @@ def test_grouped_experts_stay_grouped(fixtures, tmp_path, out):
     assert_same_weights(made(out, tmp_path / "back", to="hf"), case / "hf")
 
 
-def test_impossible_expert_layouts_are_refused(tmp_path, llama, out):
+def test_impossible_layouts_are_refused_with_the_sizes_that_work(tmp_path, llama, out):
     source = random_bits(tmp_path / "source", TINY_MIXTRAL | {"intermediate_size": 5})
     refuses("EP 3 does not divide the 4 experts. This model allows --ep 1, 2, 4", source, out, to="bridge", ep=3)
     refuses("TP 2 does not divide an expert's intermediate size, 5.*--tp 1\\.", source, out, to="nemo2", tp=2)
+    refuses("2 key/value heads, as NeMo 2 needs. This model allows --tp 1, 2\\.", llama, out, to="nemo2", tp=4)
     refuses("EP 2 needs a model with experts", llama, out, to="megatron", ep=2)
     edit_args(ranks := made(source, tmp_path / "ranks", to="megatron-ranks"), expert_tensor_parallel_size=2)
     refuses("expert_tensor_parallel_size is 2", ranks, out, to="hf")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).parents[1]
 # Which framework's logits `make conformance` compares, by format. It runs every model of support.families in each.
-CONFIRMED_BY = {"megatron": "Core", "megatron-ranks": "Core", "bridge": "Core (weights)", "nemo2": "NeMo"}
+CONFIRMED_BY = {"megatron": "Core", "megatron-ranks": "Core", "bridge": "Bridge", "nemo2": "NeMo"}
 
 
 def render():

@@ -19,6 +19,8 @@ ENVIRONMENTS = Path(os.environ.get("ORACLE_CACHE") or ORACLES.parents[1] / ".ven
 def run_script(script, *arguments, env=None):
     """Run a file of tests/oracles/ in its oracle's environment."""
     command = list(map(str, [python_for(script.partition("/")[0]), ORACLES / script, *arguments]))
+    # uv compiles nothing, and importing NeMo without bytecode takes several times as long.
+    env = {name: value for name, value in (env or os.environ).items() if name != "PYTHONDONTWRITEBYTECODE"}
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=1200)
     assert done.returncode == 0, done.stderr[-6000:]
     return done.stdout
@@ -31,13 +33,13 @@ def oracle_logits(name, checkpoint, *options, env=None):
         return load_file(saved)["logits"].clone()
 
 
-def batch_logits(name, lines):
+def batch_logits(name, lines, script="oracle.py"):
     """For a dict of command lines, their logits. Importing a framework takes longer than running many models."""
     with tempfile.TemporaryDirectory() as folder:
         saved = {key: Path(folder, f"{at}.safetensors") for at, key in enumerate(lines)}
         batch = Path(folder, "batch.json")
         batch.write_text(json.dumps([list(map(str, [*lines[key], "--logits", saved[key]])) for key in lines]))
-        run_script(f"{name}/oracle.py", "--batch", batch)
+        run_script(f"{name}/{script}", "--batch", batch)
         return {key: load_file(path)["logits"].clone() for key, path in saved.items()}
 
 

@@ -1,7 +1,10 @@
 """Plain-torch stand-ins for Transformer Engine's modules, so that Core's own spec for it gives the names."""
 
+import multiprocessing
+
 import torch
 import torch.nn.functional as F
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.models import backends
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -108,6 +111,15 @@ class AnyAttention:
         return (Attention if is_special else DotProductAttention)(config=config, **options)
 
 
+def results_queue():
+    """For Core's saver, whose own queue spawns a process that imports everything again."""
+    queue = multiprocessing.get_context("fork").SimpleQueue()
+    queue.get_nowait = queue.get
+    return queue
+
+
+filesystem_async._get_write_results_queue = results_queue
+filesystem_async._process_memory = lambda: 0  # for a log line; without psutil, the saver would hang
 backends.LocalSpecProvider.layer_norm = lambda *_, **__: Norm
 backends.LocalSpecProvider.core_attention = lambda _: AnyAttention
 gpt_layer_specs.TESpecProvider = Engine
