@@ -61,7 +61,8 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     weights = torch_dist.Weights(folder / WEIGHTS)
     is_converted = CARRIED in folder.listing.folders  # NeMo does not hand that folder on
     if not is_converted:
-        found, left = side_files.collect(folder / CONTEXT, used=[GRAPH, LISTING])
+        used = [GRAPH, LISTING, *(f"{name}/{side_files.CONFIG}" for name in (TOKENIZER, ARTIFACTS))]
+        found, left = side_files.collect(folder / CONTEXT, used=used)
         files = {re.sub(f"^({TOKENIZER}|{ARTIFACTS})/", "", name): file for name, file in found.items()}
         weights.checkpoint = replace(weights.checkpoint, side_files=files, dropped=weights.checkpoint.dropped + left)
     return weights.described(folder, lambda: _statement(folder / CONTEXT), options, trained=not is_converted)

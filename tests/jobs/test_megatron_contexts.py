@@ -50,6 +50,11 @@ def test_the_tokenizer_comes_along(fixtures, out, case):
     ).read_bytes()
 
 
+def test_a_config_beside_nemos_tokenizer_is_not_the_models(nemo, out):
+    (nemo / "context" / "nemo_tokenizer" / "config.json").write_text('{"model_type": "llama"}')
+    assert read_json(made(nemo, out, to="hf") / "config.json")["hidden_size"] == 32
+
+
 def test_a_field_that_io_json_leaves_out_comes_from_model_yaml_and_then_from_the_class(nemo, tmp_path):
     edit_context(nemo, remove=["layernorm_epsilon", "normalization"], rotary_base=77)
     config = read_json(made(nemo, tmp_path / "listed", to="hf") / "config.json")
