@@ -16,10 +16,16 @@ import cpu  # first: it prepares torch for Megatron
 import torch
 import yaml
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.process_groups_config import ProcessGroupCollection
 from safetensors.torch import save_file
 
 IDS = [5, 9, 17, 4, 33, 21, 8, 12]
+
+
+def rotary_forward(self, length, offset=0, packed_seq=False, _cp_group=None, forward=RotaryEmbedding.forward):
+    """Bridge's Gemma 3 passes a group for context parallelism, which Core takes from version 0.16 on."""
+    return forward(self, length, offset, packed_seq)
 
 
 def open_packages() -> None:
@@ -55,6 +61,7 @@ def logits(iteration: Path) -> torch.Tensor:
 
 def main() -> None:
     open_packages()
+    RotaryEmbedding.forward = rotary_forward
     torch.distributed.init_process_group()
     parallel_state.initialize_model_parallel()
     for checkpoint, _, saved in json.loads(Path(sys.argv[2]).read_text()):
