@@ -36,7 +36,7 @@ def recover_crashes(client: SyncPrefectClient, job: UUID, recovery: UUID, *, sta
         client,
         "ckptflow-retry-crashes",
         trigger,
-        RunDeployment(deployment_id=recovery, parameters=None, job_variables=None),
+        RunDeployment(source="selected", deployment_id=recovery, parameters=None, job_variables=None),
     )
 
 

@@ -44,7 +44,7 @@ def _input(field: dict[str, Any], pattern: str | None) -> dict[str, Any]:
     text = {"pattern": pattern} if pattern else {}
     if "anyOf" not in field:
         return field | text
-    kinds = [kind for kind in field["anyOf"] if kind["type"] != "null"]
+    kinds: list[dict[str, Any]] = [kind for kind in field["anyOf"] if kind["type"] != "null"]
     described = {"description": field["description"], **text}
     if len(kinds) > 1:
         count, selection = kinds

@@ -40,7 +40,7 @@ def read_jobs(path: Path) -> list[tuple[str, Fields]]:
     """The fields of each job, not yet validated, with words that say where in the file it is."""
     document = _load(path)
     sections = checked_keys({"jobs": document} if isinstance(document, list) else document, SECTIONS, str(path))
-    if (version := sections.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := sections.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise BadInputError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}.")
     jobs = sections.get("jobs", [{}] if sections else []) or []
     if not isinstance(jobs, list):

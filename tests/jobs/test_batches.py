@@ -62,6 +62,7 @@ def test_a_plain_list_is_a_job_file_however_it_was_saved(tmp_path, encoding):
         ("- source: a\n  source: b", "line 2, is not valid YAML: found duplicate key"),
         ("- {source: a, destination: b, dry_run: true, dry-run: false}", "dry_run twice"),
         ("- !!python/name:os.getcwd", "not valid YAML"),
+        ("format_version: '1'", "holds no jobs"),
         ("format_version: 2", "format_version 2"),
     ],
 )
