@@ -33,7 +33,7 @@ def test_layer_selections(selection, layers):
         {"tp": 0},
         {"to": "gguf"},
         {"dtype": "int8"},
-        {"validate": "logits"},
+        {"validate": "all"},
         {"cache_dir": "/tmp"},
     ],
     ids=str,
