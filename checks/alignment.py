@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import BadInputError
-from ..formats import portable
+from ..formats import nemo, portable
 from ..models import Architecture, Checkpoint, Config, Copy, rename
 from ..models.families import follows_family, portable_architecture, write_config
 from ..models.naming import DERIVED_BUFFER, HUGGING_FACE, resolve_tied_head
@@ -74,7 +74,7 @@ def config_differences(first: Checkpoint, second: Checkpoint) -> dict[str, tuple
     """Spellings and defaults do not count. The dtype is left to the tensors, and so is a vocabulary that is unknown."""
     if not (first.config and second.config):
         return {}
-    sides = first, second
+    sides = nemo.equivalents.comparable(first, second)
     ours, theirs = (dict(_flattened(side.config)) for side in sides)
     stated = {name: (ours.get(name), theirs.get(name)) for name in sorted(ours | theirs)}
     stated = {name: pair for name, pair in stated.items() if pair[0] != pair[1] and repr(pair[0]) != repr(pair[1])}

@@ -71,7 +71,8 @@ def _rows(found: Inspection) -> Rows:
         ("Layout", f"TP {found.tp}, PP {found.pp}" + (f", EP {found.ep}" if found.ep > 1 else "")),
     ]
     for name, sizes in (found.allowed or {}).items():
-        uneven = ", and others with --first-stage-layers or --last-stage-layers" if name == "pp" else ""
+        may_be_uneven = name == "pp" and found.format not in ("nemo", "lightning")
+        uneven = ", and others with --first-stage-layers or --last-stage-layers" if may_be_uneven else ""
         if name != "ep" or sizes != [1]:
             rows.append(("Allows", f"{name.upper()} {', '.join(map(str, sizes))}{uneven}"))
     rows.append(("Weights", f"{human_size(found.bytes)} in {some(found.files)}"))

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from ..checks import Level
 from ..checks.alignment import architecture_of
 from ..errors import BadInputError
+from ..formats import nemo
 from ..formats.partition import allowed_sizes
 from ..formats.side_files import RECORD
 from ..models.layer_config import stated_layer_count
@@ -76,6 +77,7 @@ def inspect(source: Source, *, list_tensors: bool, verification: Verification | 
     checkpoint, tensors = source.checkpoint, source.checkpoint.tensors
     dtypes = parameters_by_dtype(tensors.values())
     family, architecture = checkpoint.config.get("model_type"), architecture_of(checkpoint.config)
+    by_family = allowed_sizes(architecture) if architecture else None
     return Inspection(
         source=source.folder.location,
         revision=source.folder.revision,
@@ -88,7 +90,7 @@ def inspect(source: Source, *, list_tensors: bool, verification: Verification | 
         tp=checkpoint.layout.tp,
         pp=checkpoint.layout.pp,
         ep=checkpoint.layout.ep,
-        allowed=allowed_sizes(architecture) if architecture else None,
+        allowed=nemo.target.allowed_sizes(checkpoint) if checkpoint.naming == nemo.NEMO.naming else by_family,
         tensor_count=len(tensors),
         files={source.folder.path_of(file): file.size for file in sorted(checkpoint.weight_files())},
         side_files=sorted(checkpoint.side_files),

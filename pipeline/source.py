@@ -7,10 +7,11 @@ from pathlib import Path
 from .. import formats
 from ..containers import json_text, yaml_text
 from ..errors import BadInputError, some
-from ..formats import Format, SourceOptions, hf, nemo, tokenizer_swap
+from ..formats import Format, SourceOptions, hf, megatron, nemo, tokenizer_swap
 from ..models import Checkpoint
 from ..models.blank import UnknownShapesError, blank_from_config, blank_from_headers
 from ..storage import Folder, Storage
+from ..storage.folder import HUB_SCHEME
 from ..storage.local import disk_errors
 from .job import Job
 from .recipe import DTYPES, Recipe
@@ -62,7 +63,10 @@ def open_job_source(job: Job) -> Source:
 
 
 def choose_target(recipe: Recipe, source: Format) -> Format:
-    return formats.FORMATS[recipe.to or source.written_as or source.name]
+    """A folder of NeMo 2 may have the suffix of an archive too."""
+    is_archive = recipe.destination.endswith(".nemo") and not recipe.destination.startswith(HUB_SCHEME)
+    by_suffix = nemo.NEMO.name if is_archive and source != megatron.NEMO2 else None
+    return formats.FORMATS[recipe.to or by_suffix or source.written_as or source.name]
 
 
 def _exported(job: Job, source: Source) -> Source:

@@ -6,7 +6,7 @@ from ..base import Format
 from . import archive, artifacts, equivalents, lightning, target
 from .model import NEMO_NAMES
 
-__all__ = ["LIGHTNING", "NEMO", "artifacts", "equivalents"]
+__all__ = ["LIGHTNING", "NEMO", "artifacts", "equivalents", "target"]
 
 NEMO = Format(
     "nemo",

@@ -47,7 +47,23 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     return Output([{ARCHIVE: tar.layout(files)}], how_to_load, warnings)
 
 
-def allowed_tp(model: Model) -> list[int]:
+def allowed_sizes(checkpoint: Checkpoint) -> dict[str, list[int]]:
+    """The values of `tp` and `pp` that the model can be written at as a `.nemo`."""
+    model = model_of(checkpoint)
+    tp = [model.layout.tp] if any(RANK_NORM in name for name in checkpoint.tensors) else _allowed_tp(model)
+    return {"tp": tp, "pp": _allowed_pp(model, Rules(model).layer_counts(checkpoint.tensors)), "ep": [1]}
+
+
+def _allowed_pp(model: Model, counts: Counts) -> list[int]:
+    return [1] if _unshared(model) else [pp for pp in range(1, sum(counts.values()) + 1) if _splits(model, counts, pp)]
+
+
+def _unshared(model: Model) -> list[str]:
+    names = ("share_token_embeddings", "share_decoder_tokens_head_embeddings")
+    return [name for name in names if model.has_two_stacks and not model.top.get(name, True)]
+
+
+def _allowed_tp(model: Model) -> list[int]:
     sizes = _divided_sizes(model).values()
     return [tp for tp in range(1, min(sizes) + 1) if not any(size % tp for size in sizes)]
 
@@ -67,7 +83,7 @@ def _check_tp(checkpoint: Checkpoint, model: Model, layout: Layout) -> None:
             raise BadInputError(f"--{name.replace('_', '-')} does not apply to nemo.")
     for name, size in _divided_sizes(model).items():
         if size % layout.tp:
-            allowed = ", ".join(map(str, allowed_tp(model)))
+            allowed = ", ".join(map(str, _allowed_tp(model)))
             raise BadInputError(f"TP {layout.tp} does not divide {name}, {size}. This model allows --tp {allowed}.")
     if layout.tp != model.layout.tp and (name := next((name for name in checkpoint.tensors if RANK_NORM in name), "")):
         raise BadInputError(
@@ -92,12 +108,11 @@ def _with_stages(model: Model, counts: Counts, layout: Layout) -> Layout:
         raise BadInputError("--pp-split-rank is for t5, bart and nmt models at --pp 2 or more.")
     if pp > 1 and model.kind == "retro":
         raise BadInputError("NeMo has no pipeline parallelism for retro. This model allows --pp 1.")
-    for name in ("share_token_embeddings", "share_decoder_tokens_head_embeddings"):
-        if pp > 1 and model.has_two_stacks and not model.top.get(name, True):
-            raise BadInputError(f"NeMo has no pipeline parallelism for {name} = false. This model allows --pp 1.")
+    if pp > 1 and (names := _unshared(model)):
+        raise BadInputError(f"NeMo has no pipeline parallelism for {names[0]} = false. This model allows --pp 1.")
     layers = " and ".join(f"{count} {stack.side}".strip() for stack, count in counts.items())
     if not (splits := _splits(model, counts, pp)):
-        allowed = ", ".join(str(size) for size in range(1, sum(counts.values()) + 1) if _splits(model, counts, size))
+        allowed = ", ".join(map(str, _allowed_pp(model, counts)))
         raise BadInputError(f"PP {pp} does not divide the {layers} layers. This model allows --pp {allowed}.")
     if splits == [0]:
         return layout
