@@ -57,7 +57,7 @@ def uncountable(fields):
 
 def other_families(folder):
     """Tiny models of transformers with more rows than their tokenizer has tokens, and their logits."""
-    sizes = {"vocab_size": 131, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "pad_token_id": 0}
+    sizes = {"vocab_size": 331, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "pad_token_id": 0}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
     for family, fields in {
