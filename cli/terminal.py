@@ -18,13 +18,6 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def human_count(count: int) -> str:
-    for size, suffix in ((10**9, "B"), (10**6, "M")):
-        if count >= size:
-            return f"{count / size:.1f}{suffix}"
-    return f"{count:,}"
-
-
 def print_rows(headline: str, rows: list[tuple[str, str]]) -> None:
     """Plain lines that are never wrapped, so that paths and flags can be copied. A repeated label is left out."""
     print(printable(headline))

@@ -11,7 +11,7 @@ from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError, human_size
+from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError, human_size, some
 from ..storage import File, Folder, Range, Storage
 from ..storage.local import disk_errors
 from ..storage.threads import map_in_threads
@@ -69,8 +69,7 @@ class Workload:
         return {name: file.size for name, file in self.blueprint.plan.files.items() if name not in self.reused}
 
     def lock(self) -> None:
-        self.destination.home.lock()
-        self.staging.lock()
+        self.destination.lock(self.staging)
 
     def close(self, error: BaseException | None) -> None:
         keep = error is not None and not isinstance(error, SPOIL_STAGING) and not self.destination.is_published
@@ -141,6 +140,8 @@ def _survey(job: Job, work: Workload) -> None:
         destination.require_replaceable(plan)
     _find_intact(job, work)
     _admit(job, work)
+    if work.is_up_to_date and job.recipe.overwrite and (foreign := destination.foreign_files(plan)):
+        destination.notes.append(f"The output is up to date, so the other files there were left: {some(foreign)}.")
     if acts and not work.is_up_to_date:
         work.lock()
         destination.require_unchanged()

@@ -1,6 +1,7 @@
 """Writing to the Hub: files are sent ahead, unseen, and appear together in one commit."""
 
 import io
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from .folder import Storage
 from .hub_client import NoSuchRepositoryError, NoSuchRevisionError, hub_errors, resolve_commit
 
 BUFFER = 1 << 20
+REFUSED_STATUS = re.compile(r"\b(401 Unauthorized|403 Forbidden)\b")
 
 
 Addition = CommitOperationAdd
@@ -57,8 +59,15 @@ class Repository:
         private = self._request(lambda: self._api.model_info(self.name)).private
         return None if private is None else not private
 
+    def require_valid_card(self, card: bytes) -> None:
+        """The commit would refuse it too, but only after everything has been sent."""
+        try:
+            self._request(lambda: self._api._validate_yaml(card.decode()))
+        except BadInputError as error:
+            raise BadInputError(f"{error} Correct the top of the source's README.md.") from None
+
     def create_branch(self) -> None:
-        """From the first commit, so that the branch never shows the model that the default branch holds."""
+        """From the first commit, which seldom holds a model."""
         assert self.branch
         branch = self.branch
         try:
@@ -125,6 +134,12 @@ class Repository:
             if refusal := self._refusal(error):
                 raise refusal from None
             raise
+        except errors.OfflineModeIsEnabled:
+            raise
+        except OSError as error:  # from Xet, whose message holds an address and the only sign of the status
+            if REFUSED_STATUS.search(str(error)):
+                raise BadInputError(f"The token in use may not write to {self.name}. Check HF_TOKEN.") from None
+            raise TransientError(f"The transfer to {self.name} failed ({type(error).__name__}).") from None
         except ValueError as error:
             if type(error) is not ValueError:
                 raise

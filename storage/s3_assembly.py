@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from .files import Range
 from .folder import S3_SCHEME, Storage
-from .s3_client import CONNECTIONS, Key
-from .s3_upload import LARGEST_PART, SMALLEST_PART, Upload, Uploads, smallest_part
+from .s3_client import CONNECTIONS, Key, S3Client
+from .s3_upload import LARGEST_PART, Upload, Uploads, smallest_part
 from .threads import map_in_threads
 
+HELD = 1 << 20
 COPIED_PART = 256 << 20  # a larger copy can keep a connection silent for too long
 
 
@@ -48,28 +49,29 @@ class Assembly:
 
     def __init__(self, storage: Storage, uploads: Uploads, memory: int, advance: Callable[[int], None]) -> None:
         self._storage, self._uploads, self._memory, self._advance = storage, uploads, memory, advance
-        self._ranges: dict[Key, Sequence[Range]] = {}
+        self._sizes: dict[Key, int] = {}
+        self._small: dict[Key, bytearray] = {}
         self._started: dict[Key, Upload] = {}
 
     def prepare(self, objects: dict[Key, Sequence[Range]]) -> None:
-        """Small objects wait, since one request makes each."""
-        self._ranges = objects
-        large = [key for key in objects if self._size(key) > SMALLEST_PART]
+        """Small objects wait in memory, since one request makes each."""
+        self._sizes = {key: sum(item.size for item in ranges) for key, ranges in objects.items()}
+        large = [key for key in objects if self._sizes[key] > HELD]
+        small = [key for key in objects if self._sizes[key] <= HELD]
         stop = self._storage.stop
+        contents = map_in_threads(lambda key: self._read(objects[key]), small, CONNECTIONS, stop)
+        self._small = dict(zip(small, contents, strict=True))
+        self._advance(sum(map(len, contents)))
         self._started = dict(zip(large, map_in_threads(self._uploads.start, large, CONNECTIONS, stop), strict=True))
         parts = [(key, number, part) for key in large for number, part in enumerate(plan_parts(objects[key]), 1)]
         largest = max((part.size for _, _, part in parts if not part.is_copied), default=1)
         map_in_threads(self._add, parts, min(max(self._memory // largest, 1), CONNECTIONS), stop)
 
-    def complete(self, key: Key) -> str:
+    def complete(self, client: S3Client, key: Key) -> str:
         """Returns the ETag."""
-        if key in self._started:
-            return self._started[key].complete(self._size(key))
-        self._advance(self._size(key))
-        return self._uploads.client.put(key, self._read(self._ranges[key]))
-
-    def _size(self, key: Key) -> int:
-        return sum(item.size for item in self._ranges[key])
+        if key in self._small:
+            return client.put(key, self._small[key])
+        return self._started[key].complete(client, self._sizes[key])
 
     def _add(self, numbered: tuple[Key, int, PlannedPart]) -> None:
         key, number, part = numbered

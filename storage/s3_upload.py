@@ -84,14 +84,14 @@ class Upload:
             )
         self._etags[number] = answer["CopyPartResult"]["ETag"]
 
-    def complete(self, size: int) -> str:
+    def complete(self, client: S3Client, size: int) -> str:
         """Returns the ETag. The key must be free: an object there proves that a lost answer was a success."""
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in sorted(self._etags.items())]
         with self._while_open():
             with suppress(MissingError):
                 arguments = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
-                self._client.call("complete_multipart_upload", self.key, **arguments)
-            found = self._client.call("head_object", self.key)
+                client.call("complete_multipart_upload", self.key, **arguments)
+            found = client.call("head_object", self.key)
         if found["ContentLength"] != size:
             raise TransientError(f"{self.key} came out with {found['ContentLength']} bytes in place of {size}.")
         return str(found["ETag"])
@@ -149,7 +149,7 @@ class ObjectWriter:
         self._send()
         for future in self._under_way:
             future.result()
-        return self._upload.complete(self.size)
+        return self._upload.complete(self._uploads.client, self.size)
 
     def _send(self) -> None:
         self._upload = self._upload or self._uploads.start(self.key)

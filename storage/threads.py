@@ -47,3 +47,19 @@ def abandonable(call: Callable[[], Answer], stop: threading.Event, seconds: floa
         if time.monotonic() > deadline:
             raise TimeoutError
     return future.result()
+
+
+def with_grace(call: Callable[[threading.Event], Answer], stop: threading.Event, seconds: float) -> Answer:
+    """After a stop or an interrupt, the call has this long to end before the flag that it was given is set."""
+    give_up = threading.Event()
+    with ThreadPoolExecutor(1, "ckptflow-grace") as pool:
+        future = pool.submit(call, give_up)
+        try:
+            while not wait([future], POLL_SECONDS).done and not stop.is_set():
+                pass
+        finally:
+            try:
+                wait([future], seconds)
+            finally:
+                give_up.set()
+    return future.result()

@@ -67,6 +67,10 @@ class Destination(ABC):
     def room_needed(self, staging: Staging, sizes: Mapping[str, int]) -> list[tuple[Path, int]]:
         return []
 
+    def lock(self, staging: Staging) -> None:
+        self.home.lock()
+        staging.lock()
+
     def look(self) -> None:
         self.record, self.content = self._read()
 
@@ -104,6 +108,9 @@ class Destination(ABC):
         if self.record:
             return f"the output of another recipe, or of another version of the source ({self.record.source.location})"
         return some(sorted(self.content))
+
+    def foreign_files(self, plan: Plan) -> list[str]:
+        return sorted(self._doomed(plan.files))
 
     def _doomed(self, wanted: Collection[str]) -> set[str]:
         """The files that publishing would delete."""

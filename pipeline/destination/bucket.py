@@ -5,6 +5,7 @@ first. Then the uploads are completed, those that loaders look for last, and the
 lets the next run finish a switch that was cut off.
 """
 
+import threading
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
 from functools import partial
@@ -16,9 +17,10 @@ from pydantic import BaseModel, ValidationError
 from ...errors import BadInputError
 from ...storage import File, Range, s3
 from ...storage.folder import FILE_SUFFIXES
+from ...storage.retries import Retrier
 from ...storage.s3_assembly import Assembly
-from ...storage.s3_client import CONNECTIONS, Key
-from ...storage.threads import map_in_threads
+from ...storage.s3_client import CONNECTIONS, Key, S3Client
+from ...storage.threads import map_in_threads, with_grace
 from ..job import Job
 from ..plan import Plan
 from ..record import Record, RecordedFile
@@ -28,6 +30,7 @@ from ..staging.bucket import JOURNAL, BucketStaging
 from . import one_file
 from .base import Content, Destination
 
+GRACE_SECONDS = 10
 # By their base names, in the order in which they are written. No format loads without one of these.
 ENTRY_FILES = (
     *(".metadata", "metadata.json", "*.index.json", "*.yaml", "io.json", "config.json", "params.json", "latest_*"),
@@ -105,15 +108,24 @@ class BucketDestination(Destination):
         assembly.prepare({self._key / name: ranges for name, ranges in staged.items()})
         if not (job.recipe.overwrite or self.is_publishing):
             self.require_unchanged()
-        self._remove_old(record, record.files.keys() - staged.keys())
-        etags: dict[str, str] = {}
-        for names in _in_turns(staged):
-            keys = [self._key / name for name in names]
-            etags |= zip(names, map_in_threads(assembly.complete, keys, CONNECTIONS, job.stop), strict=True)
-        self._put_record(self._stamped(record, etags))
-        self.is_published, self.home.keeps_journal = True, False
+        replaced = self._begin_switch(record, record.files.keys() - staged.keys())
 
-    def _remove_old(self, record: Record, kept: Collection[str]) -> None:
+        def switch(give_up: threading.Event) -> None:
+            client, etags = self._client.using(Retrier(give_up)), dict[str, str]()
+            for names in ([self.record_name], *reversed(_in_turns(replaced))):
+                client.delete(self._key / name for name in names)
+            for names in _in_turns(staged):
+                keys = [self._key / name for name in names]
+                etags |= zip(
+                    names, map_in_threads(partial(assembly.complete, client), keys, CONNECTIONS, give_up), strict=True
+                )
+            self._put_record(client, self._stamped(record, etags))
+            self.is_published, self.home.keeps_journal = True, False
+
+        with_grace(switch, job.stop, GRACE_SECONDS)
+
+    def _begin_switch(self, record: Record, kept: Collection[str]) -> list[str]:
+        """Returns the objects that must go."""
         _, present = self._read()
         for name in kept:
             if present.get(name) != self.content[name]:
@@ -123,15 +135,14 @@ class BucketDestination(Destination):
         self.home.confirm_lock()
         self.is_publishing = self.home.keeps_journal = True
         self._client.put(self.home.root / JOURNAL, journal.model_dump_json().encode())
-        for names in ([self.record_name], *reversed(_in_turns(replaced))):
-            self._client.delete(self._key / name for name in names if name in present)
+        return replaced
 
     def write_record(self, record: Record) -> None:
-        self._put_record(self._stamped(record, {}))
+        self._put_record(self._client, self._stamped(record, {}))
 
-    def _put_record(self, record: Record) -> None:
-        self.home.confirm_lock()
-        self._client.put(self._key / self.record_name, record.render())
+    def _put_record(self, client: S3Client, record: Record) -> None:
+        self.home.confirm_lock(client)
+        client.put(self._key / self.record_name, record.render())
 
 
 def _turn(name: str) -> tuple[int, ...]:

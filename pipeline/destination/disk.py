@@ -69,6 +69,7 @@ class DiskDestination(Destination):
     def __init__(self, job: Job, path: Path, file_name: str | None) -> None:
         super().__init__(job, str(path), Sibling(path), file_name)
         self.path = path
+        self._moved: set[str] = set()
         self._root = path.parent if file_name else path
 
     def _read(self) -> tuple[Record | None, Content]:
@@ -83,6 +84,12 @@ class DiskDestination(Destination):
                 path = self._root / name
                 content |= {name: pin(str(path), path.stat())} if path.is_file() else _files_under(path, self._root)
             return record, content
+
+    def lock(self, staging: Staging) -> None:
+        super().lock(staging)
+        if staging is not self.home and not self.is_publishing and staging.laid_out_plan():
+            with disk_errors("write to", self.home.root):
+                remove(self.home.files)  # links that a killed job made would disqualify the staged files
 
     def _held(self) -> str:
         return "a file" if "." in self.content else super()._held()
@@ -129,7 +136,7 @@ class DiskDestination(Destination):
 
     def _move_files(self, main: str, record: Record, staged: Collection[str]) -> None:
         """The file itself comes last. The record comes first, so that a rerun knows what it finds as its own."""
-        waiting = [name for name in staged if (self.home.files / name).exists()]
+        waiting = [name for name in staged if name not in self._moved]
         stale, self.is_publishing = self._doomed(record.files), True
         if main in waiting and (stale or len(waiting) > 1):  # the old file must not be seen with new companions
             self.path.unlink(missing_ok=True)
@@ -139,6 +146,7 @@ class DiskDestination(Destination):
         for name in sorted(waiting, key=lambda name: name == main):
             (self._root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.home.files / name).replace(self._root / name)
+            self._moved.add(name)
             atomic.sync_folder((self._root / name).parent)
 
     def write_record(self, record: Record) -> None:

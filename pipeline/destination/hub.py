@@ -11,7 +11,7 @@ from ...storage.folder import HUB_SCHEME, parse_hub_name
 from ...storage.hub_upload import Addition, BranchMovedError, Repository, sha256_of
 from ...storage.threads import map_in_threads
 from ..job import Job
-from ..model_card import CARD, with_model_card
+from ..model_card import CARD, LICENCE_FILE, with_model_card
 from ..plan import Plan
 from ..planning import Blueprint
 from ..record import Record, RecordedFile
@@ -23,8 +23,8 @@ GIT_FILES = (".gitattributes", ".gitignore")
 COMMIT = re.compile(r"[0-9a-f]{40}")
 # Left from another model, these would be loaded with the new weights.
 READ_BY_LOADERS = re.compile(
-    r".*config\.(json|yaml)|special_tokens_map\.json|added_tokens\.json|merges\.txt|chat_template\..*"
-    r"|latest_checkpointed_iteration\.txt|\.metadata|metadata\.json"
+    r".*config\.(json|yaml)|(special_tokens_map|added_tokens|params|modules|metadata|io)\.json|chat_template\..*"
+    r"|.*\.(jinja|model|spm)|merges\.txt|latest_checkpointed_iteration\.txt|\.metadata"
 )
 
 
@@ -44,6 +44,7 @@ class HubDestination(Destination):
         self._card = b""
         self._plan: Plan | None = None
         self._title = ""
+        self._attempted: Record | None = None
 
     def adapt(self, blueprint: Blueprint) -> Blueprint:
         self._require_other_than_source(blueprint.draft.source.folder.location)
@@ -54,7 +55,7 @@ class HubDestination(Destination):
     def _require_other_than_source(self, pinned: str) -> None:
         if pinned.lower().startswith(f"{HUB_SCHEME}{self._repository.name}@".lower()):
             revision = self._job.recipe.source.partition("@")[2].rstrip("/") or "main"
-            if revision == (self._repository.branch or "main"):
+            if revision == (self._repository.branch or "main") or revision.partition("/")[0] == self._repository.head():
                 raise BadInputError(f"The destination {self} is the source, which is never written to. Name a branch.")
 
     def _read(self) -> tuple[Record | None, Content]:
@@ -72,6 +73,7 @@ class HubDestination(Destination):
 
     def prepare(self, staging: Staging, reused: Collection[str]) -> None:
         """Only creating the repository shows that the token may."""
+        self._repository.require_valid_card(self._card)
         wanted = self._job.recipe.public
         if (is_public := self._repository.create(public=wanted)) not in (None, wanted):
             self.notes = [f"{self._repository.name} exists and is {'public' if is_public else 'private'}; it stays so."]
@@ -80,11 +82,16 @@ class HubDestination(Destination):
             if self._repository.branch:
                 self._repository.create_branch()
             self.look()
+            if self._repository.branch and self._head and self.content:  # as after a squash
+                self._repository.commit([], {}, self.content, self._head, "Start the branch empty")
+                self.look()
 
     def _doomed(self, wanted: Collection[str]) -> set[str]:
         """Pictures, papers and the like stay."""
         ours = self.record.files if self.record else {}
-        return {name for name in super()._doomed(wanted) if name in ours or _is_loaded(name.rpartition("/")[2])}
+        return {
+            name for name in super()._doomed(wanted) if name in ours or _belongs_to_a_model(name.rpartition("/")[2])
+        }
 
     def is_intact(self, name: str, recorded: RecordedFile, advance: Callable[[int], None]) -> bool:
         if name == CARD and self._plan and self.holds(self._plan):
@@ -119,7 +126,7 @@ class HubDestination(Destination):
         if not self.is_publishing:
             return False
         found, content = self._read()
-        return found is not None and found.files == record.files and content.keys() >= record.files.keys()
+        return found is not None and found == self._attempted != self.record and content.keys() >= record.files.keys()
 
     def _catch_up(self, kept: Collection[str]) -> None:
         """Sending takes long, and the commit must name the present head."""
@@ -135,14 +142,16 @@ class HubDestination(Destination):
     def _commit(self, record: Record, sent: list[Addition], deleted: Collection[str], title: str) -> None:
         assert self._head
         self.home.confirm_lock()
-        self.is_publishing = True
+        self.is_publishing, self._attempted = True, record
         try:
             self._repository.commit(sent, {RECORD: record.render()}, deleted, self._head, title)
         except BadInputError as error:
-            if self._read()[0] == record:
+            if self._read()[0] == record != self.record:
                 return
             raise (TransientError(str(error)) if isinstance(error, BranchMovedError) else error) from None
 
 
-def _is_loaded(name: str) -> bool:
-    return bool(WEIGHTS.search(name) or TOKENIZER.match(name) or READ_BY_LOADERS.fullmatch(name))
+def _belongs_to_a_model(name: str) -> bool:
+    return bool(
+        WEIGHTS.search(name) or TOKENIZER.match(name) or LICENCE_FILE.fullmatch(name) or READ_BY_LOADERS.fullmatch(name)
+    )

@@ -44,9 +44,9 @@ class BucketStaging(Staging):
     def lock(self) -> None:
         self._lease = self._lease or Lease(self._client, self.root / LOCK, self._guarded)
 
-    def confirm_lock(self) -> None:
+    def confirm_lock(self, client: S3Client | None = None) -> None:
         if self._lease:
-            self._lease.confirm(self._client)
+            self._lease.confirm(client or self._client)
 
     def close(self, *, keep_finished_units: bool) -> None:
         if not (lease := self._lease):

@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from ckptflow import BadInputError
+from ckptflow import BadInputError, TransientError
 from support.environment import TOKEN
 from support.jobs import After, interrupt, made, run, snapshot
 from support.models import make_llama
@@ -150,3 +150,35 @@ def test_the_source_is_not_a_destination_but_another_branch_is(hub, llama):
             run(REPO, target, layers=1, overwrite=True)
     run(REPO, f"{TARGET}@cut", layers=1, overwrite=True)
     assert hub.branches[REPO, "main"] == commit
+
+
+def test_a_source_that_is_pinned_to_the_head_is_not_a_destination(hub, llama):
+    with pytest.raises(BadInputError, match="is the source"):
+        run(f"{TARGET}@{hub.publish(REPO, llama)}", TARGET, layers=1, overwrite=True)
+
+
+def test_a_branch_of_a_repository_with_one_commit_starts_empty_and_resumes(hub, llama):
+    hub.publish(REPO, llama)
+    with pytest.raises(KeyboardInterrupt):
+        run(llama, f"{TARGET}@cut", layers=1, progress=After(1, interrupt))
+    assert uploaded(hub, "cut") == {}
+    assert run(llama, f"{TARGET}@cut", layers=1).layers == 1
+
+
+def test_a_card_that_the_hub_refuses_is_found_before_converting(hub, llama):
+    hub.refuse = lambda _method, path: 400 if path.endswith("validate-yaml") else None
+    with pytest.raises(BadInputError, match="Correct the top of the source's README"):
+        run(llama, TARGET)
+    assert hub.history == {}
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"), [("503 Service Unavailable", TransientError), ("403 Forbidden", BadInputError)]
+)
+def test_a_fault_in_xet_is_sorted_and_its_address_left_out(hub, llama, monkeypatch, message, kind):
+    def fail(*_arguments, **_options):
+        raise ConnectionError(f"HTTP status error ({message}), domain: http://127.0.0.1/?signature=secret")
+
+    monkeypatch.setattr("huggingface_hub._commit_api._upload_files", fail)
+    with pytest.raises(kind, match=r"^(?!.*secret).*org/converted"):
+        run(llama, TARGET)

@@ -172,6 +172,7 @@ def test_a_repair_never_deletes_what_training_added(llama, out):
     run(llama, out, **RANKS)
     shutil.copytree(out / "release", out / "iter_0000100")
     assert run(llama, out, **RANKS).up_to_date
+    assert "were left: iter_0000100" in run(llama, out, overwrite=True, **RANKS).report.warnings[-1]
     (out / "latest_checkpointed_iteration.txt").write_text("100")
     refuses("would delete iter_0000100", llama, out, **RANKS)
 

@@ -8,8 +8,9 @@ from itertools import count
 
 import pytest
 
-from ckptflow import BadInputError, CheckFailedError, TransientError
-from ckptflow.pipeline import validation
+from ckptflow import BadInputError, CheckFailedError, Recipe, TransientError
+from ckptflow.pipeline import direct, validation
+from ckptflow.pipeline.job import Job
 from ckptflow.storage import s3_assembly
 from support import s3 as s3_support
 from support.environment import S3_KEY, S3_SECRET
@@ -306,3 +307,11 @@ def test_profiles_and_endpoints_work_as_in_s3fs(s3, llama, tmp_path, setting):
     assert bool(s3.proxy.requests) == (setting == "profile")
     assert S3_SECRET not in done.stdout + done.stderr + s3.get("out/ckptflow.json").decode()
     assert "Unclosed" not in done.stderr
+
+
+def test_a_stop_during_the_switch_lets_it_end(s3, llama, tmp_path):
+    s3.publish("out", make_llama(tmp_path / "old", seed=1))
+    job = Job(Recipe(source=llama, destination=s3.url("out"), overwrite=True), tmp_path / "cache")
+    s3.proxy.fault = lambda request: job.stop.set() if request.method == "DELETE" and "/out/" in request.path else None
+    direct.run(job)
+    assert (job.stop.is_set(), s3.snapshot("out"), s3.leftovers()) == (True, snapshot(llama), [])

@@ -114,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < int(self.headers["Content-Length"] or 0):
             return None
         if status := self.hub.refuse(self.command, path):
-            return self.reply(status)
+            return self.reply(status, b"{}")
         if path.startswith("/lfs/"):
             return self.receive(body, *path.split("/")[2:])
         if path == "/api/validate-yaml":
