@@ -10,7 +10,7 @@ from ..pipeline.recipe import Recipe
 from ..pipeline.tick import Finding, Tick
 from ..pipeline.watch import Watch
 from ..tasks.ledger import Ledger
-from ..tasks.runs import deployment
+from ..tasks.runs import CONVERT, deployment, find_runs, in_state
 from . import remote
 from .schedules import drop_overdue_runs
 
@@ -40,8 +40,13 @@ def tick(client: SyncPrefectClient, watch: Watch, *, dry_run: bool = False) -> l
     def submit(recipe: Recipe, key: str) -> str:
         return str(remote.submit(client, recipe, idempotency_key=f"{identity}-{key}", tags=[f"watch-{watch.name}"]).id)
 
+    def busy() -> list[str]:
+        unfinished = in_state("SCHEDULED", "PENDING", "RUNNING", "PAUSED", "CRASHED", "CANCELLING")
+        runs = find_runs(client, deployment_id={"any_": [deployment(client, CONVERT).id]}, state=unfinished)
+        return [str(run.parameters.get("recipe", {}).get("destination")) for run in runs]
+
     earlier = ledger.read()
-    look = Tick(watch, earlier, find_cache_dir(), None if dry_run else submit)
+    look = Tick(watch, earlier, find_cache_dir(), None if dry_run else submit, busy)
     look.run()
     if not dry_run:
         ledger.add(look.marks - earlier)

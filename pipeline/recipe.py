@@ -72,8 +72,12 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    source: Location = Field(description="A local folder, s3://bucket/prefix, hf://org/name@revision or org/name.")
-    destination: Location = Field(description="A local folder, s3://bucket/prefix or hf://org/name@branch.")
+    source: Location = Field(
+        description="A folder, a .nemo or .ckpt file, s3://bucket/key, hf://org/name@revision or org/name."
+    )
+    destination: Location = Field(
+        description="A folder (a file for nemo and mindspore), s3://bucket/key or hf://org/name@branch."
+    )
 
     to: FormatName | None = _option(None, "The format to write. Default: the source's.")
     layers: Layers | None = _option(None, "Keep the first N layers, or a selection such as 0-2,31.")
@@ -100,7 +104,7 @@ class Recipe(BaseModel):
     megatron_legacy: bool = _option(False, "The source has Megatron's legacy order of Q, K and V.")
     old_rotary_layout: bool = _option(False, "The MindSpore source has wq and wk in the old order.")
 
-    validate: Level = _option("bytes", "bytes reads the output back and compares it with the source.")  # type: ignore[assignment]
+    validate: Level = _option("bytes", "bytes compares the output with the source; logits and native also run both.")  # type: ignore[assignment]
     memory: Size = _option("128MB", "The budget for buffers of weights.")
     stream: bool = _option(False, "Read a remote source without keeping it on local disk.")
     staging: Location | None = _option(None, "A folder or S3 prefix for unfinished work. Default: by the destination.")

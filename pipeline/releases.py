@@ -9,9 +9,9 @@ from typing import Any
 
 import xxhash
 
-from ..formats import FORMATS
+from ..formats import READABLE
 from ..formats.megatron.directory import TRACKER
-from ..storage import Folder, Storage
+from ..storage import File, Folder, Storage
 from ..storage.folder import FILE_SUFFIXES, HUB_SCHEME
 from .job import Job
 from .source import open_job_source
@@ -62,10 +62,15 @@ def read_release(job: Job) -> Release:
         source = open_job_source(job)
     checkpoint, folder = source.checkpoint, source.folder
     weights = checkpoint.weight_files()
-    files = {folder.path_of(file): file.identity for file in (*weights, *checkpoint.side_files.values())}
+    files = {folder.path_of(file): _content(file) for file in (*weights, *checkpoint.side_files.values())}
     kept = {path: identity for path, identity in files.items() if not MODEL_CARD.search(path)}
     config_file = folder.find("config.json")
-    return Release(digest(kept, config_file and config_file.identity), sum(file.size for file in weights))
+    return Release(digest(kept, config_file and _content(config_file)), sum(file.size for file in weights))
+
+
+def _content(file: File) -> str:
+    """A local identity ends with the change time, which chmod, chown and a new hard link move too."""
+    return file.identity.rpartition(":")[0] if file.location.startswith("/") else file.identity
 
 
 def find_candidates(storage: Storage, source: str) -> list[Candidate]:
@@ -114,7 +119,7 @@ def _under(storage: Storage, source: str) -> Iterator[Candidate]:
 
 
 def _formats(folder: Folder) -> set[str]:
-    return {known.name for known in FORMATS.values() if known.detect(folder)}
+    return {known.name for known in READABLE if known.detect(folder)}
 
 
 def _is_single(name: str) -> bool:

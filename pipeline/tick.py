@@ -1,16 +1,18 @@
 """One look at a watch's sources. What earlier looks found is a set of short marks, to which this one adds.
 
-A mark is `begun:SOURCE`, `seen:VERSION`, `known:RELEASE`, `made:DESTINATION`, each a digest, or `was:PLACE:COMMIT`.
+A mark is `begun:SOURCE`, `seen:VERSION`, `known:RELEASE`, `made:DESTINATION` or `was:PLACE:COMMIT`. Destinations that
+are overwritten also get `owner:DESTINATION:MODEL` and, with no revision in their template,
+`put:DESTINATION:NUMBER:PLACE:IDENTITY` for each conversion. All parts but COMMIT and NUMBER are digests.
 """
 
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -21,6 +23,7 @@ from .job import Job
 from .locations import comparable
 from .recipe import Recipe, parse_size
 from .releases import Candidate, Release, digest, find_candidates, read_release
+from .templates import placeholders
 from .watch import Watch
 
 # Starts a job, unless one has been started with that key. Returns the id of its run.
@@ -39,16 +42,33 @@ class _Fresh:
     source: str
     candidate: Candidate
     release: Release
-    recipes: list[Recipe]
+    jobs: list[tuple[dict[str, Any], Recipe]]  # each recipe, as a template and filled in
+
+
+class _Put(NamedTuple):
+    number: int
+    place: str
+    identity: str
 
 
 class Tick:
-    """`marks` grows as the tick goes on. Without `submit`, it only says what it would start."""
+    """`marks` grows as the tick goes on. Without `submit`, it only says what it would start.
 
-    def __init__(self, watch: Watch, marks: set[str], cache_dir: Path, submit: Submit | None = None) -> None:
+    `busy` gives the destinations of jobs that have not ended.
+    """
+
+    def __init__(
+        self,
+        watch: Watch,
+        marks: set[str],
+        cache_dir: Path,
+        submit: Submit | None = None,
+        busy: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
         self.marks = set(marks)
         self.findings: list[Finding] = []
-        self._watch, self._cache_dir, self._submit = watch, cache_dir, submit
+        self._watch, self._cache_dir, self._submit, self._busy = watch, cache_dir, submit, busy
+        self._models: dict[str, str] = {}  # by digest, to name the owner of a destination
 
     def begin(self) -> None:
         """Note the back catalogue, as far as this machine sees it. The first tick on a worker notes the rest."""
@@ -71,7 +91,7 @@ class Tick:
                 else:
                     self._note_back_catalogue(source)
         settled = self._settled(list(fresh.values()))
-        last = {comparable(recipe.destination): item for item in settled for recipe in item.recipes}
+        last = {_slot(item, recipe): item for item in settled for _, recipe in item.jobs}
         for item in settled:
             with self._isolated(item.candidate.location):
                 self._start(item, last)
@@ -95,12 +115,12 @@ class Tick:
         candidates, marks = self._candidates(source), {f"begun:{digest(source)}"}
         for candidate in candidates:
             if candidate.org:
-                marks |= {_seen(candidate), f"was:{digest(candidate.place)}:{candidate.version}"}
+                marks |= {self._seen(candidate), f"was:{digest(candidate.place)}:{candidate.version}"}
             elif not candidate.obstacle:
                 with suppress(BadInputError):
-                    marks |= {_known(candidate, self._read(candidate.location)), _seen(candidate)}
+                    marks |= {_known(candidate, self._read(candidate.location)), self._seen(candidate)}
         self.marks |= marks
-        if count := sum(_seen(candidate) in marks for candidate in candidates):
+        if count := sum(self._seen(candidate) in marks for candidate in candidates):
             detail = f"The back catalogue ({count}) is left alone. --backfill converts it."
             self.findings.append(Finding(source=source, status="skipped", detail=detail))
 
@@ -119,7 +139,8 @@ class Tick:
     def _look(self, source: str) -> list[_Fresh]:
         found = []
         for candidate in self._candidates(source):
-            if _seen(candidate) not in self.marks and not self._is_own_output(candidate):
+            self._models[digest(_model(source, candidate))] = _model(source, candidate)
+            if self._seen(candidate) not in self.marks and not self._is_own_output(candidate):
                 with self._isolated(candidate.location):
                     found += [item] if (item := self._examine(source, candidate)) else []
         return found
@@ -133,14 +154,34 @@ class Tick:
             self.findings.append(Finding(source=candidate.location, status="waiting", detail=str(error)))
             return None
         cap = parse_size(self._watch.max_size) if self._watch.max_size else release.size
+        facts = {"name": candidate.name, "org": candidate.org, "revision": candidate.revision or release.identity}
+        jobs = list(zip(self._watch.recipes, self._watch.recipes_for(candidate.location, facts), strict=True))
         if _known(candidate, release) in self.marks or self._was_there(candidate, release):
+            jobs = [(fields, recipe) for fields, recipe in jobs if self._is_revert(candidate, release, recipe)]
+        if not jobs:
             self._close(candidate, release, "skipped", "Its weights, config and tokenizer are as before.")
         elif release.size > cap:
             self._close(candidate, release, "skipped", f"Its {human_size(release.size)} exceed {human_size(cap)}.")
         else:
-            facts = {"name": candidate.name, "org": candidate.org, "revision": candidate.revision or release.identity}
-            return _Fresh(source, candidate, release, self._watch.recipes_for(candidate.location, facts))
+            return _Fresh(source, candidate, release, jobs)
         return None
+
+    def _is_revert(self, candidate: Candidate, release: Release, recipe: Recipe) -> bool:
+        """Whether the destination holds what this very place has since withdrawn."""
+        put = self._last_put(recipe)
+        return put.place == digest(candidate.place) and put.identity != release.identity
+
+    def _last_put(self, recipe: Recipe) -> _Put:
+        found = (rest.split(":") for rest in self._after(f"put:{digest(_spelling(recipe.destination))}:"))
+        return max((_Put(int(number), place, identity) for number, place, identity in found), default=_Put(0, "", ""))
+
+    def _after(self, prefix: str) -> list[str]:
+        return [mark.removeprefix(prefix) for mark in self.marks if mark.startswith(prefix)]
+
+    def _seen(self, candidate: Candidate) -> str:
+        """Each overwrite makes the earlier versions of a place unseen, since its branch can be reset to one."""
+        puts = sum(rest.split(":")[2] == digest(candidate.place) for rest in self._after("put:"))
+        return f"seen:{digest(candidate.place, candidate.version, *([puts] if puts else []))}"
 
     def _read(self, location: str) -> Release:
         """With the first recipe's word on what the source does not say about itself."""
@@ -148,10 +189,9 @@ class Tick:
         return read_release(Job(recipe, self._cache_dir))
 
     def _was_there(self, candidate: Candidate, release: Release) -> bool:
-        prefix = f"was:{digest(candidate.place)}:"
-        for commit in [] if self._watch.backfill else [mark for mark in self.marks if mark.startswith(prefix)]:
+        for commit in [] if self._watch.backfill else self._after(f"was:{digest(candidate.place)}:"):
             with suppress(BadInputError):  # it was unfinished, or the history has been squashed
-                if self._read(candidate.at(commit.removeprefix(prefix))).identity == release.identity:
+                if self._read(candidate.at(commit)).identity == release.identity:
                     return True
         return False
 
@@ -177,22 +217,33 @@ class Tick:
                         self.findings.append(Finding(source=location, status="waiting", detail="It is still changing."))
         return steady
 
-    def _start(self, item: _Fresh, last: dict[str, _Fresh]) -> None:
-        """Of the releases that would overwrite one another, only the last is converted."""
-        runs, destinations = [], []
-        for fields, recipe in zip(self._watch.recipes, item.recipes, strict=True):
-            rival = last[comparable(recipe.destination)]
-            if rival is item:
-                key = digest(item.candidate.place, item.release.identity, fields)
-                self.marks.add(_made(_spelling(recipe.destination)))
-                runs += [self._submit(recipe, key)] if self._submit else []
-                destinations.append(recipe.destination)
-            elif rival.candidate.name != item.candidate.name or not recipe.overwrite:
-                raise BadInputError(f"{rival.candidate.location} goes to {recipe.destination} too.")
-        if destinations:
-            self._close(item.candidate, item.release, "new", f"To {', '.join(destinations)}", runs)
-        else:
-            self._close(item.candidate, item.release, "skipped", "A later release goes to the same destination.")
+    def _start(self, item: _Fresh, last: dict[tuple[str, str], _Fresh]) -> None:
+        """Of one model's releases that would overwrite one another, only the last is converted."""
+        candidate, model = item.candidate, _model(item.source, item.candidate)
+        jobs = [job for job in item.jobs if not job[1].overwrite or last[_slot(item, job[1])] is item]
+        if not jobs:
+            self._close(candidate, item.release, "skipped", "A later release goes to the same destination.")
+            return
+        overwritten = [_spelling(recipe.destination) for _, recipe in jobs if recipe.overwrite]
+        for destination in overwritten:
+            if others := sorted(set(self._after(f"owner:{digest(destination)}:")) - {digest(model)}):
+                owner = self._models.get(others[0], "another model")
+                raise BadInputError(f"{destination} belongs to {owner}. Give {model} a destination of its own.")
+        if overwritten and (busy := sorted(set(overwritten).intersection(map(_spelling, self._busy())))):
+            detail = f"An earlier job for {busy[0]} has not ended."
+            self.findings.append(Finding(source=candidate.location, status="waiting", detail=detail))
+            return
+        self.marks |= {f"owner:{digest(destination)}:{digest(model)}" for destination in overwritten}
+        runs, puts = [], set()
+        for fields, recipe in jobs:
+            destination, number = _spelling(recipe.destination), self._last_put(recipe).number + 1
+            self.marks.add(_made(destination))
+            if self._submit:
+                runs.append(self._submit(recipe, digest(candidate.place, item.release.identity, fields, number)))
+            if "revision" not in placeholders(fields["destination"]):
+                puts.add(f"put:{digest(destination)}:{number}:{digest(candidate.place)}:{item.release.identity}")
+        self.marks |= puts
+        self._close(candidate, item.release, "new", f"To {', '.join(recipe.destination for _, recipe in jobs)}", runs)
 
     def _close(
         self,
@@ -202,7 +253,7 @@ class Tick:
         detail: str,
         runs: list[str] | None = None,
     ) -> None:
-        self.marks |= {_seen(candidate), _known(candidate, release)}
+        self.marks |= {self._seen(candidate), _known(candidate, release)}
         self.findings.append(Finding(source=candidate.location, status=status, detail=detail, runs=runs or []))
 
 
@@ -215,8 +266,13 @@ def _absent_here(source: str) -> str:
     return f"begun:{digest(source, socket.gethostname())}"
 
 
-def _seen(candidate: Candidate) -> str:
-    return f"seen:{digest(candidate.place, candidate.version)}"
+def _model(source: str, candidate: Candidate) -> str:
+    """What the releases of one model have in common."""
+    return candidate.place if candidate.org else f"{candidate.name} in {source}"
+
+
+def _slot(item: _Fresh, recipe: Recipe) -> tuple[str, str]:
+    return _model(item.source, item.candidate), _spelling(recipe.destination)
 
 
 def _known(candidate: Candidate, release: Release) -> str:

@@ -49,7 +49,7 @@ class Service:
     share_wait: Annotated[int | None, NOT_NEGATIVE] = None
     crash_retries: Annotated[int | None, NOT_NEGATIVE] = None
     notify: str = ""
-    secret: list[str] = field(default_factory=list)
+    secret: Annotated[list[str], Parameter(negative=())] = field(default_factory=list)
 
     def changes(self) -> "Changes":
         matches = [match for text in self.secret if (match := SECRET.fullmatch(text))]

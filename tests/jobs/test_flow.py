@@ -37,7 +37,12 @@ def last_run(until):
         for _ in range(300):
             found = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
             tasks = {task.name: task for task in found}
-            if until in tasks and all(task.state.is_final() for task in found):
+            needed = {item.id for task in found for inputs in task.task_inputs.values() for item in inputs}
+            if (
+                until in tasks
+                and needed <= {task.id for task in found}
+                and all(task.state and task.state.is_final() for task in found)
+            ):
                 return run, tasks
             time.sleep(0.1)
     raise AssertionError(f"{until} was never recorded: {tasks}")

@@ -24,12 +24,19 @@ class Watcher:
         self.watch = make_watch("test", [*map(str, sources)], recipes, **{"settle": 0} | options)
         first = tick.Tick(self.watch, set(), find_cache_dir())
         first.begin()
-        self.marks, self.findings = first.marks, first.findings
+        self.marks, self.findings, self.keys = first.marks, first.findings, set()
 
-    def tick(self):
+    def tick(self, busy=()):
         """The destinations of the jobs that it starts."""
         self.jobs = []
-        look = tick.Tick(self.watch, self.marks, find_cache_dir(), lambda recipe, key: self.jobs.append(recipe) or key)
+
+        def submit(recipe, key):
+            if key not in self.keys:
+                self.jobs.append(recipe)
+            self.keys.add(key)
+            return key
+
+        look = tick.Tick(self.watch, self.marks, find_cache_dir(), submit, lambda: busy)
         look.run()
         self.marks, self.findings = look.marks, look.findings
         return [recipe.destination for recipe in self.jobs]
@@ -145,6 +152,31 @@ def test_of_releases_that_would_overwrite_one_another_the_latest_is_converted(ll
         shutil.copytree(llama, tmp_path / "run" / f"checkpoint-{step}")
     assert (watcher.tick(), watcher.jobs[0].source) == (["/out/latest"], str(tmp_path / "run" / "checkpoint-1000"))
     assert watcher.tick() == []
+    (tmp_path / "run" / "checkpoint-900" / "model.safetensors").chmod(0o400)
+    assert (watcher.tick(), "as before" in watcher.said("skipped")) == ([], True)
+
+
+def test_two_models_never_share_a_destination(hub, llama):
+    watcher = Watcher("hf://a/n", "hf://b/n", destination="/out/{name}", recipe={"overwrite": True})
+    commit = hub.publish("a/n", llama)
+    hub.publish("b/n", llama)
+    assert (watcher.tick(), watcher.jobs[0].source) == (["/out/n"], f"hf://a/n@{commit}")
+    assert (watcher.tick(), "/out/n belongs to hf://a/n" in watcher.said("error")) == ([], True)
+
+
+def test_a_fixed_destination_follows_reverts_and_waits_for_its_last_job(hub, llama):
+    watcher = Watcher("hf://org/n", destination="/out/n", recipe={"overwrite": True})
+    commits = []
+    for epsilon in (0.1, 0.2, 0.1, 0.2):
+        edit_json(llama / "config.json", rms_norm_eps=epsilon)
+        commits.append(hub.publish("org/n", llama))
+        assert (watcher.tick(busy=["/out/n/"]), "has not ended" in watcher.said("waiting")) == ([], True)
+        assert (watcher.tick(), watcher.tick()) == (["/out/n"], [])
+    (llama / "README.md").write_text("A card.")
+    hub.publish("org/n", llama)
+    assert watcher.tick() == []
+    hub.branches["org/n", "main"] = commits[0]
+    assert (watcher.tick(), watcher.jobs[0].source) == (["/out/n"], f"hf://org/n@{commits[0]}")
 
 
 def test_a_version_1_watch_opens_whole_and_its_marks_still_hold(hub):

@@ -62,6 +62,29 @@ def test_ticks_that_overlap_start_each_job_once(stack, model, tmp_path):
     stack.command("watch", "remove", "run")
 
 
+def test_a_release_waits_while_its_destination_has_an_unfinished_job(stack, gate, out):
+    job = stack.submit("org/tiny-llama", out)
+    stack.command(
+        "watch",
+        "add",
+        "one",
+        "org/tiny-llama",
+        "--destination",
+        out,
+        "--overwrite",
+        "--backfill",
+        "--settle",
+        "0",
+        "--cron",
+        "0 0 1 1 *",
+    )
+    (found,) = stack.json("watch", "check", "one")["findings"]
+    assert (found["status"], "has not ended" in found["detail"]) == ("waiting", True)
+    gate.open()
+    stack.result(job)
+    stack.command("watch", "remove", "one")
+
+
 def test_a_ledger_holds_more_than_one_variable_can_and_reads_version_1(stack):
     from prefect.client.orchestration import SyncPrefectClient
 

@@ -31,6 +31,8 @@ def test_deploying_again_changes_nothing_and_a_secret_block_reaches_only_the_run
     assert registered() == before
     assert stack.api("GET", "/work_pools/ckptflow-gpu")["concurrency_limit"] == 1
 
+    (model / "NOTICE").write_text("In no cache yet. Only small files are read with the token.")
+    hub.publish("org/tiny-llama", model)
     result = stack.result(run := stack.submit("org/tiny-llama", out))
     assert f"Bearer {SECRET}" in {read.token for read in hub.reads}
     stored = [
