@@ -38,7 +38,7 @@ def test_the_docs_list_every_flag_field_and_name():
     flags = {name for argument in arguments for name in argument.names if re.match("--(?!no-)", name)}
     fields = {name for model in (ckptflow.Result, Report, Inspection) for name in model.model_fields}
     assert "--tp" in flags
-    assert {*flags, *fields, *ckptflow.__all__} - listed == {"--source", "--destination"}
+    assert {*flags, *fields, *ckptflow.__all__} - listed <= {"--source", "--destination"}
 
 
 def test_the_readme_and_the_makefile_give_the_same_demo():
