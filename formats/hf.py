@@ -11,6 +11,7 @@ from ..errors import BadInputError, some
 from ..models import Checkpoint, Config
 from ..models.families import check_field_types, family_named, follows_family, read_architecture
 from ..models.naming import HUGGING_FACE, require_shapes, resolve_tied_head
+from ..models.precision import is_packed
 from ..models.tensor_names import natural_order
 from ..storage import File, Folder, Storage
 from ..tensors import Tensor
@@ -19,6 +20,8 @@ from .base import Files, Format, Output, SourceOptions, TargetOptions
 
 EXPLICIT_WEIGHTS = "transformers_weights"
 ANY_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
+# Releases of other families often have tensors of their own, and are held to the family's only when they are renamed.
+STRICT_FAMILIES = ("llama",)
 
 Tensors = dict[str, Tensor]
 
@@ -103,11 +106,13 @@ def read(container: Container, folder: Folder, options: SourceOptions) -> Checkp
     carried, left = side_files.collect(folder, used=[entry, *names])
     checkpoint = Checkpoint(HUGGING_FACE, tensors, config, carried, dropped=left)
     try:
-        if follows_family(config):
+        if follows_family(config) and not is_packed(checkpoint):
             architecture = read_architecture(config)
             require_shapes(resolve_tied_head(checkpoint, architecture).tensors, HUGGING_FACE.shapes(architecture))
     except BadInputError as error:
-        return replace(checkpoint, obstacle=str(error))
+        if config["model_type"] in STRICT_FAMILIES:
+            return replace(checkpoint, obstacle=str(error))
+        return checkpoint.warn(f"{error} The tensors can stay as they are in hf or hf-bin, but fit no other format.")
     return checkpoint
 
 
@@ -141,7 +146,7 @@ def _model_class(config: Config) -> str:
 
 def _warnings(checkpoint: Checkpoint) -> tuple[str, ...]:
     if side_files.has_tokenizer(checkpoint.side_files):
-        return ()
+        return side_files.tokenizer_warnings(checkpoint.side_files)
     ids = "" if "eos_token_id" in checkpoint.config else " Its config has no eos_token_id either: set it to generate."
     return (f"The source has no Hugging Face tokenizer files, so the output has none.{ids}",)
 

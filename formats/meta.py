@@ -6,17 +6,17 @@ from functools import partial
 
 from ..containers import json_text, safetensors, torch_save
 from ..errors import BadInputError, some
-from ..models import Architecture, Checkpoint, Copy, Dropped, Layout, Naming, Rule
+from ..models import Architecture, Checkpoint, Config, Copy, Dropped, Layout, Naming, Rule
 from ..models.families import portable_architecture, read_architecture
 from ..models.naming import canonical
 from ..models.rotary import PairedRule
 from ..storage import File, Folder, Storage
-from ..tensors import Tensor, whole_file
-from . import meta_params, plain_llama, side_files
+from ..tensors import DType, Tensor, Zeros, whole_file
+from . import meta_params, plain_llama, sentencepiece, side_files
 from .base import Files, Format, Output, SourceOptions, TargetOptions
-from .meta_params import PARAMS
 from .partition import COLUMNS, COPY, ROWS, Partition
 from .plain_llama import CARRIED, matrix_shape
+from .side_files import PARAMS
 
 TITLE = "Meta's format"
 SHARD = re.compile(r"consolidated\.(\d+)\.pth")
@@ -67,6 +67,30 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
         return canonical(checkpoint, architecture)
     except BadInputError as error:
         return replace(checkpoint, obstacle=str(error))
+
+
+def has_only_params(folder: Folder, options: SourceOptions) -> bool:
+    """Whether nothing but a params.json says what the model of a folder without weights is."""
+    has_config = options.config is not None or folder.find(side_files.CONFIG)
+    return not has_config and bool(options.params is not None or folder.find(PARAMS))
+
+
+def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
+    """The config and the side files of a folder without weights. Meta's releases are in bfloat16."""
+    checkpoint = _with_side_files(Checkpoint(NAMING, {}, {}), folder, [])
+    params, where = _find_params(folder, options)
+    facts = meta_params.stated(params or {}, where).facts
+    rows = facts.get("vocab_size") or (plain_llama.find_config(folder, CARRIED, options)[0] or {}).get("vocab_size")
+    if not rows and (file := (options.tokenizer or checkpoint.side_files).get(TOKENIZER)):
+        tokens = sentencepiece.parse(folder.storage.read(file))
+        rows = tokens and tokens.count
+    if type(rows) is not int or "num_hidden_layers" not in facts:
+        raise BadInputError(
+            f"{where} does not state {'n_layers' if type(rows) is int else 'vocab_size'}, and there are no weights "
+            "to show it. Add it to the file, or give the model's config.json with --config."
+        )
+    checkpoint = replace(checkpoint, tensors={EMBEDDING: Zeros(DType.BF16, (rows, facts["hidden_size"]))})
+    return _with_config(checkpoint, folder, options, by_columns=False)
 
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
@@ -188,11 +212,15 @@ def _with_side_files(checkpoint: Checkpoint, folder: Folder, weights: list[str])
     return replace(checkpoint, side_files=carried, dropped=left)
 
 
+def _find_params(folder: Folder, options: SourceOptions) -> tuple[Config | None, str]:
+    if options.params is None and (file := folder.find(PARAMS)):
+        return json_text.read(folder.storage, file), file.location
+    return options.params, "--config"
+
+
 def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions, *, by_columns: bool) -> Checkpoint:
     found = plain_llama.find_config(folder, CARRIED, options)
-    params, where = options.params, "--config"
-    if params is None and (file := folder.find(PARAMS)):
-        params, where = json_text.read(folder.storage, file), file.location
+    params, where = _find_params(folder, options)
     if params is None:
         if found[0] is None:
             raise BadInputError(f"{folder} has no {PARAMS}. Give one, or the model's config.json, with --config.")

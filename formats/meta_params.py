@@ -9,7 +9,6 @@ from ..models import config_fields as read
 from ..models.architecture import Facts
 from .plain_llama import GIVE_CONFIG, Statement
 
-PARAMS = "params.json"
 SCALED_ROPE = RopeScaling("llama3", 8.0, 1.0, 4.0, 8192)  # constants of Meta's code
 LLAMA_2_THETA, LLAMA_3_THETA, CODE_LLAMA_THETA = 10000.0, 500000.0, 1000000.0
 SENTENCEPIECE_VOCABULARIES = (32000, 32016)  # of Llama 1, Llama 2 and Code Llama

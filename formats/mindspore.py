@@ -76,7 +76,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
         files, left = side_files.collect(directory / carried)
         checkpoint = replace(checkpoint, side_files=files, dropped=checkpoint.dropped + left)
     elif _candidates(folder) == [name]:  # else the other files may be another model's
-        used = [name, YAML.format(name), meta_params.PARAMS, f"{name}.{side_files.RECORD}"]
+        used = [name, YAML.format(name), side_files.PARAMS, f"{name}.{side_files.RECORD}"]
         files, left = side_files.collect(folder, used)
         checkpoint = replace(checkpoint, side_files=files, dropped=checkpoint.dropped + left)
     try:
@@ -144,7 +144,7 @@ def _candidates(folder: Folder) -> list[str]:
         return [] if folder.storage.read(first, 0, min(first.size, 2)).startswith(TORCH_STARTS) else names
     # The safetensors variant has the file name of a Hugging Face model, so only its header tells.
     names = [name for name in files if name.endswith(".safetensors")]
-    if len(names) != 1 or side_files.CONFIG in files or meta_params.PARAMS in files:
+    if len(names) != 1 or side_files.CONFIG in files or side_files.PARAMS in files:
         return []
     try:
         return names if EMBEDDING in safetensors.read(folder.storage, files[names[0]]) else []

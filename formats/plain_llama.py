@@ -129,6 +129,10 @@ def with_config(
         return replace(checkpoint, config=state_dtype(config, dtype), config_is_derived=True).warn(*statement.warnings)
 
     architecture = portable_architecture(config)
+    if wanted and wanted != architecture.model_type and (options.config is None or architecture.normalized_head):
+        architecture = _as_family(replace(architecture, normalized_head=False), wanted)
+        kept = {key: value for key, value in config.items() if key in DTYPE_FIELDS or key.endswith("_token_id")}
+        config = write_config(architecture) | kept
     if wanted not in (None, architecture.model_type):
         raise BadInputError(
             f"--model-type is {wanted}, but the model_type in {name} is {architecture.model_type}. "
@@ -151,11 +155,17 @@ def _derive(statement: Statement, wanted: str | None) -> Architecture:
     facts = statement.assumed | statement.facts
     every_layer = tuple(range(facts["num_hidden_layers"]))
     architecture = Architecture.of({"model_type": "llama", "sliding_layers": every_layer} | facts)
-    if wanted and (unfit := FAMILIES[wanted].misfits(architecture)):
-        found = some(f"{name} = {getattr(architecture, name)!s:.80}" for name in unfit)
-        raise BadInputError(f"--model-type {wanted} does not fit the checkpoint: such a model cannot have {found}.")
-    if family := wanted or statement.family:
-        return replace(architecture, model_type=family)
+    if wanted:
+        return _as_family(architecture, wanted)
+    if statement.family:
+        return replace(architecture, model_type=statement.family)
     if plain := plainest(architecture):
         return plain
     raise BadInputError(f"The model that {statement.where} describes is of no known family. {GIVE_CONFIG}")
+
+
+def _as_family(architecture: Architecture, wanted: str) -> Architecture:
+    if unfit := FAMILIES[wanted].misfits(architecture):
+        found = some(f"{name} = {getattr(architecture, name)!s:.80}" for name in unfit)
+        raise BadInputError(f"--model-type {wanted} does not fit the checkpoint: such a model cannot have {found}.")
+    return replace(architecture, model_type=wanted)

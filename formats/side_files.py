@@ -5,9 +5,10 @@ Everything is carried unless a rule here leaves it behind, because a list of kno
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from ..containers import json_text
-from ..errors import human_size
+from ..errors import BadInputError, human_size, some
 from ..models import Checkpoint, Dropped
 from ..storage import File, Folder
 from ..tensors import whole_file
@@ -25,6 +26,8 @@ WEIGHTS = re.compile(
 TRAINING_STATE = re.compile(r"^(trainer_state\.json|zero_to_fp32\.py|latest|events\.out\.tfevents\..*)$")
 TRAINING_FOLDER = re.compile(r"^(runs|logs|wandb|__pycache__|checkpoint-\d+|global_step\d+)$")
 TOKENIZER = re.compile(r"^(tokenizer.*|spiece\.model|vocab\.(json|txt)|.*tiktoken.*|tekken\.json)$")
+RAW_TOKENIZER = re.compile(r"tokenizer\.model(\.v\w+)?|tokenizer_checklist\.chk|tekken\.json")
+PARAMS = "params.json"
 
 
 def collect(folder: Folder, used: Collection[str] = ()) -> tuple[dict[str, File], tuple[Dropped, ...]]:
@@ -39,6 +42,8 @@ def collect(folder: Folder, used: Collection[str] = ()) -> tuple[dict[str, File]
                 continue
             if rule := _file_rule(name, file):
                 left.append(Dropped(prefix + name, rule))
+            elif name == PARAMS and _describes_other_weights(current, file):
+                left.append(Dropped(prefix + name, "config of other weights"))
             else:
                 carried[prefix + name] = file
         for name in sorted(name for name in current.listing.folders if not name.startswith(".")):
@@ -61,6 +66,30 @@ def plan(checkpoint: Checkpoint, prefix: str = "", *, with_config: bool = True) 
 
 def has_tokenizer(files: Mapping[str, File]) -> bool:
     return any(map(TOKENIZER.match, files))
+
+
+def has_hugging_face_tokenizer(files: Mapping[str, File]) -> bool:
+    """Meta's and Mistral's own files do not say which class reads them, nor what the special tokens are."""
+    return any(TOKENIZER.match(name) and not RAW_TOKENIZER.fullmatch(name) for name in files)
+
+
+def tokenizer_warnings(files: Mapping[str, File]) -> tuple[str, ...]:
+    """For an output whose framework reads its tokenizer with transformers."""
+    if has_hugging_face_tokenizer(files) or not has_tokenizer(files):
+        return ()
+    return (
+        f"The tokenizer is only {some(name for name in files if TOKENIZER.match(name))}, without tokenizer.json or "
+        "tokenizer_config.json. It is carried as it is, and is no Hugging Face tokenizer: give one with --tokenizer.",
+    )
+
+
+def _describes_other_weights(folder: Folder, file: File) -> bool:
+    """Whether a params.json is Meta's or Mistral's, which no cut or cast would keep true."""
+    if any(name.startswith("consolidated") for name in folder.listing.files):
+        return True
+    with suppress(BadInputError):
+        return {"dim", "n_layers"} <= json_text.read(folder.storage, file).keys()
+    return False
 
 
 def _file_rule(name: str, file: File) -> str | None:

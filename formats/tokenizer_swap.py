@@ -59,8 +59,12 @@ def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) ->
     models = (sentencepiece.parse(storage.read(file)) for name, file in files.items() if MODEL_FILE.fullmatch(name))
     count = count or next((model.count for model in models if model), None)
     if count and type(size) is int and count > size:
-        raise BadInputError(f"--tokenizer has {count} tokens, but the model has embeddings for only {size}.")
+        found = f"--tokenizer has {count} tokens, but the model has embeddings for only {size}."
+        if (tokenizer.vocab_size(storage, files, with_added=False) or count) > size:
+            raise BadInputError(found)
+        checkpoint = checkpoint.warn(f"{found} The rest are added tokens, which its input must not contain.")
     old = [name for name in checkpoint.side_files if belongs(name)]
     kept = {name: file for name, file in checkpoint.side_files.items() if name not in old}
     dropped = (*checkpoint.dropped, *(Dropped(name, REPLACED) for name in old))
-    return replace(checkpoint, side_files=kept | dict(files), dropped=dropped)
+    settings = {name: value for name, value in checkpoint.settings.items() if not name.startswith("tokenizer_")}
+    return replace(checkpoint, side_files=kept | dict(files), dropped=dropped, settings=settings)

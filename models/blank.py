@@ -5,12 +5,15 @@ from dataclasses import replace
 from ..errors import BadInputError
 from ..tensors import DType, Tensor, Zeros
 from .architecture import Config
-from .checkpoint import Checkpoint
-from .families import follows_family, read_architecture
+from .checkpoint import Checkpoint, Dropped
+from .families import QUANTISATION, follows_family, read_architecture
+from .module_lists import LISTING_FIELDS, LISTING_FILES
 from .naming import HUGGING_FACE
-from .precision import QUANTISATION_FIELDS, is_quantised, state_dtype, stated_dtype
+from .precision import is_quantised, state_dtype, stated_dtype
 from .stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
 from .tensor_names import PREDICTION_MODULE
+
+QUANTISATION_RULE = "quantisation config of the weights that --fill replaces"
 
 
 class UnknownShapesError(BadInputError):
@@ -19,9 +22,8 @@ class UnknownShapesError(BadInputError):
 
 def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:
     """Give a checkpoint the tensors that its config calls for, under Hugging Face's names."""
-    config = _unquantised(described.config)
-    if config != described.config:
-        described = described.warn("--fill makes unquantised weights, so the output has no quantization_config.")
+    described = _without_quantisation(described)
+    config = described.config
     dtype = dtype or stated_dtype(config) or DType.F32
     if follows_family(config):
         shapes = HUGGING_FACE.shapes(read_architecture(config))
@@ -51,14 +53,25 @@ def blank_from_headers(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoin
         name: Zeros(dtype or tensor.dtype, tensor.shape) if tensor.dtype.is_plain_float else tensor
         for name, tensor in checkpoint.tensors.items()
     }
-    return replace(checkpoint, tensors=tensors, copies=())
+    return replace(_without_quantisation(checkpoint), tensors=tensors, copies=())
+
+
+def _without_quantisation(checkpoint: Checkpoint) -> Checkpoint:
+    config = _unquantised(checkpoint.config)
+    files = {name: file for name, file in checkpoint.side_files.items() if name not in LISTING_FILES}
+    left = [Dropped(name, QUANTISATION_RULE) for name in checkpoint.side_files if name not in files]
+    if config == checkpoint.config and not left:
+        return checkpoint
+    return replace(checkpoint, config=config, side_files=files, dropped=(*checkpoint.dropped, *left)).warn(
+        "--fill makes unquantised weights, so the output has no quantisation config."
+    )
 
 
 def _unquantised(config: Config) -> Config:
     return {
         name: _unquantised(value) if isinstance(value, dict) else value
         for name, value in config.items()
-        if not (name in QUANTISATION_FIELDS and value)
+        if not (name in (*QUANTISATION, *LISTING_FIELDS) and value)
     }
 
 

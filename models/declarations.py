@@ -374,6 +374,7 @@ CHATGLM2 = Family(
     rope_kinds=(),
     ships_code=True,
     needs_code=True,
+    spare_head="lm_head.weight",
     impostor=_other_chatglm,
 )
 

@@ -9,6 +9,7 @@ from .declarations import FAMILIES
 from .family import Family
 
 QUANTISATION = ("quantization_config", "compression_config", "quantization_bit")
+NO_DEQUANTISING = "ckptflow cannot dequantise: start from an unquantised release, or keep the model in hf."
 
 
 def family_of(config: Config) -> Family:
@@ -59,7 +60,7 @@ def portable_architecture(config: Config) -> Architecture:
             return architecture
         unsupported = ["layer_types"]
     found = some(f"{name} = {stated[name]!r:.80}" for name in unsupported)
-    advice = " An FP8 model is dequantised by --dtype." if "quantization_config" in unsupported else ""
+    advice = f" {NO_DEQUANTISING}" if any(name in QUANTISATION for name in unsupported) else ""
     raise BadInputError(
         f"The config has {found}, which changes the model and cannot be carried to another format.{advice}"
     )

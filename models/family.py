@@ -43,6 +43,7 @@ class Family:
     constants: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})  # written in every config
     rope_kinds: tuple[str, ...] = ("linear", "llama3")  # the scalings that its config can be given
     transposed: tuple[str, ...] = ()  # modules that are stored [in, out]
+    spare_head: str | None = None  # a second name under which releases store the head
     ships_code: bool = False  # its releases come with model code, which computes what this declaration says
     needs_code: bool = False  # and transformers has no class for it
     read_rest: Callable[[Config, Facts], Facts] = lambda _config, _facts: {}  # what is more than a renamed field

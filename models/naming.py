@@ -112,6 +112,11 @@ def resolve_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> Che
     """A tied model may store its embedding, its head, or both. Leave only the embedding, and the usual spelling."""
     checkpoint = replace(checkpoint, tensors=checkpoint.naming.respell(checkpoint.tensors, architecture))
     embedding, head = (checkpoint.naming.name_of(module, architecture) for module in ("embedding", "head"))
+    if (spare := FAMILIES[architecture.model_type].spare_head) and {spare, head} <= checkpoint.tensors.keys():
+        tensors = dict(checkpoint.tensors)
+        copies = (*checkpoint.copies, Copy(head, f"its copy {spare}", tensors[head], tensors.pop(spare)))
+        dropped = (*checkpoint.dropped, Dropped(spare, "copy of the head"))
+        checkpoint = replace(checkpoint, tensors=tensors, copies=copies, dropped=dropped)
     if not architecture.tie_word_embeddings or head not in checkpoint.tensors:
         return checkpoint
     tensors = dict(checkpoint.tensors)

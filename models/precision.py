@@ -10,6 +10,7 @@ from ..tensors import DType, Tensor, cast
 from .architecture import Config
 from .checkpoint import Checkpoint
 from .float16 import too_fine_for_float16
+from .module_lists import LISTING_FILES
 
 # Rounding a router's bias changes which experts are chosen.
 ROUTER_BIAS = re.compile(
@@ -38,7 +39,13 @@ def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, *, for_transformers: b
 
 def is_quantised(checkpoint: Checkpoint) -> bool:
     stated = any(checkpoint.config.get(name) for name in QUANTISATION_FIELDS)
-    return stated or any(tensor.dtype.is_fp8 for tensor in checkpoint.tensors.values())
+    return stated or is_packed(checkpoint) or any(tensor.dtype.is_fp8 for tensor in checkpoint.tensors.values())
+
+
+def is_packed(checkpoint: Checkpoint) -> bool:
+    """Whether the tensors are quantised, and this is stated where transformers does not look, as by ModelOpt or MLX."""
+    stated = checkpoint.config.get("quantization") or any(name in checkpoint.side_files for name in LISTING_FILES)
+    return bool(stated) and not all(tensor.dtype.is_plain_float for tensor in checkpoint.tensors.values())
 
 
 def stated_dtype(config: Config) -> DType | None:

@@ -6,12 +6,12 @@ from ..errors import BadInputError
 from ..formats import Format, TargetOptions, hf, mindspore
 from ..models import Checkpoint, Layout, rename
 from ..models.experts import keep_experts
-from ..models.families import portable_architecture
+from ..models.families import NO_DEQUANTISING, portable_architecture
 from ..models.fill import fill_constant, fill_random
 from ..models.head import with_head_for
 from ..models.layers import keep_layers
 from ..models.naming import canonical
-from ..models.precision import cast_checkpoint
+from ..models.precision import cast_checkpoint, is_packed
 from ..models.ties import without_tied_head
 from .job import Job, timed
 from .layout import choose_layout
@@ -68,7 +68,10 @@ def convert(job: Job, draft: Draft) -> Draft:
     """Cast, rename and fuse for the target. Returns the same draft if there is nothing to do."""
     expected = draft.target.adopt(draft.expected, job.storage)
     if expected.naming != draft.target.naming:
-        expected = canonical(expected, portable_architecture(expected.config))
+        architecture = portable_architecture(expected.config)
+        if is_packed(expected):
+            raise BadInputError(f"The source is quantised, and cannot be carried to another format. {NO_DEQUANTISING}")
+        expected = canonical(expected, architecture)
     if draft.target == hf.HF:
         expected = without_tied_head(expected)
     if job.recipe.dtype:

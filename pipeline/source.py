@@ -7,7 +7,7 @@ from pathlib import Path
 from .. import formats
 from ..containers import json_text, yaml_text
 from ..errors import BadInputError, some
-from ..formats import Format, SourceOptions, hf, megatron, nemo, tokenizer_swap
+from ..formats import Format, SourceOptions, hf, megatron, meta, nemo, tokenizer_swap
 from ..models import Checkpoint
 from ..models.blank import UnknownShapesError, blank_from_config, blank_from_headers
 from ..storage import Folder, Storage
@@ -85,6 +85,10 @@ def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
         source = _exported(job, _read(folder, options))
         blank = blank_from_headers if source.checkpoint.naming == nemo.NEMO.naming else blank_from_config
         return replace(source, checkpoint=blank(source.checkpoint, dtype))
+    if not found and meta.has_only_params(folder, options):
+        _refuse_unheeded(options, meta.META)
+        source = _exported(job, Source(folder, meta.META, meta.describe(folder, options)))
+        return replace(source, checkpoint=blank_from_config(source.checkpoint, dtype))
     _refuse_unheeded(options, hf.HF)
     try:
         return Source(folder, found[0] if found else hf.HF, blank_from_config(hf.describe(folder, options), dtype))

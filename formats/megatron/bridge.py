@@ -1,6 +1,7 @@
 """The `bridge` format: a Megatron-Bridge directory, whose iterations describe their model in run_config.yaml."""
 
 import re
+from dataclasses import replace
 
 from ...containers import json_text, torch_save
 from ...containers.pickle_reader import fields_of
@@ -36,6 +37,7 @@ CLASSES = {
     r"DeepSeek|Moonlight|KimiK2": None,
 }
 ACTIVATIONS = {TANH_GELU: "megatron.core.activations.fast_gelu", "relu2": "megatron.core.activations.squared_relu"}
+ROUND_WINDOW = 64  # released models' windows are multiples of this
 COUNTERS = ("step", "consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 
 
@@ -71,7 +73,13 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     groups += side_files.plan(checkpoint, f"{CARRIED}/")
     groups += [{LATEST_STATE: torch_save.layout(train_state)}, {TRACKER: [b"0"]}]
     how_to_load = 'Megatron-Bridge with checkpoint.pretrained_checkpoint="{destination}"'
-    return Output(groups, how_to_load, providers.warnings(target))
+    warnings = providers.warnings(target)
+    if target.architecture.model_type == "gemma3_text" and (window := target.architecture.sliding_window):
+        warnings += (
+            f"{RUN_CONFIG} has window_size {window - 1}, which is exact for Bridge up to 0.3.1. From 0.4 on, Bridge's "
+            f"Gemma 3 subtracts 1 itself: set model.window_size to {window} there.",
+        )
+    return Output(groups, how_to_load, warnings)
 
 
 def _statement(iteration: Folder) -> Statement:
@@ -86,7 +94,21 @@ def _statement(iteration: Folder) -> Statement:
     if not (builder := str(fields.get("_builder_", ".GPTModelBuilder"))).endswith(".GPTModelBuilder"):
         name, found = builder, []
     doubt = None if found else f"{RUN_CONFIG} names the class {name}"
-    return providers.read(RUN_CONFIG, fields, found[0] if found else None, doubt)
+    statement = providers.read(RUN_CONFIG, fields, found[0] if found else None, doubt)
+    return _with_gemma3_window(statement) if statement.family == "gemma3_text" else statement
+
+
+def _with_gemma3_window(statement: Statement) -> Statement:
+    """Every version's importer stores Hugging Face's value, and ckptflow one less. No version is recorded."""
+    if not (stored := core.typed(statement.fields, "window_size", int)):
+        return statement
+    window, other = (stored, stored + 1) if (stored + 1) % ROUND_WINDOW else (stored + 1, stored)
+    guess = (
+        f"sliding_window is taken to be {window}. With the window_size of {stored} in {RUN_CONFIG}, Gemma 3 sees "
+        f"{stored + 1} tokens in Bridge up to 0.3.1, and {stored} from 0.4 on. A config.json with --config settles it."
+    )
+    facts = statement.facts | {"sliding_window": window}
+    return replace(statement, facts=facts, alternatives={"sliding_window": other}, guesses=(guess,))
 
 
 def _run_config(target: Target) -> Fields:
@@ -100,7 +122,7 @@ def _run_config(target: Target) -> Fields:
         model["transformer_layer_spec"] = Symbol(providers.MIXED_LAYERS, {"use_transformer_engine": True})
     # Bridge takes an empty path for the iteration's own tokenizer folder.
     own_files = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": {TARGET: "pathlib.Path"}}
-    has_tokenizer = side_files.has_tokenizer(target.checkpoint.side_files)
+    has_tokenizer = side_files.has_hugging_face_tokenizer(target.checkpoint.side_files)
     words = own_files if has_tokenizer else {"tokenizer_type": "NullTokenizer", "vocab_size": architecture.vocab_size}
     saving = {"ckpt_format": "torch_dist", "save_optim": False, "save_rng": False, "fully_parallel_save": True}
     return {

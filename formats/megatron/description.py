@@ -104,7 +104,7 @@ def describe(folder: Folder, statement: Statement, options: SourceOptions) -> De
     architecture = portable_architecture(config)
     warnings = _check_agreement(statement, architecture, name)
     if family and family.model_type != architecture.model_type:
-        if is_given:
+        if is_given and not architecture.normalized_head:  # Baichuan2's head may have been trained as a Llama's
             raise BadInputError(f"--model-type is {family.model_type}, but --config is of {architecture.model_type}.")
         architecture = _as_family(architecture, family, statement)
         kept = {key: value for key, value in config.items() if key in DTYPE_FIELDS or key.endswith("_token_id")}
@@ -136,7 +136,7 @@ def _from_settings(folder: Folder, statement: Statement, family: Family | None) 
         )
     architecture = Architecture.of(facts | {"model_type": "llama"})
     settled = _as_family(architecture, family, statement) if family else _choose_family(architecture, statement)
-    return Description(statement, settled, warnings=warnings)
+    return Description(statement, settled, warnings=warnings + statement.guesses)
 
 
 def _choose_family(architecture: Architecture, statement: Statement) -> Architecture:
@@ -190,7 +190,8 @@ def _forgiving(facts: Facts, stated: Facts, where: str) -> tuple[Facts, tuple[st
 
 
 def _check_agreement(statement: Statement, architecture: Architecture, config_name: str) -> tuple[str, ...]:
-    facts, warnings = _forgiving(statement.facts, vars(architecture), config_name)
+    chosen = {name: value for name, value in statement.alternatives.items() if getattr(architecture, name) == value}
+    facts, warnings = _forgiving(statement.facts | chosen, vars(architecture), config_name)
     for name, (stated, saved) in architecture.differences(Architecture.of(vars(architecture) | facts)).items():
         # A config's vocab_size is often above the tokenizer's, and keeping more rows loses nothing.
         if name not in TRAINING_SETTINGS and not (name == "vocab_size" and stated > saved):

@@ -16,7 +16,7 @@ from .tokenizer import TOKEN_IDS
 class LoadDirectory:
     def __init__(self, target: Target, ckpt_format: str) -> None:
         self._target, checkpoint = target, target.checkpoint
-        self._has_tokenizer = side_files.has_tokenizer(checkpoint.side_files)
+        self._has_tokenizer = side_files.has_hugging_face_tokenizer(checkpoint.side_files)
         self.args = args.write(target.architecture, target.layout, target.dtype) | {
             "ckpt_format": ckpt_format,
             "tokenizer_type": "HuggingFaceTokenizer" if self._has_tokenizer else None,
@@ -36,6 +36,7 @@ class LoadDirectory:
         groups = [{f"{RELEASE}/{name}": segments for name, segments in group.items()} for group in iteration]
         groups += side_files.plan(self._target.checkpoint, f"{CARRIED}/", with_config=self._config_adds_to_args())
         warnings = (*self._target.warnings, *flags.flag_warnings(self.args))
+        warnings += side_files.tokenizer_warnings(self._target.checkpoint.side_files)
         return Output([*groups, {TRACKER: [RELEASE.encode()]}], self._how_to_load(), warnings)
 
     def _config_adds_to_args(self) -> bool:

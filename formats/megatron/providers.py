@@ -11,6 +11,7 @@ from ...models import Architecture
 from ...models.families import FAMILIES
 from ...storage import File, Storage
 from ...tensors import DType
+from .. import side_files
 from . import core
 from .core import Fields, numbers, typed
 from .statement import Statement, coded_traits
@@ -18,8 +19,8 @@ from .target import Target
 
 TARGET = "_target_"
 GEMMA2_WINDOW = (
-    "The Gemma 2 of NeMo and Bridge slides its window in layers 1, 3, 5 and so on, and that of transformers in layers "
-    "0, 2, 4. The two agree only on inputs that fit the window."
+    "The Gemma 2 of NeMo, and of Bridge before 0.6, slides its window in layers 1, 3, 5 and so on, and that of "
+    "transformers in layers 0, 2, 4. With those versions, the two agree only on inputs that fit the window."
 )
 MIXED_LAYERS = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
 TORCH_ACTIVATIONS = {"silu": "torch.nn.functional.silu", "gelu": "torch.nn.functional.gelu"}
@@ -64,7 +65,14 @@ def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> S
         facts["vocab_size"] = vocab_size
     elif vocab_size:
         layout, assumed = replace(layout, vocab_multiple=1), {"vocab_size": vocab_size}
-    return Statement(title, stored, facts, assumed, layout, family, doubt, warnings=warnings)
+    statement = Statement(title, stored, facts, assumed, layout, family, doubt, warnings=warnings)
+    if family == "gemma3_text" and (window := typed(stored, "window_size", int)) and window % 2 == 0:
+        guess = (
+            f"NeMo's Gemma 3 sees {window + 1} tokens with its window_size of {window}, and sliding_window says so. "
+            f"If the model was imported from Hugging Face, it had {window} there: give that config.json with --config."
+        )
+        return replace(statement, guesses=(guess,))
+    return statement
 
 
 def write(target: Target, activations: dict[str, str], *, any_llama3: bool = False) -> Fields:
@@ -101,7 +109,7 @@ def warnings(target: Target) -> tuple[str, ...]:
             f"The source does not state its vocab_size, so the output counts all {target.architecture.vocab_size} "
             "rows as tokens. --config gives the true size."
         )
-    return tuple(found)
+    return (*found, *side_files.tokenizer_warnings(target.checkpoint.side_files))
 
 
 def read_yaml(storage: Storage, file: File) -> Fields:

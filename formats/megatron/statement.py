@@ -19,6 +19,7 @@ class Statement:
 
     `title` names the file, and `fields` are its settings as they stand there. `family` is the one that its classes
     are for, and `doubt` says why the settings may not be all that the model computes.
+    Where the settings have two readings, a config may state those in `alternatives`. Without one, `guesses` warn.
     """
 
     title: str = ""
@@ -30,6 +31,8 @@ class Statement:
     doubt: str | None = None
     settings: Fields = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    alternatives: Facts = field(default_factory=dict)
+    guesses: tuple[str, ...] = ()
 
     def quote(self, fact: str) -> str:
         """The settings from which a fact comes, for a message."""

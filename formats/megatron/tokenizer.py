@@ -19,16 +19,17 @@ COMPANION = re.compile(
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def vocab_size(storage: Storage, files: Mapping[str, File]) -> int | None:
-    """One more than the highest id, added tokens included."""
+def vocab_size(storage: Storage, files: Mapping[str, File], *, with_added: bool = True) -> int | None:
+    """One more than the highest id."""
     if "tokenizer.json" not in files:
         return None
     content = json_text.read(storage, files["tokenizer.json"])
     try:
         vocab = content["model"]["vocab"]
-        ids = list(vocab.values()) if isinstance(vocab, dict) else [len(vocab) - 1]
-        ids += [token["id"] for token in content.get("added_tokens") or ()]
-        return 1 + max(map(int, [*ids, *(read_settings(storage, files).get("added_tokens_decoder") or ())]))
+        ids = set(map(int, vocab.values() if isinstance(vocab, dict) else range(len(vocab))))
+        added = {int(token["id"]) for token in content.get("added_tokens") or ()}
+        added |= set(map(int, read_settings(storage, files).get("added_tokens_decoder") or ()))
+        return 1 + max(ids | added if with_added else ids - added)
     except (KeyError, TypeError, ValueError):
         return None
 
@@ -44,7 +45,7 @@ def read_settings(storage: Storage | None, files: Mapping[str, File]) -> Config:
 
 def copy(storage: Storage | None, files: Mapping[str, File], prefix: str) -> list[Files]:
     """The tokenizer's files, in a form that transformers 4 loads too, since NeMo and Bridge install that version."""
-    if not side_files.has_tokenizer(files):
+    if not side_files.has_hugging_face_tokenizer(files):
         return []
     names = [name for name in files if side_files.TOKENIZER.match(name) or COMPANION.fullmatch(name)]
     planned: Files = {name: [whole_file(files[name])] for name in names}

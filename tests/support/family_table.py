@@ -25,6 +25,8 @@ def render():
             cells |= {to: f"{cells[to]} ¹" for to in ("megatron", "megatron-ranks")}
         if name == "gemma2":
             cells |= {to: f"{cells[to]} ²" for to in ("bridge", "nemo2")}
+        if name == "gemma3_text":
+            cells["bridge"] += " ⁴"
         rows.append([family.title + (" ³" if family.needs_code else ""), f"`{name}`", *cells.values()])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
