@@ -7,11 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 from uuid import UUID
 
 import httpx
 from prefect import get_run_logger
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
@@ -43,7 +44,8 @@ class Attempt(Progress):
         assert context
         assert context.flow_run
         assert context.flow_run.state
-        self.job, self.client, self.run = job, context.client, context.flow_run
+        self.job, self.run = job, context.flow_run
+        self.client = cast(SyncPrefectClient, context.client)  # the flows are synchronous
         self.as_parent = Parent(run=self.run.id, state=context.flow_run.state.id)
         self.log = get_run_logger()
         self.watchers: list[Callable[[], None]] = []
