@@ -253,7 +253,6 @@ def test_the_old_content_survives_a_disk_that_fills_up(models, hub, tmp_path, sh
 
 def test_the_real_smollm2_streams_to_s3_and_comes_back_bit_for_bit(s3, tmp_path, show):
     env = environment.with_real_hub(tmp_path) | environment.s3_settings(tmp_path, s3.client.meta.endpoint_url)
-    env |= {"HF_HUB_CACHE": str(tmp_path / "hub")}
     there = command("convert", demo.MODEL, s3.url("smol"), "--stream", "--to", "megatron", "--direct", env=env)
     assert (there.returncode, (tmp_path / "cache").exists()) == (0, False), there.stderr
     back = command("convert", s3.url("smol"), tmp_path / "back", "--to", "hf", "--direct", "--json", env=env)

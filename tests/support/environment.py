@@ -41,7 +41,8 @@ def isolate(home, hub_endpoint, s3_endpoint):
 
 def with_real_hub(home):
     """The environment of a new user, for a subprocess."""
-    return OUTER | QUIET | {"PREFECT_HOME": str(home / "prefect"), "CKPTFLOW_CACHE_DIR": str(home / "cache")}
+    folders = {"PREFECT_HOME": "prefect", "CKPTFLOW_CACHE_DIR": "cache", "HF_HUB_CACHE": "hub"}
+    return OUTER | QUIET | {name: str(home / folder) for name, folder in folders.items()}
 
 
 def copy_of_project(folder):
