@@ -1,15 +1,17 @@
 """Writes a job's units as tasks: all in this run, or shared out among the workers of the CPU pool."""
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from itertools import groupby
 from typing import Any
 
-from prefect.futures import PrefectFuture, as_completed, wait
+from prefect.futures import PrefectFuture, wait
 
 from ..pipeline import sharing
 from ..pipeline.job import Job
 from ..pipeline.plan import Unit
 from ..pipeline.workload import Workload
+from ..storage.threads import results_as_they_come
 from ..tasks import steps
 from ..tasks.crew import Crew, Helper
 from ..tasks.runs import WRITE_SHARE, Notes, failure_of
@@ -24,11 +26,17 @@ def write_units(job: Job, work: Handle[Workload], units: Iterable[Unit], after: 
         with job.stopping_on_error():
             for unit in units:
                 futures.append(steps.write.submit(job, work, unit.number, wait_for=after or [], return_state=False))
-            for future in as_completed(futures):
+            for future in results_as_they_come(map(_once_ended, futures)):
                 future.result()
     finally:
         wait(futures)  # no thread may still be writing when the job gives up its lock
     return futures
+
+
+def _once_ended(future: PrefectFuture[Any]) -> Future[PrefectFuture[Any]]:
+    ended: Future[PrefectFuture[Any]] = Future()
+    future.add_done_callback(ended.set_result)
+    return ended
 
 
 def write_all(job: Job, work: Handle[Workload], crew: Crew | None) -> Writes:

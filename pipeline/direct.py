@@ -1,10 +1,11 @@
 """Runs a job's steps in this process, without Prefect."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ..errors import StoppedError, TransientError
+from ..storage.threads import results_as_they_come
 from . import execution, planning, validation
 from .job import PARALLEL_UNITS, RETRY_DELAYS, Job
 from .result import Result, preview
@@ -20,8 +21,7 @@ def run(job: Job) -> Result:
             return preview(job, work)
         with ThreadPoolExecutor(PARALLEL_UNITS, "ckptflow-unit") as pool, job.stopping_on_error():
             for wave in work.waves():
-                for future in as_completed(pool.submit(_retrying, job, execution.write, work, unit) for unit in wave):
-                    future.result()
+                list(results_as_they_come(pool.submit(_retrying, job, execution.write, work, unit) for unit in wave))
         return _retrying(job, execution.upload, work, _retrying(job, validation.validate, work))
 
 

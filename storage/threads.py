@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from ..errors import StoppedError
@@ -14,13 +14,22 @@ Answer = TypeVar("Answer")
 POLL_SECONDS = 0.1
 
 
+def results_as_they_come(futures: Iterable[Future[Answer]]) -> Iterator[Answer]:
+    """Wakes often, because Python misses a signal that arrives just as an endless wait begins."""
+    waiting = set(futures)
+    while waiting:
+        done, waiting = wait(waiting, POLL_SECONDS, FIRST_COMPLETED)
+        yield from (future.result() for future in done)
+
+
 def map_in_threads(
     function: Callable[[Item], Answer], items: Iterable[Item], workers: int, stop: threading.Event
 ) -> list[Answer]:
     """An interrupt sets `stop`. An error does not, since the caller may try again."""
     pool = ThreadPoolExecutor(workers, "ckptflow-io")
     try:
-        return list(pool.map(function, items))
+        futures = [pool.submit(function, item) for item in items]
+        return [next(results_as_they_come([future])) for future in futures]
     except BaseException as error:
         if not isinstance(error, Exception):
             stop.set()
