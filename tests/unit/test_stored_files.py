@@ -1,7 +1,11 @@
 """What any release stored opens whole in this one."""
 
+import pytest
+
+from ckptflow.pipeline.destination.bucket import Journal
 from ckptflow.pipeline.manifest import Entry
 from ckptflow.pipeline.record import Record
+from ckptflow.storage.lease import Holder
 from support.environment import ROOT
 from support.models import read_json
 
@@ -16,3 +20,9 @@ def test_a_version_1_record_opens_whole():
 def test_a_version_1_manifest_entry_opens_whole():
     path = STORED / "manifest-entry-v1.json"
     assert Entry.model_validate_json(path.read_bytes()).model_dump(exclude_unset=True) == read_json(path)
+
+
+@pytest.mark.parametrize(("model", "name"), [(Journal, "journal"), (Entry, "manifest-entry"), (Holder, "lock")])
+def test_what_version_1_leaves_on_s3_opens_whole(model, name):
+    path = STORED / f"s3-{name}-v1.json"
+    assert model.model_validate_json(path.read_bytes()).model_dump(exclude_unset=True) == read_json(path)
