@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...containers import dcp, json_text, torch_save
+from ...containers import dcp, dcp_writer, json_text, torch_save
 from ...errors import BadInputError, some
 from ...models import Checkpoint, Dropped
 from ...storage import Folder
@@ -94,7 +94,7 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
 
 class _Writer:
     def __init__(self, target: Target, prefix: str) -> None:
-        self.builder = dcp.Builder()
+        self.builder = dcp_writer.Builder()
         self.has_key_per_layer = core.has_mixed_layers(target.architecture)
         self._architecture, self._prefix = target.architecture, prefix
         self._no_state = torch_save.layout([None])

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint
 from safetensors.torch import save_file
 
 from ckptflow import BadInputError
-from ckptflow.containers import Crc, dcp, pickle_reader, safetensors, size_of, torch_save, zip_archive
+from ckptflow.containers import Crc, dcp, dcp_writer, pickle_reader, safetensors, size_of, torch_save, zip_archive
 from ckptflow.storage import Folder, Storage
 from ckptflow.tensors import DType, Tensor, Zeros, evaluate
 from support.models import bits
@@ -184,7 +184,7 @@ def tiled(storage, folder, boxes):
     """A checkpoint of one 4 x 6 tensor, whose chunks are (top, bottom, left, right)."""
     whole = torch.arange(24.0).reshape(4, 6)
     torch.save(whole, folder / "whole.pt")
-    lazy, builder = torch_save.read(storage, pinned(storage, folder / "whole.pt")), dcp.Builder()
+    lazy, builder = torch_save.read(storage, pinned(storage, folder / "whole.pt")), dcp_writer.Builder()
     for top, bottom, left, right in boxes:
         builder.add_chunk("0.distcp", "w", (4, 6), (top, left), lazy.slice(0, top, bottom).slice(1, left, right))
     (folder / "0.distcp").write_bytes(render(storage, builder.files["0.distcp"]))
