@@ -5,7 +5,7 @@ from typing import Any
 
 from ..tensors import DType, Tensor
 from ..tensors.expressions import Shape
-from . import pickle_writer, torch_save
+from . import pickle_writer, torch_layout
 from .pickle_writer import Call, Instance
 from .segments import Segment, total_size
 
@@ -29,7 +29,9 @@ class Builder:
             self._entries[key] = Instance(f"{METADATA}.TensorStorageMetadata", fields)
         box = Instance(f"{METADATA}.ChunkStorageMetadata", {"offsets": _size(offsets), "sizes": _size(sizes)})
         self._entries[key].state["chunks"].append(box)
-        self._append(file, {"fqn": key, "offset": _size(offsets)}, torch_save.layout(torch_save.Reshaped(chunk, sizes)))
+        self._append(
+            file, {"fqn": key, "offset": _size(offsets)}, torch_layout.layout(torch_layout.Reshaped(chunk, sizes))
+        )
 
     def add_object(self, file: str, key: str, item: list[Segment]) -> None:
         """`item` is laid out by `torch_save`, once for all the keys that hold the same value."""
@@ -56,4 +58,6 @@ def _size(shape: Shape) -> Call:
 def _properties(dtype: DType) -> Instance:
     strided = Call("torch.serialization._get_layout", ("torch.strided",))
     contiguous = Call(f"{METADATA}._MEM_FORMAT_ENCODING", (0,))
-    return Instance(f"{METADATA}.TensorProperties", (torch_save.dtype_global(dtype), strided, False, contiguous, False))
+    return Instance(
+        f"{METADATA}.TensorProperties", (torch_layout.dtype_global(dtype), strided, False, contiguous, False)
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ..containers import Segment, json_text, safetensors, torch_save
+from ..containers import Segment, json_text, safetensors, torch_layout, torch_save
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Config
 from ..models.families import check_field_types, family_named, follows_family, read_architecture
@@ -62,9 +62,9 @@ BIN = Container(
     "pytorch_model",
     ".bin",
     _read_state_dict,
-    partial(torch_save.layout, keep_ties=True),
-    lambda name, tensor, _limit: torch_save.size_bound(name, tensor),
-    torch_save.EMPTY_FILE_BOUND,
+    partial(torch_layout.layout, keep_ties=True),
+    lambda name, tensor, _limit: torch_layout.size_bound(name, tensor),
+    torch_layout.EMPTY_FILE_BOUND,
 )
 
 

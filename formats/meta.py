@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from ..containers import json_text, safetensors, torch_save
+from ..containers import json_text, safetensors, torch_layout, torch_save
 from ..errors import BadInputError, some
 from ..models import Architecture, Checkpoint, Config, Copy, Dropped, Layout, Naming, Rule
 from ..models.families import portable_architecture, read_architecture
@@ -104,7 +104,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     shards: Files = {}
     for rank in range(ranks):
         own = {name: _partition(name, for_llama_2).shard(tensor, rank, ranks) for name, tensor in tensors.items()}
-        shards[f"consolidated.{rank:02d}.pth"] = torch_save.layout(own)
+        shards[f"consolidated.{rank:02d}.pth"] = torch_layout.layout(own)
     params = meta_params.write(architecture, for_llama_2=for_llama_2)
     beside: Files = {PARAMS: [json_text.render(params)]}
     warnings = []

@@ -1,6 +1,6 @@
 """Megatron-LM's `args`, the command line that a checkpoint was saved with: to and from Core's settings."""
 
-from ...containers import torch_save
+from ...containers import torch_layout
 from ...models import Architecture, Layout
 from ...models.architecture import TANH_GELU, Facts
 from ...models.families import FAMILIES
@@ -91,7 +91,7 @@ def write(architecture: Architecture, layout: Layout, dtype: DType) -> Fields:
         "virtual_pipeline_model_parallel_size": None,
         "transformer_impl": "transformer_engine",
         "use_legacy_models": False,
-        "params_dtype": torch_save.dtype_global(dtype),
+        "params_dtype": torch_layout.dtype_global(dtype),
         "bf16": dtype == DType.BF16,
         "fp16": dtype == DType.F16,
         "data_parallel_random_init": False,

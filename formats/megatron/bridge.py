@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ...containers import json_text, torch_save
+from ...containers import json_text, torch_layout
 from ...containers.pickle_reader import fields_of
 from ...models import Checkpoint
 from ...models.architecture import TANH_GELU
@@ -67,11 +67,11 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     iteration += tokenizer.copy(options.storage, checkpoint.side_files, "tokenizer/")
     iteration += [
         {RUN_CONFIG: [providers.render_yaml(_run_config(target))]},
-        {TRAIN_STATE: torch_save.layout(train_state)},
+        {TRAIN_STATE: torch_layout.layout(train_state)},
     ]
     groups: list[Files] = [{f"{FIRST}/{name}": segments for name, segments in group.items()} for group in iteration]
     groups += side_files.plan(checkpoint, f"{CARRIED}/")
-    groups += [{LATEST_STATE: torch_save.layout(train_state)}, {TRACKER: [b"0"]}]
+    groups += [{LATEST_STATE: torch_layout.layout(train_state)}, {TRACKER: [b"0"]}]
     how_to_load = 'Megatron-Bridge with checkpoint.pretrained_checkpoint="{destination}"'
     warnings = providers.warnings(target)
     if target.architecture.model_type == "gemma3_text" and (window := target.architecture.sliding_window):

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ...containers import torch_save
+from ...containers import torch_layout, torch_save
 from ...containers.pickle_reader import fields_of
 from ...errors import BadInputError, some
 from ...models import Checkpoint, Dropped, Layout
@@ -76,7 +76,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
             groups.append({})
             for rank, folder in enumerate(rank_folders(layout, number, expert_rank)):
                 state = _rank_state(target, stage, stage.shared | experts, rank, is_grouped)
-                groups[-1][f"{folder}/{FILE}"] = torch_save.layout(directory.common_state() | {"model": state})
+                groups[-1][f"{folder}/{FILE}"] = torch_layout.layout(directory.common_state() | {"model": state})
     return directory.output(groups)
 
 

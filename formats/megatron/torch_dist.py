@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...containers import dcp, dcp_writer, json_text, torch_save
+from ...containers import dcp, dcp_writer, json_text, torch_layout, torch_save
 from ...errors import BadInputError, some
 from ...models import Checkpoint, Dropped
 from ...storage import Folder
@@ -88,7 +88,7 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
     groups.append({dcp.INDEX: [writer.builder.index()]})
-    groups.append({COMMON: torch_save.layout(common | {"content_metadata": content})})
+    groups.append({COMMON: torch_layout.layout(common | {"content_metadata": content})})
     return [*groups, {BACKENDS: [json_text.render(backends)]}]
 
 
@@ -97,7 +97,7 @@ class _Writer:
         self.builder = dcp_writer.Builder()
         self.has_key_per_layer = core.has_mixed_layers(target.architecture)
         self._architecture, self._prefix = target.architecture, prefix
-        self._no_state = torch_save.layout([None])
+        self._no_state = torch_layout.layout([None])
         self._first_of_key: dict[str, tuple[str, Tensor]] = {}
 
     def add(self, files: list[str], tensors: dict[str, Tensor]) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ...containers import Segment, json_text, tar, torch_save, yaml_text
+from ...containers import Segment, json_text, tar, torch_layout, yaml_text
 from ...errors import BadInputError
 from ...models import Checkpoint, Config, Layout
 from ...models.precision import main_dtype
@@ -41,7 +41,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
         partitions = {name: rules[name].partition for name in entries if not name.endswith(EXTRA_STATE)}
         for rank in range(layout.tp):
             shards = {name: partition.shard(entries[name], rank, layout.tp) for name, partition in partitions.items()}
-            files[rank_folder(layout, rank, stage) + WEIGHTS] = torch_save.layout(entries | shards, keep_ties=True)
+            files[rank_folder(layout, rank, stage) + WEIGHTS] = torch_layout.layout(entries | shards, keep_ties=True)
     model_class = str(fields["target"]).rpartition(".")[2]
     how_to_load = f'{model_class}.restore_from("{{destination}}/{ARCHIVE}", trainer=trainer)'
     return Output([{ARCHIVE: tar.layout(files)}], how_to_load, warnings)

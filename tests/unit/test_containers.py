@@ -15,7 +15,17 @@ import torch.distributed.checkpoint
 from safetensors.torch import save_file
 
 from ckptflow import BadInputError
-from ckptflow.containers import Crc, dcp, dcp_writer, pickle_reader, safetensors, size_of, torch_save, zip_archive
+from ckptflow.containers import (
+    Crc,
+    dcp,
+    dcp_writer,
+    pickle_reader,
+    safetensors,
+    size_of,
+    torch_layout,
+    torch_save,
+    zip_layout,
+)
 from ckptflow.storage import Folder, Storage
 from ckptflow.tensors import DType, Tensor, Zeros, evaluate
 from support.models import bits
@@ -114,14 +124,14 @@ def test_torch_files_are_read_with_their_views_and_shared_storages(storage, tmp_
     assert {n: lazy_bits(storage, t) for n, t in tensors.items()} == {n: bits(t.detach()) for n, t in saved.items()}
 
 
-@pytest.mark.parametrize("zip64_from", [zip_archive.ZIP64_FROM, 40])
+@pytest.mark.parametrize("zip64_from", [zip_layout.ZIP64_FROM, 40])
 @pytest.mark.parametrize("mmap", [False, True])
 def test_torch_loads_what_is_written(storage, tmp_path, monkeypatch, mmap, zip64_from):
-    monkeypatch.setattr(zip_archive, "ZIP64_FROM", zip64_from)
+    monkeypatch.setattr(zip_layout, "ZIP64_FROM", zip64_from)
     save_file(saved := every_dtype(), source := tmp_path / "a.safetensors")
     plain = {"none": None, "numbers": [-1, 2**40, 0.1, True], "text": ("é",)}
     value = {"model": safetensors.read(storage, pinned(storage, source)), "plain": plain}
-    (path := tmp_path / "a.pt").write_bytes(render(storage, torch_save.layout(value)))
+    (path := tmp_path / "a.pt").write_bytes(render(storage, torch_layout.layout(value)))
     loaded = torch.load(path, weights_only=True, mmap=mmap)
     assert loaded["plain"] == plain
     assert {n: bits(t) for n, t in loaded["model"].items()} == {n: bits(t) for n, t in saved.items()}
@@ -133,7 +143,7 @@ def test_an_archive_past_four_gibibytes_loads(storage, tmp_path):
     torch.save(torch.arange(5), source := tmp_path / "small.pt")
     small, huge = torch_save.read(storage, pinned(storage, source)), Zeros(DType.U8, (5 << 30,))
     with (path := tmp_path / "huge.pt").open("wb") as stream:
-        for segment in torch_save.layout({"huge": huge, "after": small}):
+        for segment in torch_layout.layout({"huge": huge, "after": small}):
             if segment is huge or isinstance(segment, Crc):
                 stream.seek(size_of(segment), os.SEEK_CUR)  # a sparse file
             else:
