@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 
 from ..errors import BadInputError
-from ..storage.folder import HUB_NAME, HUB_SCHEME
+from ..storage.folder import HUB_SCHEME
+from ..storage.opening import HUB_NAME
 from .recipe import Recipe
 
 FIELDS = ("source", "destination", "config", "staging", "tokenizer")

@@ -9,8 +9,8 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 
 from ..errors import BadInputError, CkptflowError, TransientError
+from .access import Storage
 from .files import File
-from .folder import Storage
 from .hub_client import NoSuchRepositoryError, NoSuchRevisionError, hub_errors, resolve_commit
 
 BUFFER = 1 << 20

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from .access import Storage
 from .files import Range
-from .folder import S3_SCHEME, Storage
+from .folder import S3_SCHEME
 from .s3_client import CONNECTIONS, Key, S3Client
 from .s3_upload import LARGEST_PART, Upload, Uploads, smallest_part
 from .threads import map_in_threads

@@ -7,8 +7,9 @@ from functools import partial
 from ...errors import BadInputError, TransientError
 from ...formats.side_files import RECORD, TOKENIZER, WEIGHTS
 from ...storage import File, Range
-from ...storage.folder import HUB_SCHEME, parse_hub_name
+from ...storage.folder import HUB_SCHEME
 from ...storage.hub_upload import Addition, BranchMovedError, Repository, sha256_of
+from ...storage.opening import parse_hub_name
 from ...storage.threads import map_in_threads
 from ..job import Job
 from ..model_card import CARD, LICENCE_FILE, with_model_card

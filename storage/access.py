@@ -1,0 +1,159 @@
+"""Sends each read to the backend that owns the file."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import BadInputError
+from . import views
+from .files import Backend, File, Listing, Range, merge_ranges
+from .folder import HUB_SCHEME, S3_SCHEME, STREAM_MEMORY, Folder
+from .local import LocalDisk
+from .opening import open_location
+from .remote import CachedRemote, Origin, StreamedRemote
+from .retries import Retrier
+from .threads import map_in_threads
+
+if TYPE_CHECKING:
+    from .hub import Hub
+    from .s3_client import S3Client
+
+HASHERS = 4
+
+
+class Storage:
+    """One job's access to files. `on_download` is told of each byte that crosses the network.
+
+    With `stream`, remote files are read through that many bytes of memory, and never touch the disk.
+    """
+
+    def __init__(
+        self,
+        cache_dir: Path,
+        on_download: Callable[[int], None] = lambda _size: None,
+        stop: threading.Event | None = None,
+        *,
+        stream: int | None = None,
+        output_memory: int = STREAM_MEMORY,
+        say: Callable[[str], None] = lambda _message: None,
+    ) -> None:
+        self.cache_dir = cache_dir
+        self.stop = stop or threading.Event()
+        self.retry = Retrier(self.stop, say)
+        self.is_streaming = stream is not None
+        self._on_download = on_download
+        self._stream, self._output_memory = stream, output_memory
+        self._parent: Storage | None = None
+        self._disk = LocalDisk()
+
+    @cached_property
+    def outputs(self) -> "Storage":
+        """For staged and published files, which are neither cached nor counted as downloads."""
+        outputs = Storage(self.cache_dir, stop=self.stop, stream=self._output_memory, say=self.retry.say)
+        outputs._parent = self
+        return outputs
+
+    # The clients are slow to import, and local jobs never need them.
+    @cached_property
+    def s3(self) -> "S3Client":
+        from .s3_client import S3Client
+
+        return self._parent.s3 if self._parent else S3Client(self.retry)
+
+    @cached_property
+    def hub(self) -> "Hub":
+        from .hub import Hub
+
+        return Hub(self.retry)
+
+    @cached_property
+    def _hub_files(self) -> Backend:
+        from .hub_cache import WithHubCache
+
+        return WithHubCache(self._remote(self.hub), self.stop)
+
+    @cached_property
+    def _s3_files(self) -> Backend:
+        from .s3 import S3
+
+        return self._remote(S3(self.s3))
+
+    @cached_property
+    def _views(self) -> views.Views:
+        return views.Views(self.outputs)
+
+    def _remote(self, origin: Origin) -> Backend:
+        if self._stream is None:
+            return CachedRemote(origin, self.retry, self._on_download, self.cache_dir)
+        return StreamedRemote(origin, self.retry, self._on_download, self._stream)
+
+    def _backend(self, location: str) -> Backend:
+        if location.startswith("/"):
+            return self._disk
+        if location.startswith(views.SCHEME):
+            return self._views
+        if location.startswith(S3_SCHEME):
+            return self._s3_files
+        return self._hub_files if location.startswith(HUB_SCHEME) else self._disk
+
+    def join(self, files: Mapping[str, Sequence[Range]]) -> Folder:
+        """A folder whose files, by their paths, are these ranges of `outputs` end to end."""
+        self.outputs.fetch(item for ranges in files.values() for item in ranges)
+        return Folder(self, self._views.join(files))
+
+    def hold(self, name: str, content: bytes) -> File:
+        """A file that is only in memory."""
+        return self._views.hold(name, content)
+
+    def derive(self, original: File, kind: str, size: int, read: Callable[[int, memoryview], None]) -> File:
+        """A file whose bytes `read` works out from another's, as by decompressing it."""
+        return self._views.derive(original, kind, size, read)
+
+    def open(self, location: str) -> Folder:
+        """Pin the folder or file that a user names."""
+        return open_location(self, location)
+
+    def list_folder(self, location: str) -> Listing:
+        return self._backend(location).list_folder(location)
+
+    def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
+        if offset < 0 or offset + len(buffer) > file.size:
+            raise BadInputError(
+                f"{file.location} is cut off or damaged: it has {file.size} bytes, "
+                f"but bytes {offset} to {offset + len(buffer)} are needed. Download or copy it again."
+            )
+        if len(buffer):
+            self._backend(file.location).read_into(file, offset, buffer)
+
+    def read(self, file: File, offset: int = 0, size: int | None = None) -> bytes:
+        buffer = bytearray(file.size - offset if size is None else size)
+        self.read_into(file, offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def bytes_to_fetch(self, ranges: Iterable[Range]) -> int:
+        return sum(backend.bytes_to_fetch(own) for backend, own in self._by_backend(ranges))
+
+    def fetch(self, ranges: Iterable[Range]) -> None:
+        for backend, own in self._by_backend(ranges):
+            backend.fetch(own)
+
+    def bytes_to_confirm(self, files: Iterable[File]) -> int:
+        return sum(self._backend(file.location).bytes_to_confirm(file) for file in files)
+
+    def confirm(self, files: Iterable[File], advance: Callable[[int], None]) -> list[File]:
+        """Raise if a file is not its pinned version. Returns those for which that cannot be told."""
+        listed = sorted(set(files))
+        confirmed = map_in_threads(
+            lambda file: self._backend(file.location).confirm(file, advance), listed, HASHERS, self.stop
+        )
+        return [file for file, is_sure in zip(listed, confirmed, strict=True) if not is_sure]
+
+    def distrust(self, folder: Folder) -> None:
+        self._backend(folder.location).distrust()
+
+    def _by_backend(self, ranges: Iterable[Range]) -> Iterator[tuple[Backend, tuple[Range, ...]]]:
+        merged = [(self._backend(item.file.location), item) for item in merge_ranges(ranges)]
+        for backend in {backend for backend, _ in merged}:
+            yield backend, tuple(item for owner, item in merged if owner is backend)
