@@ -1,37 +1,67 @@
 """Parses the command line, and turns each failure into a few lines and an exit status."""
 
+import gc
 import json
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
-from pydantic import ValidationError
 
 from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
-from . import examine, service
-from .cache import cache
-from .convert import convert
-from .terminal import printable
 
-app = App(
-    name="ckptflow",
-    help="Convert, truncate and reshard model checkpoints.",
-    version=lambda: version("ckptflow"),
-    default_parameter=Parameter(negative=()),
-    result_action="return_value",
-)
-app.command(convert)
-examine.register(app)
-service.register(app)
-app.command(cache)
+# A command's module is imported only when it runs, so its line in --help has to stand here.
+COMMANDS = {
+    "cache": ("cache:cache", "Show or prune the download cache."),
+    "convert": ("convert:convert", "Make a checked checkpoint from another one."),
+    "deploy": (
+        "service.serve:deploy",
+        "Register the work pools and deployments on the Prefect server that PREFECT_API_URL names.",
+    ),
+    "diff": (
+        "diff_command:diff",
+        "Compare two checkpoints of any formats and layouts, and exit with 1 if they differ.",
+    ),
+    "inspect": ("inspect_command:inspect", "Describe a checkpoint, reading only its headers."),
+    "jobs": ("service.jobs:jobs", "List runs, newest first, with their progress and the cause of each failure."),
+    "retry": (
+        "service.jobs:retry",
+        "Continue runs from their finished units: deployed ones on the workers, and the others here.",
+    ),
+    "run": ("service.run:run", "Run the jobs of a YAML file, and end with a table of outcomes."),
+    "up": ("service.serve:up", "Start a Prefect server, a CPU worker and a GPU worker on this machine, until Ctrl-C."),
+    "watch": ("service.watch:app", "Convert new releases on a schedule."),
+    "worker": ("service.serve:worker", "Join this machine to a work pool, until Ctrl-C."),
+}
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("ckptflow")
+
+
+def _make_app() -> App:
+    root = App(
+        name="ckptflow",
+        help="Convert, truncate and reshard model checkpoints.",
+        version=_version,
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    for name, (path, line) in COMMANDS.items():
+        root.command(f"{__package__}.{path}", name=name, help=line)
+    return root
+
+
+app = _make_app()
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
+    gc.set_threshold(200_000, 20, 100)  # planning builds millions of objects, and no cycles
     try:
         status = run(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
@@ -56,6 +86,8 @@ def run(arguments: Sequence[str]) -> int:
         failure = StoppedError("Interrupted. The same command continues from the finished work.")
     else:
         return status if isinstance(status, int) else 0
+    from .terminal import printable
+
     print(f"Error: {printable(str(failure))}", file=sys.stderr)
     if "--json" in arguments:
         print(json.dumps({"error": str(failure), "exit_code": failure.exit_code}))
@@ -63,6 +95,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _usage_message(error: CycloptsError) -> str:
+    from pydantic import ValidationError
+
     cause = error.__cause__ or error.__context__
     if not isinstance(cause, ValidationError):
         return f"{error} See --help."

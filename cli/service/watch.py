@@ -25,15 +25,6 @@ else:
     )
 
 
-def register(parent: App) -> None:
-    app = App(name="watch", help="Convert new releases on a schedule.")
-    app.command(add)
-    app.command(list_watches, name="list")
-    app.command(remove)
-    app.command(check)
-    parent.command(app)
-
-
 def add(
     name: str,
     /,
@@ -163,3 +154,10 @@ def check(*names: str, dry_run: bool = False, json: bool = False) -> int:
     else:
         print("Nothing new.")
     return BadInputError.exit_code if any(found.status == "error" for _, found in findings) else 0
+
+
+app = App(name="watch", help="Convert new releases on a schedule.")
+app.command(add)
+app.command(list_watches, name="list")
+app.command(remove)
+app.command(check)
