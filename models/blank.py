@@ -7,10 +7,10 @@ from ..tensors import DType, Tensor, Zeros
 from .architecture import Config
 from .checkpoint import Checkpoint, Dropped
 from .families import QUANTISATION, follows_family, read_architecture
+from .layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
 from .module_lists import LISTING_FIELDS, LISTING_FILES
 from .naming import HUGGING_FACE
 from .precision import is_quantised, state_dtype, stated_dtype
-from .stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
 from .tensor_names import PREDICTION_MODULE
 
 QUANTISATION_RULE = "quantisation config of the weights that --fill replaces"

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from ..errors import BadInputError, some
 from ..storage import Storage
 from ..tensors import Operation, Region, Tensor, computed, concatenate, within
-from . import layer_traits as traits
 from .architecture import Config
 from .checkpoint import Checkpoint, Dropped
+from .config_parts import Path, language_parts, part_at, type_at, with_implied, with_part
 from .module_lists import Renumbering, renumber_modules
 from .naming import HUGGING_FACE, rename
-from .stacks import Path, language_parts
 from .tensor_names import TOWER
 
 COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "num_routed_experts", "n_experts")
@@ -57,8 +56,8 @@ def keep_experts(checkpoint: Checkpoint, kept: int, storage: Storage | None = No
     naming, checkpoint = checkpoint.naming, rename(checkpoint, HUGGING_FACE)
     config = checkpoint.config
     for path in _routing_parts(config):
-        config = traits.with_part(config, path, _follow(config, path, count, kept))
-    parts = [traits.part_at(config, path) for path in _routing_parts(config)]
+        config = with_part(config, path, _follow(config, path, count, kept))
+    parts = [part_at(config, path) for path in _routing_parts(config)]
     if not any(CHOSEN.fullmatch(name) or name == "expert_capacity" for part in parts for name in part):
         checkpoint = checkpoint.warn(
             f"No known field of the config says how many experts a token is sent to. Check that it is at most {kept}."
@@ -72,11 +71,11 @@ def keep_experts(checkpoint: Checkpoint, kept: int, storage: Storage | None = No
 def _routing_parts(config: Config) -> Iterator[Path]:
     for part in language_parts(config):
         inner = [(*part.path, name) for name in SETTINGS_GROUPS if isinstance(part.fields.get(name), dict)]
-        yield from (path for path in (part.path, *inner) if any(map(traits.part_at(config, path).get, COUNTS)))
+        yield from (path for path in (part.path, *inner) if any(map(part_at(config, path).get, COUNTS)))
 
 
 def _count(config: Config) -> int:
-    parts = [traits.part_at(config, path) for path in _routing_parts(config)]
+    parts = [part_at(config, path) for path in _routing_parts(config)]
     stated = [(name, part[name]) for part in parts for name in COUNTS if part.get(name)]
     if not stated:
         raise BadInputError(f"--experts cannot cut this model: its config has none of {', '.join(COUNTS[:4])}.")
@@ -88,13 +87,13 @@ def _count(config: Config) -> int:
 
 
 def _follow(config: Config, path: Path, count: int, kept: int) -> Config:
-    part, model_type = traits.part_at(config, path), traits.type_at(config, path)
+    part, model_type = part_at(config, path), type_at(config, path)
     implied = (
         [*GROUPS[:2], CHOSEN_GROUPS[0]] if model_type in GROUPED_BY_DEFAULT and not any(map(part.get, GROUPS)) else []
     )
     if not any(map(CHOSEN.fullmatch, part)) and "expert_capacity" not in part and "auto_map" not in config:
         implied += ["num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts"]
-    part = dict(traits.with_implied(config, path, implied))
+    part = dict(with_implied(config, path, implied))
     groups = next(filter(None, map(part.get, GROUPS)), None)
     if kept == 1 and (groups or model_type in NEED_TWO):
         raise BadInputError(f"The router of a {model_type} model compares two experts at least. Give --experts 2.")

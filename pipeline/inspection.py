@@ -12,7 +12,7 @@ from ..errors import BadInputError
 from ..formats import nemo
 from ..formats.partition import allowed_sizes
 from ..formats.side_files import RECORD
-from ..models.layer_config import stated_layer_count
+from ..models.layers import stated_layer_count
 from ..models.precision import parameters_by_dtype
 from ..storage import Folder, Range
 from ..storage.threads import map_in_threads

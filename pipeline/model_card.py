@@ -9,7 +9,7 @@ import yaml
 from ..containers import json_text
 from ..formats.base import Files
 from ..formats.side_files import CONFIG
-from ..models.layer_config import stated_layer_count
+from ..models.layers import stated_layer_count
 from ..models.precision import main_dtype
 from ..storage import File
 from ..storage.folder import HUB_SCHEME

@@ -17,8 +17,7 @@ from ..checks.runner import TRANSFORMERS, Runner
 from ..errors import BadInputError, human_size, some
 from ..formats import Format, megatron, portable
 from ..models import Checkpoint, rename
-from ..models.layer_config import stated_layer_count
-from ..models.layers import parse_selection
+from ..models.layers import parse_selection, stated_layer_count
 from ..models.naming import HUGGING_FACE
 from ..models.precision import cast_checkpoint
 from ..storage import Folder, Range

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from ..checks import Report
 from ..errors import some
-from ..models.layer_config import stated_layer_count
+from ..models.layers import stated_layer_count
 from ..models.precision import main_dtype
 from .job import Job
 from .validation import with_costs

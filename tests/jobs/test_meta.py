@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ckptflow.formats.meta import FOR_LLAMA_2
-from ckptflow.formats.meta_params import FeedForward
+from ckptflow.formats.meta.params_json import FeedForward
 from support.jobs import made, refuses, run, snapshot
 from support.llama_formats import SCALED, copy_of, other_family, plain_llama, unpack
 from support.models import assert_same_weights, edit_json, logits, read_json, weights

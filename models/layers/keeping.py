@@ -6,18 +6,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from ..errors import BadInputError, some
-from ..storage import Storage
-from ..tensors import Tensor, Zeros, concatenate
-from . import layer_config
-from . import layer_traits as traits
-from .architecture import Config
-from .checkpoint import Checkpoint, Dropped
-from .layer_cut import Cut
-from .module_lists import Renumbering, edit_side_file, renumber_modules
-from .precision import QUANTISATION_FIELDS
-from .stacks import PREDICTION_COUNTS, Stack, find_stacks, language_parts
-from .tensor_names import PREDICTION_MODULE, TOWER
+from ...errors import BadInputError, some
+from ...storage import Storage
+from ...tensors import Tensor, Zeros, concatenate
+from ..architecture import Config
+from ..checkpoint import Checkpoint, Dropped
+from ..config_parts import language_parts, part_at, type_at
+from ..module_lists import Renumbering, edit_side_file, renumber_modules
+from ..precision import QUANTISATION_FIELDS
+from ..tensor_names import PREDICTION_MODULE, TOWER
+from . import traits
+from .config import follow
+from .cut import Cut
+from .stacks import PREDICTION_COUNTS, Stack, find_stacks
 
 SELECTION = re.compile(r"\d+(-\d+)?(,\d+(-\d+)?)*", re.ASCII)
 GENERATION = "generation_config.json"
@@ -43,7 +44,7 @@ def parse_selection(selection: int | str) -> list[range]:
 def keep_layers(checkpoint: Checkpoint, selection: int | str, storage: Storage | None = None) -> Checkpoint:
     """`storage` is for the side files that name layers. Returns the same checkpoint if every layer is kept."""
     for part in language_parts(checkpoint.config):
-        if why := traits.NEVER_CUT.get(model_type := traits.type_at(checkpoint.config, part.path)):
+        if why := traits.NEVER_CUT.get(model_type := type_at(checkpoint.config, part.path)):
             raise BadInputError(f"--layers cannot cut a {model_type} model: {why}.")
     cuts = _cuts(find_stacks(checkpoint.config, checkpoint.tensors), selection)
     if all(len(cut.kept) == cut.count for cut in cuts):
@@ -52,7 +53,7 @@ def keep_layers(checkpoint: Checkpoint, selection: int | str, storage: Storage |
     if unknown := cuts[0].stack.unknown_stacks:
         checkpoint = checkpoint.warn(f"The layers under {some(unknown)} were taken for a tower's, and stay whole.")
     for cut in cuts:
-        config = layer_config.follow(checkpoint.config, cut)
+        config = follow(checkpoint.config, cut)
         checkpoint = _cut_tensors(replace(checkpoint, config=config), cut).warn(*cut.warnings)
         numbers = {old: new for new, old in enumerate(cut.kept)}
         word = cut.stack.prefix.split(".")[-2]
@@ -93,7 +94,7 @@ def _without_prediction_module(checkpoint: Checkpoint) -> Checkpoint:
 def _cut_tensors(checkpoint: Checkpoint, cut: Cut) -> Checkpoint:
     stack, numbers = cut.stack, {old: new for new, old in enumerate(cut.kept)}
     moving = _held_by_first(checkpoint, cut)
-    own = traits.part_at(checkpoint.config, next(iter(stack.parts)))
+    own = part_at(checkpoint.config, next(iter(stack.parts)))
     hybrids = list(own.get("layers_block_type") or ()).count("hybrid")
 
     def new_name(name: str) -> str | None:

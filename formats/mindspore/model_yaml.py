@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..errors import BadInputError
-from ..models import Architecture, Config, RopeScaling
-from ..models import config_fields as read
-from ..models.architecture import Facts
-from ..tensors import DType
-from .plain_llama import GIVE_CONFIG, Statement
+from ...errors import BadInputError
+from ...models import Architecture, Config, RopeScaling
+from ...models import config_fields as read
+from ...models.architecture import Facts
+from ...tensors import DType
+from ..plain_llama import GIVE_CONFIG, Statement
 
 MODEL_CLASS, CONFIG_CLASS = "LlamaForCausalLM", "LlamaConfig"
 SIZES = {

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
-from ..errors import BadInputError
-from .architecture import Config
+from ...errors import BadInputError
+from ..architecture import Config
 from .stacks import Stack
 
 

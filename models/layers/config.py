@@ -3,13 +3,14 @@
 import re
 from typing import Any
 
-from . import layer_traits as traits
-from .architecture import Config
-from .layer_cut import Cut, are_numbers, cannot_follow, is_period, select
-from .layer_kinds import check_kinds, check_traits, implied_fields
-from .layer_rules import HANDLERS, follow_joint_rules
-from .stacks import COUNTS, PREDICTION_COUNTS, Stack, stated_count
-from .tensor_names import TOWER
+from ..architecture import Config
+from ..config_parts import part_at, type_at, with_implied, with_part
+from ..tensor_names import TOWER
+from . import traits
+from .cut import Cut, are_numbers, cannot_follow, is_period, select
+from .kinds import check_kinds, check_traits, implied_fields
+from .rules import HANDLERS, follow_joint_rules
+from .stacks import COUNTS, PREDICTION_COUNTS, Stack
 
 ONE_PER_LAYER = re.compile(
     r"layer_types|mlp_layer_types|layers_block_type|hybrid_(override|layer)_pattern|no_rope_layers|layer_rope_theta"
@@ -56,17 +57,13 @@ LOOKS_LIKE_A_COUNT = re.compile(r"(num|n)_(hidden_)?blocks?|depth")
 SETTINGS_GROUP = re.compile(r"(?!quantization|compression|per_layer|mtp|text).*(attn|attention|ffn|moe)_config")
 
 
-def stated_layer_count(config: Config) -> int | None:
-    return stated_count(config)
-
-
 def follow(config: Config, cut: Cut) -> Config:
     for at, (path, counts) in enumerate(cut.stack.parts.items()):
-        part, model_type = traits.part_at(config, path), traits.type_at(config, path)
+        part, model_type = part_at(config, path), type_at(config, path)
         is_own = at == 0
         if is_own:
             check_traits(model_type, part, cut)
-            part = traits.with_implied(config, path, implied_fields(model_type, part, cut))
+            part = with_implied(config, path, implied_fields(model_type, part, cut))
             check_kinds(model_type, part, cut)
         edited = _follow_fields(part, cut, is_whole=is_own or bool(counts))
         edited |= dict.fromkeys(counts, len(cut.kept))
@@ -76,7 +73,7 @@ def follow(config: Config, cut: Cut) -> Config:
             edited[COUNTS[0]] *= 2
         if is_own and model_type in traits.PREDICTS_BY_DEFAULT and not any(name in part for name in PREDICTION_COUNTS):
             edited[PREDICTION_COUNTS[0]] = 0
-        config = traits.with_part(config, path, edited)
+        config = with_part(config, path, edited)
     return config
 
 

@@ -5,9 +5,6 @@ Each table holds model types. `make sweep` checks them against the installed tra
 
 import re
 
-from ..errors import BadInputError
-from .architecture import Config
-
 
 def _types(names: str) -> frozenset[str]:
     return frozenset(names.split())
@@ -102,31 +99,3 @@ IMPLIED_BY_COUNT = {
     "attn_layer_period": _types("jamba"),
     "attn_layer_offset": _types("jamba"),
 }
-
-
-def with_implied(config: Config, path: tuple[str, ...], names: list[str]) -> Config:
-    """The part of the config at `path`, with transformers' values for the fields that it leaves out."""
-    part = part_at(config, path)
-    if not (absent := [name for name in names if part.get(name) is None or (part[name] == [] and "rope" in name)]):
-        return part
-    from . import built  # it imports torch and transformers
-
-    try:
-        complete = part_at(built.spelled_out(config), path)
-    except KeyError:
-        raise BadInputError(f"The config leaves {absent[0]} to its default, which cannot be told. State it.") from None
-    return part | {name: complete[name] for name in absent if complete.get(name) is not None}
-
-
-def part_at(config: Config, path: tuple[str, ...]) -> Config:
-    return part_at(config[path[0]], path[1:]) if path else config
-
-
-def with_part(config: Config, path: tuple[str, ...], part: Config) -> Config:
-    return config | {path[0]: with_part(config[path[0]], path[1:], part)} if path else part
-
-
-def type_at(config: Config, path: tuple[str, ...]) -> str:
-    """A nested config may leave out its type, which is then named after its parent's."""
-    stated = part_at(config, path).get("model_type")
-    return str(stated) if stated or not path else f"{type_at(config, path[:-1])}_text"

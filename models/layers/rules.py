@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .architecture import Config
-from .layer_cut import Cut, cannot_follow, is_period, require_sources, select
+from ..architecture import Config
+from .cut import Cut, cannot_follow, is_period, require_sources, select
 
 
 def follow_joint_rules(part: Config, edited: Config, cut: Cut) -> Config:

@@ -4,19 +4,20 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from ..containers import json_text, safetensors, torch_layout, torch_save
-from ..errors import BadInputError, some
-from ..models import Architecture, Checkpoint, Config, Copy, Dropped, Layout, Naming, Rule
-from ..models.families import portable_architecture, read_architecture
-from ..models.naming import canonical
-from ..models.rotary import PairedRule
-from ..storage import File, Folder, Storage
-from ..tensors import DType, Tensor, Zeros, whole_file
-from . import meta_params, plain_llama, sentencepiece, side_files
-from .base import Files, Format, Output, SourceOptions, TargetOptions
-from .partition import COLUMNS, COPY, ROWS, Partition
-from .plain_llama import CARRIED, matrix_shape
-from .side_files import PARAMS
+from ...containers import json_text, safetensors, torch_layout, torch_save
+from ...errors import BadInputError, some
+from ...models import Architecture, Checkpoint, Config, Copy, Dropped, Layout, Naming, Rule
+from ...models.families import portable_architecture, read_architecture
+from ...models.naming import canonical
+from ...models.rotary import PairedRule
+from ...storage import File, Folder, Storage
+from ...tensors import DType, Tensor, Zeros, whole_file
+from .. import plain_llama, sentencepiece, side_files
+from ..base import Files, Format, Output, SourceOptions, TargetOptions
+from ..partition import COLUMNS, COPY, ROWS, Partition
+from ..plain_llama import CARRIED, matrix_shape
+from ..side_files import PARAMS
+from . import params_json
 
 TITLE = "Meta's format"
 SHARD = re.compile(r"consolidated\.(\d+)\.pth")
@@ -79,7 +80,7 @@ def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
     """The config and the side files of a folder without weights. Meta's releases are in bfloat16."""
     checkpoint = _with_side_files(Checkpoint(NAMING, {}, {}), folder, [])
     params, where = _find_params(folder, options)
-    facts = meta_params.stated(params or {}, where).facts
+    facts = params_json.stated(params or {}, where).facts
     rows = facts.get("vocab_size") or (plain_llama.find_config(folder, CARRIED, options)[0] or {}).get("vocab_size")
     if not rows and (file := (options.tokenizer or checkpoint.side_files).get(TOKENIZER)):
         tokens = sentencepiece.parse(folder.storage.read(file))
@@ -95,8 +96,8 @@ def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     architecture, ranks = portable_architecture(checkpoint.config), options.layout.tp
-    plain_llama.writable(checkpoint, TITLE, (), scaling_fits=architecture.rope_scaling == meta_params.SCALED_ROPE)
-    is_old = checkpoint.settings.get(FOR_LLAMA_2, architecture.vocab_size in meta_params.SENTENCEPIECE_VOCABULARIES)
+    plain_llama.writable(checkpoint, TITLE, (), scaling_fits=architecture.rope_scaling == params_json.SCALED_ROPE)
+    is_old = checkpoint.settings.get(FOR_LLAMA_2, architecture.vocab_size in params_json.SENTENCEPIECE_VOCABULARIES)
     for_llama_2 = is_old and not architecture.rope_scaling
     _check_layout(architecture, options.layout)
 
@@ -105,7 +106,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     for rank in range(ranks):
         own = {name: _partition(name, for_llama_2).shard(tensor, rank, ranks) for name, tensor in tensors.items()}
         shards[f"consolidated.{rank:02d}.pth"] = torch_layout.layout(own)
-    params = meta_params.write(architecture, for_llama_2=for_llama_2)
+    params = params_json.write(architecture, for_llama_2=for_llama_2)
     beside: Files = {PARAMS: [json_text.render(params)]}
     warnings = []
     if tokenizer := checkpoint.side_files.get(TOKENIZER):
@@ -229,8 +230,8 @@ def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions,
     tensors, is_split = checkpoint.tensors, checkpoint.layout.tp > 1
     has_frequencies = any(FREQUENCIES.search(item.name) for item in checkpoint.dropped)
     is_llama_2 = by_columns or has_frequencies or params.get("vocab_size", -1) == -1
-    signs = meta_params.Signs(matrix_shape(tensors, EMBEDDING)[0], is_llama_2, is_split and not by_columns)
-    statement = meta_params.as_loaded(params, where, signs, portable_architecture(found[0]) if found[0] else None)
+    signs = params_json.Signs(matrix_shape(tensors, EMBEDDING)[0], is_llama_2, is_split and not by_columns)
+    statement = params_json.as_loaded(params, where, signs, portable_architecture(found[0]) if found[0] else None)
     measured = {"vocab_size": signs.vocab_size, "num_hidden_layers": plain_llama.layer_count(tensors, "layers.")}
     statement = replace(statement, assumed=measured | statement.assumed)
     if is_llama_2 or signs.is_llama_3:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..errors import BadInputError, some
-from ..models import Architecture, Config, RopeScaling
-from ..models import config_fields as read
-from ..models.architecture import Facts
-from .plain_llama import GIVE_CONFIG, Statement
+from ...errors import BadInputError, some
+from ...models import Architecture, Config, RopeScaling
+from ...models import config_fields as read
+from ...models.architecture import Facts
+from ..plain_llama import GIVE_CONFIG, Statement
 
 SCALED_ROPE = RopeScaling("llama3", 8.0, 1.0, 4.0, 8192)  # constants of Meta's code
 LLAMA_2_THETA, LLAMA_3_THETA, CODE_LLAMA_THETA = 10000.0, 500000.0, 1000000.0

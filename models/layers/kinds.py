@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import BadInputError
-from . import layer_traits as traits
-from .architecture import Config
-from .layer_cut import Cut, is_period
+from ...errors import BadInputError
+from ..architecture import Config
+from . import traits
+from .cut import Cut, is_period
 
 KINDS_OF_LAYER = ("layer_types", "layers_block_type", "hybrid_override_pattern", "block_types")
 WITHOUT_ATTENTION = ("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe", "M", "-", "E")

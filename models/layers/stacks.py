@@ -2,26 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
-from ..errors import BadInputError, some
-from . import layer_traits as traits
-from .architecture import Config
-from .tensor_names import PREDICTION_MODULE, TOWER, first_index
-
-Path = tuple[str, ...]
-Side = Literal["encoder", "decoder", ""]
+from ...errors import BadInputError, some
+from ..architecture import Config
+from ..config_parts import Part, Path, Side, language_parts, type_at
+from ..tensor_names import PREDICTION_MODULE, TOWER, first_index
+from . import traits
 
 COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_transformer_layers")
 VAGUE_COUNTS = ("num_blocks", "n_blocks", "layers", "depth")  # these count only where nothing else does
 SIDE_COUNTS = ("{}_layers", "num_{}_layers", "{}_num_hidden_layers", "{}_num_layers")
 PATTERNS = ("layers_block_type", "hybrid_override_pattern")  # their length is the count
 PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_num_layers")
-LANGUAGE_CONFIG = re.compile(r"(text|llm|lm|language|language_model|thinker|vlm)_(config|cfg)|generator")
-SIDE_CONFIG = re.compile(r"(encoder|decoder)(_config)?")
-
 LAYERS = re.compile(r"(^|[._])(layers?|h|blocks?)\.$")
 LANGUAGE_STACK = re.compile(r"language|text|llm|^(model\.|thinker\.model\.)?layers\.$")
 NOT_BY_LAYER = re.compile(r"altup|embed|head|proj|classifier|pooler|dense|merger|score|mlp")
@@ -52,23 +46,7 @@ class Stack:
         return (found[0], found[1] + self.lists[found[0]], found[2]) if found and found[0] in self.lists else None
 
 
-class Part(NamedTuple):
-    path: Path
-    fields: Config
-    side: Side
-
-
-def language_parts(config: Config, path: Path = (), side: Side = "") -> Iterator[Part]:
-    """The config, and the configs of its language model. Inner ones come first."""
-    for name, value in config.items():
-        if isinstance(value, dict) and LANGUAGE_CONFIG.fullmatch(name):
-            yield from language_parts(value, (*path, name), side)
-        elif isinstance(value, dict) and SIDE_CONFIG.fullmatch(name) and _reads_text(value):
-            yield from language_parts(value, (*path, name), "encoder" if name.startswith("encoder") else "decoder")
-    yield Part(path, config, side)
-
-
-def stated_count(config: Config) -> int | None:
+def stated_layer_count(config: Config) -> int | None:
     """The depth of the language model, or of its decoder."""
     parts = sorted(language_parts(config), key=lambda part: part.side == "encoder")
     counts = (_count(part, _count_fields(part, "decoder", alone=True)) for part in parts)
@@ -90,7 +68,7 @@ def find_stacks(config: Config, names: Iterable[str]) -> list[Stack]:
         own = lists  # a vision or audio model on its own
     layered = [prefix for prefix in own if LAYERS.search(prefix)]
     if not layered:  # each kind of module may have a list of its own
-        layered = [prefix for prefix in own if len(own[prefix]) == stated_count(config)][:1]
+        layered = [prefix for prefix in own if len(own[prefix]) == stated_layer_count(config)][:1]
     if not layered:
         raise BadInputError("--layers cannot cut this model: its tensor names show no numbered layers.")
 
@@ -129,7 +107,7 @@ def _choose(prefixes: list[str], lists: dict[str, set[int]], parts: list[Part]) 
             return {encoder: "encoder", decoder: "decoder"}
         return {decoder: "decoder"}  # the encoder is a tower
     if len(prefixes) > 1:
-        count = stated_count(parts[-1].fields)
+        count = stated_layer_count(parts[-1].fields)
         prefixes = [prefix for prefix in prefixes if len(lists[prefix]) == count] or prefixes
     if len(prefixes) > 1:
         raise BadInputError(
@@ -187,7 +165,7 @@ def _prediction_layers(parts: list[Part], config: Config) -> int:
     stated = [part.fields[name] or 0 for part in parts for name in PREDICTION_COUNTS if name in part.fields]
     if not all(isinstance(count, int) for count in stated):
         raise BadInputError(f"The config's {' or '.join(PREDICTION_COUNTS)} must be a whole number.")
-    return max(stated, default=int(traits.type_at(config, parts[0].path) in traits.PREDICTS_BY_DEFAULT))
+    return max(stated, default=int(type_at(config, parts[0].path) in traits.PREDICTS_BY_DEFAULT))
 
 
 def _lists_of(prefix: str, lists: dict[str, set[int]], count: int) -> dict[str, int]:
@@ -207,8 +185,3 @@ def _lists_of(prefix: str, lists: dict[str, set[int]], count: int) -> dict[str, 
 
 def _parent(prefix: str) -> list[str]:
     return prefix.split(".")[:-2]
-
-
-def _reads_text(config: Config) -> bool:
-    hears = re.search("wav|hubert|whisper|speech", str(config.get("model_type")))
-    return ("vocab_size" in config and not hears) or any(map(LANGUAGE_CONFIG.fullmatch, config))

@@ -4,19 +4,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..containers import protobuf_ckpt, safetensors, yaml_text
-from ..errors import BadInputError, some
-from ..models import Architecture, Checkpoint, Dropped, Naming, Rule
-from ..models.checkpoint import Checksum
-from ..models.families import portable_architecture, read_architecture
-from ..models.naming import canonical
-from ..models.precision import main_dtype
-from ..models.rotary import to_halves
-from ..storage import File, Folder
-from ..tensors import Tensor
-from . import meta_params, mindspore_yaml, plain_llama, side_files
-from .base import Files, Format, Output, SourceOptions, TargetOptions
-from .plain_llama import Statement, matrix_shape
+from ...containers import protobuf_ckpt, safetensors, yaml_text
+from ...errors import BadInputError, some
+from ...models import Architecture, Checkpoint, Dropped, Naming, Rule
+from ...models.checkpoint import Checksum
+from ...models.families import portable_architecture, read_architecture
+from ...models.naming import canonical
+from ...models.precision import main_dtype
+from ...models.rotary import to_halves
+from ...storage import File, Folder
+from ...tensors import Tensor
+from .. import plain_llama, side_files
+from ..base import Files, Format, Output, SourceOptions, TargetOptions
+from ..meta import params_json
+from ..plain_llama import Statement, matrix_shape
+from . import model_yaml
 
 TITLE = "MindFormers' Llama"
 FILE = "model.ckpt"
@@ -106,8 +108,8 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     architecture = portable_architecture(checkpoint.config)
     biases = ("qkv_bias", "attention_bias")
-    plain_llama.writable(checkpoint, TITLE, biases, scaling_fits=mindspore_yaml.can_scale(architecture))
-    settings = mindspore_yaml.write(architecture, checkpoint.config, main_dtype(checkpoint.tensors.values()))
+    plain_llama.writable(checkpoint, TITLE, biases, scaling_fits=model_yaml.can_scale(architecture))
+    settings = model_yaml.write(architecture, checkpoint.config, main_dtype(checkpoint.tensors.values()))
     tensors = _in_usual_order(checkpoint.tensors, architecture)
     groups: list[Files] = [
         {FILE: protobuf_ckpt.layout(tensors, with_crc=HAS_CRC in checkpoint.settings)},
@@ -199,12 +201,12 @@ def _statement(tensors: Tensors, companion: File | None, folder: Folder, options
     """What the YAML or the params.json says, with the sizes that it leaves out taken from the tensors."""
     vocab_size, _ = matrix_shape(tensors, EMBEDDING)
     if options.params is not None:
-        statement = _from_params(meta_params.stated(options.params, "--config"), vocab_size)
+        statement = _from_params(params_json.stated(options.params, "--config"), vocab_size)
     elif options.hparams is not None:
-        statement = mindspore_yaml.stated(options.hparams, "--config")
+        statement = model_yaml.stated(options.hparams, "--config")
     elif companion:
         settings = yaml_text.parse_mapping(folder.storage.read(companion), companion.location)
-        statement = mindspore_yaml.stated(settings, companion.location)
+        statement = model_yaml.stated(settings, companion.location)
     else:
         return Statement()
 
@@ -226,7 +228,7 @@ def _statement(tensors: Tensors, companion: File | None, folder: Folder, options
 
 def _from_params(statement: Statement, vocab_size: int) -> Statement:
     """MindFormers' own converter takes a params.json with no more than `dim` and `n_heads`."""
-    defaults = dict(mindspore_yaml.NUMBERS.values())
+    defaults = dict(model_yaml.NUMBERS.values())
     guesses = [f"{name} is {value}" for name, value in defaults.items() if name not in statement.facts]
     warning = (
         f"The params.json leaves some of the model open, so the output's config says that {' and '.join(guesses)}, "
@@ -236,7 +238,7 @@ def _from_params(statement: Statement, vocab_size: int) -> Statement:
     return replace(
         statement,
         assumed=defaults | {"max_position_embeddings": length} | statement.assumed,
-        token_ids=meta_params.token_ids(vocab_size),
+        token_ids=params_json.token_ids(vocab_size),
         warnings=(warning,) if guesses else (),
     )
 
