@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ckptflow.formats.meta import FOR_LLAMA_2
+from ckptflow.formats.meta.names import FOR_LLAMA_2
 from ckptflow.formats.meta.params_json import FeedForward
 from support.jobs import made, refuses, run, snapshot
 from support.llama_formats import SCALED, copy_of, other_family, plain_llama, unpack
