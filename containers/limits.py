@@ -1,0 +1,125 @@
+"""The most that a checkpoint's files may claim, so that a small file cannot take much time or memory.
+
+Each limit is several times what a mixture of experts with a trillion parameters needs. docs/limits.md lists them.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from ..errors import BadInputError
+from ..storage import Range, Storage
+
+
+class Limit(NamedTuple):
+    most: int
+    counted: str
+
+    def require(self, found: int, where: object) -> None:
+        if found > self.most:
+            raise self.exceeded(where)
+
+    def exceeded(self, where: object) -> BadInputError:
+        return BadInputError(f"{where} is damaged, or is past ckptflow's limit of {self.most:,} {self.counted}.")
+
+    def read(self, storage: Storage, place: Range, where: object = None) -> bytes:
+        """The bytes, which are not even downloaded if there are too many."""
+        self.require(place.size, where or place.file.location)
+        return storage.read(place.file, place.start, place.size)
+
+
+HEADER = Limit(100_000_000, "bytes in a safetensors header")
+CONFIG = Limit(32_000_000, "bytes in a JSON config")
+YAML = Limit(4_000_000, "bytes in a YAML file")
+INDEX = Limit(256_000_000, "bytes in an index, a tokenizer or another JSON file")
+PICKLE = Limit(256_000_000, "bytes in the pickle of a torch.save file")
+DCP_INDEX = Limit(2_000_000_000, "bytes in the index of a distributed checkpoint")
+SENTENCEPIECE = Limit(32_000_000, "bytes in a sentencepiece model")
+ZIP_DIRECTORY = Limit(128_000_000, "bytes in a zip directory")
+TAR_EXTENSIONS = Limit(65_536, "bytes of extended headers for a tar member")
+HELD = Limit(1_000_000_000, "bytes of side files in an archive")
+INFLATED = Limit(1_000_000_000, "bytes that gzip unpacks beyond 100 for each byte")
+REPEATED = Limit(1_000_000_000, "bytes that a file's tensors repeat through their strides")
+
+NESTING = Limit(100, "levels of nesting")
+JSON_VALUES = Limit(10_000_000, "commas and opening brackets in JSON")
+ALIASED = Limit(1_000_000, "values that aliases and references add")
+OBJECTS = Limit(1_000_000, "pickled objects beyond one for every 4 bytes")
+
+TENSORS = Limit(1_000_000, "tensors")
+MEMBERS = Limit(250_000, "members of a tar archive")
+PIECES = Limit(1_000_000, "extra pieces from chunks that do not line up")
+AXES = Limit(32, "axes of a tensor")
+ELEMENTS = Limit(2**48, "values in a tensor")
+
+LAYERS = Limit(4096, "layers")
+EXPERTS = Limit(65_536, "experts in a layer")
+HEADS = Limit(65_536, "attention heads")
+RANKS = Limit(65_536, "model-parallel ranks")
+
+# The fields that count these, in the spellings of transformers, Megatron, NeMo, Meta and MindFormers.
+COUNTING_FIELDS = {
+    re.compile(r"(\w*_)?(n_layer|layers)|num_layers_\w+|first_k_dense_replace"): LAYERS,
+    re.compile(r"(\w*_)?experts"): EXPERTS,
+    re.compile(r"(\w*_)?(n_head|heads)|num_query_groups|multi_query_group_num"): HEADS,
+    re.compile(r"\w+_(model|tensor)_parallel_size"): RANKS,
+}
+CHARACTERS_PER_VALUE = 64
+
+
+def require_shape(shape: Sequence[int], where: object) -> None:
+    """An axis of length 0 does not excuse the others, since they are looped over all the same."""
+    AXES.require(len(shape), where)
+    count = 1
+    for length in shape:
+        count *= length or 1
+    ELEMENTS.require(count, where)
+
+
+def require_counts(config: Mapping[Any, Any], where: object) -> None:
+    """Refuse a config that claims absurdly many of the things that are then listed one by one."""
+    for name, value in config.items():
+        if isinstance(value, dict):
+            require_counts(value, where)
+        elif isinstance(name, str) and isinstance(value, int) and value > LAYERS.most:
+            for spelling, limit in COUNTING_FIELDS.items():
+                if spelling.fullmatch(name):
+                    limit.require(value, f"{where}, by its {name},")
+
+
+def require_bounded(roots: list[Any], size: int, where: object) -> None:
+    """Make data that was parsed from `size` bytes safe to walk, compare and print: shallow, and not much larger.
+
+    It may be plain data, or the nodes of a YAML document before they are merged and built.
+    """
+    level, left = roots, size + ALIASED.most
+    for _ in range(NESTING.most + 1):
+        below: list[Any] = []
+        for value in level:
+            kind = type(value)
+            if kind is int:
+                continue
+            if kind is str or kind is bytes:
+                left -= len(value) // CHARACTERS_PER_VALUE
+            elif kind is dict:
+                below += value
+                below += value.values()
+            elif kind is tuple or kind is list:
+                below += value
+            elif (node := getattr(value, "id", None)) == "scalar":
+                left -= len(value.value) // CHARACTERS_PER_VALUE
+            elif node:
+                below += chain.from_iterable(value.value) if node == "mapping" else value.value
+            if len(below) > left:
+                raise ALIASED.exceeded(where)
+        if not below:
+            return
+        level, left = below, left - len(below)
+    raise NESTING.exceeded(where)
+
+
+def require_few_json_values(content: bytes, where: object) -> None:
+    """Counted before parsing, which can take 30 times the text's size."""
+    if len(content) > JSON_VALUES.most:
+        JSON_VALUES.require(sum(map(content.count, b",[{")), where)
