@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .dtypes import DType
@@ -21,15 +22,23 @@ class Operation(ABC):
     change (a BLAS product does not promise that), and derive random values from the position.
     """
 
-    scratch: ClassVar[int] = 0  # bytes that `values` allocates per value of its region or its largest input
+    __slots__ = ()
+
+    scratch: ClassVar[int] = 0  # bytes that it allocates per value of its region or its largest input
+    is_elementwise: ClassVar[bool] = False  # one value needs few inputs, so they can be read with the rest of a block
 
     def inputs(self, region: Region) -> Sequence[Tensor]:
         """The parts of other tensors that this region needs. Only these are downloaded and read."""
         return ()
 
-    @abstractmethod
     def values(self, region: Region, inputs: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """An array that broadcasts to the region. It is rounded once, to the dtype of the tensor."""
+        raise NotImplementedError
+
+    def write(self, region: Region, inputs: Sequence[NDArray[Any]], dtype: DType, out: NDArray[Any]) -> None:
+        """From the inputs' bits to the region's. Where speed matters, override this in place of `values`."""
+        typed = [bits.view(item.dtype.numpy) for item, bits in zip(self.inputs(region), inputs, strict=True)]
+        np.copyto(out.view(dtype.numpy), self.values(region, typed), casting="unsafe")
 
     @abstractmethod
     def describe(self) -> list[Any]:
@@ -53,6 +62,13 @@ class Computed(Tensor):
         region = [(positions.start, len(positions), positions.step) for positions in self.region]
         return ["computed", self.dtype.name, self.operation.describe(), region, self.axes]
 
+    def write(self, inputs: Sequence[NDArray[Any]], out: NDArray[Any]) -> None:
+        """From the bits of `children` to this tensor's."""
+        hidden = [axis for axis in range(len(self.region)) if axis not in self.axes]
+        order = [*self.axes, *hidden]
+        in_region_order = out[(..., *[None] * len(hidden))].transpose(sorted(range(len(order)), key=order.__getitem__))
+        self.operation.write(self.region, inputs, self.dtype, in_region_order)
+
     def first_value(self) -> "Computed":
         return self._showing(tuple(positions[:1] for positions in self.region), self.axes)
 
@@ -65,7 +81,7 @@ class Computed(Tensor):
         return self._showing(self.region, tuple(self.axes[axis] for axis in axes))
 
     def _showing(self, region: Region, axes: Shape) -> "Computed":
-        return replace(self, shape=tuple(len(region[axis]) for axis in axes), region=region, axes=axes)
+        return Computed(self.dtype, tuple([len(region[axis]) for axis in axes]), self.operation, region, axes)
 
 
 def computed(operation: Operation, dtype: DType, shape: Shape) -> Tensor:
@@ -76,5 +92,6 @@ def computed(operation: Operation, dtype: DType, shape: Shape) -> Tensor:
 def within(tensor: Tensor, region: Region) -> Tensor:
     """The tensor at a region's positions. Axes beyond those of the region stay whole."""
     for axis, positions in enumerate(region):
-        tensor = tensor.slice(axis, positions[0], positions[-1] + 1, positions.step)
+        if len(positions) != tensor.shape[axis]:
+            tensor = tensor.slice(axis, positions[0], positions[-1] + 1, positions.step)
     return tensor
