@@ -101,6 +101,11 @@ class Workspace:
                 afterwards.append(partial(casting.convert, tensor, source, out))
             case Taken():
                 afterwards.append(partial(self._gather, tensor, out))
+            case Computed() if tensor.operation.is_elementwise:
+                inputs = [(item, self._allocate(item)) for item in tensor.children()]
+                for item, bits in inputs:
+                    self._collect(item, bits, leaves, afterwards)
+                afterwards.append(partial(tensor.write, [bits for _, bits in inputs], out))
             case Computed():
                 afterwards.append(partial(self._work_out, tensor, out))
             case _:
@@ -157,11 +162,7 @@ class Workspace:
 
     def _work_out(self, node: Computed, out: Array) -> None:
         inputs, used = node.children(), self._used
-        arrays = [bits.view(item.dtype.numpy) for item, bits in zip(inputs, self._compute(inputs), strict=True)]
-        values = np.broadcast_to(node.operation.values(node.region, arrays), tuple(map(len, node.region)))
-        hidden = [axis for axis in range(len(node.region)) if axis not in node.axes]
-        shown = values.transpose(*node.axes, *hidden).reshape(node.shape) if node.region else values
-        np.copyto(out.view(node.dtype.numpy), shown, casting="unsafe")
+        node.write(self._compute(inputs), out)
         self._used = used
 
 
