@@ -15,6 +15,7 @@ from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
 # A command's module is imported only when it runs, so its line in --help has to stand here.
 COMMANDS = {
     "cache": ("cache:cache", "Show or prune the download cache."),
+    "compat": ("compat:app", "Run the command line of an old conversion script."),
     "convert": ("convert:convert", "Make a checked checkpoint from another one."),
     "deploy": (
         "service.serve:deploy",
@@ -73,6 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     failure: CkptflowError
+    if "compat" in arguments[1:2] and arguments[0].startswith(("--local-rank=", "--local_rank=")):
+        arguments = [*arguments[1:], arguments[0]]  # torch.distributed.launch puts it before all others
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         status = command(*bound.args, **bound.kwargs)
