@@ -9,19 +9,10 @@ import numpy as np
 
 from ..storage import Range
 from ..tensors import Block, DType, Tensor, evaluate
+from ..tensors.finite import all_finite
 from ..tensors.workspace import Array, Reader
 
 MEASURED_AT_ONCE = 1 << 15
-# Without its sign bit, a value at or above this is NaN or infinite.
-FIRST_NON_FINITE = {
-    DType.F16: 0x7C00,
-    DType.BF16: 0x7F80,
-    DType.F32: 0x7F80_0000,
-    DType.F64: 0x7FF0 << 48,
-    DType.F8_E5M2: 0x7C,
-    DType.F8_E4M3: 0x7F,
-}
-ONLY_NAN = {DType.F8_E4M3FNUZ: 0x80, DType.F8_E5M2FNUZ: 0x80, DType.F8_E8M0: 0xFF}
 
 
 class Pair(NamedTuple):
@@ -75,7 +66,11 @@ class Comparer:
                     for start, first, second in _stretches(expected, actual):
                         if difference := _measure(pair, done[number] + start, first, second, atol, found.get(number)):
                             found[number] = difference
-                if non_finite is not None and non_finite[-1:] != [pair.label] and not _is_finite(expected):
+                if (
+                    non_finite is not None
+                    and non_finite[-1:] != [pair.label]
+                    and not all_finite(expected.bits, pair.expected.dtype)
+                ):
                     non_finite.append(pair.label)
                 done[number] += expected.bits.size
                 self.advance(expected.bits.nbytes)
@@ -94,17 +89,6 @@ class Comparer:
                 values = np.abs(block.bits.view(tensor.dtype.numpy))
                 largest = max(largest, float(np.max(values, where=np.isfinite(values), initial=0)))
         return largest
-
-
-def _is_finite(block: Block[int]) -> bool:
-    """Two integer maxima are much faster than `isfinite` on narrow floats, and need no ml_dtypes."""
-    dtype, bits = block.piece.dtype, block.bits
-    if dtype in ONLY_NAN:
-        return not (bits == ONLY_NAN[dtype]).any()
-    if dtype not in FIRST_NON_FINITE or not bits.size:
-        return True
-    limit, sign = FIRST_NON_FINITE[dtype], 1 << (8 * dtype.itemsize - 1)
-    return int(bits.view(f"<i{dtype.itemsize}").max()) < limit and int(bits.max()) < sign + limit
 
 
 def _stretches(expected: Block[int], actual: Block[int]) -> Iterator[tuple[int, Array, Array]]:
