@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from ..errors import BadInputError
 from ..tensors import DType, Tensor, cast
 from .architecture import Config
 from .checkpoint import Checkpoint
@@ -19,22 +18,32 @@ ROUTER_BIAS = re.compile(
 DTYPE_FIELDS = ("dtype", "torch_dtype")
 QUANTISATION_FIELDS = ("quantization_config", "compression_config")
 
+DTypeOf = Callable[[str, Tensor], DType]
+
 
 def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, *, for_transformers: bool = False) -> Checkpoint:
-    """Cast every float tensor but float32 router biases, and make the config follow.
-
-    `for_transformers` also spares what that library would not round to float16 when it loads the source.
-    """
-    quantised = next((name for name, tensor in checkpoint.tensors.items() if tensor.dtype.is_fp8), None)
-    if quantised or checkpoint.config.get("quantization_config"):
-        sign = f"{quantised} is FP8" if quantised else "its config has a quantization_config"
-        raise BadInputError(f"The source is quantised ({sign}), and ckptflow cannot dequantise. Leave out --dtype.")
-    spared = too_fine_for_float16(checkpoint.config) if for_transformers and dtype == DType.F16 else None
+    """Cast an unquantised checkpoint as `cast_rule` says, and make the config follow."""
+    dtype_of = cast_rule(checkpoint.config, dtype, for_transformers=for_transformers)
     tensors = {
-        name: cast(tensor, dtype, name) if _is_cast(name, tensor) and not (spared and spared.search(name)) else tensor
+        name: cast(tensor, dtype_of(name, tensor), name) if tensor.dtype != dtype else tensor
         for name, tensor in checkpoint.tensors.items()
     }
     return replace(checkpoint, tensors=tensors, config=state_dtype(checkpoint.config, dtype))
+
+
+def cast_rule(config: Config, dtype: DType, *, for_transformers: bool = False) -> DTypeOf:
+    """What --dtype makes of each tensor: every float becomes `dtype`, but float32 router biases.
+
+    `for_transformers` also spares what that library would not round to float16 when it loads the source.
+    """
+    spared = too_fine_for_float16(config) if for_transformers and dtype == DType.F16 else None
+
+    def dtype_of(name: str, tensor: Tensor) -> DType:
+        if tensor.dtype.is_fp8:
+            return DType.F32 if spared and spared.search(name) else dtype
+        return dtype if _is_cast(name, tensor) and not (spared and spared.search(name)) else tensor.dtype
+
+    return dtype_of
 
 
 def is_quantised(checkpoint: Checkpoint) -> bool:

@@ -6,12 +6,14 @@ from ..errors import BadInputError
 from ..formats import Format, TargetOptions, hf, mindspore
 from ..models import Checkpoint, Layout, rename
 from ..models.experts import keep_experts
-from ..models.families import NO_DEQUANTISING, portable_architecture
+from ..models.families import portable_architecture
 from ..models.fill import fill_constant, fill_random
+from ..models.fp8 import dequantise
 from ..models.head import with_head_for
 from ..models.layers import keep_layers
 from ..models.naming import canonical
-from ..models.precision import cast_checkpoint, is_packed
+from ..models.precision import cast_checkpoint, cast_rule
+from ..models.quantisation import fp8_scheme
 from ..models.ties import without_tied_head
 from .job import Job, timed
 from .layout import choose_layout
@@ -65,13 +67,13 @@ def truncate(job: Job, draft: Draft) -> Draft:
 
 @timed("convert")
 def convert(job: Job, draft: Draft) -> Draft:
-    """Cast, rename and fuse for the target. Returns the same draft if there is nothing to do."""
-    expected = draft.target.adopt(draft.expected, job.storage)
+    """Dequantise, cast, rename and fuse for the target. Returns the same draft if there is nothing to do."""
+    expected = draft.expected
+    if job.recipe.dtype or expected.naming != draft.target.naming:
+        expected = dequantised(job, draft.target, expected)
+    expected = draft.target.adopt(expected, job.storage)
     if expected.naming != draft.target.naming:
-        architecture = portable_architecture(expected.config)
-        if is_packed(expected):
-            raise BadInputError(f"The source is quantised, and cannot be carried to another format. {NO_DEQUANTISING}")
-        expected = canonical(expected, architecture)
+        expected = canonical(expected, portable_architecture(expected.config))
     if draft.target == hf.HF:
         expected = without_tied_head(expected)
     if job.recipe.dtype:
@@ -80,6 +82,20 @@ def convert(job: Job, draft: Draft) -> Draft:
     if expected is draft.expected:
         return draft
     return replace(draft, expected=expected, converted=rename(expected, draft.target.naming))
+
+
+def dequantised(job: Job, target: Format, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint in plain floats. One that is quantised must be FP8, and the recipe must say what it becomes."""
+    if job.recipe.dtype:
+        dtype_of = cast_rule(checkpoint.config, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
+        return dequantise(checkpoint, dtype_of, job.storage)
+    if fp8_scheme(checkpoint, job.storage):
+        needer = "--lora" if job.recipe.lora else f"the format {target.name}"
+        raise BadInputError(
+            f"The source is quantised to FP8 (see its quantization_config), and {needer} needs plain floats. "
+            "Dequantise it with --dtype bf16."
+        )
+    return checkpoint
 
 
 @timed("reshard")

@@ -63,12 +63,12 @@ def test_a_model_that_only_a_side_file_calls_quantised_is_cut_but_keeps_its_form
     edit_weights(source, packed)
     kept = {name: tensor for name, tensor in weights(source).items() if "layers.1." not in name}
     assert_same_weights(weights(made(source, out, layers=1)), kept)
-    refuses("cannot dequantise: start from an unquantised", source, tmp_path / "megatron", to="megatron")
+    refuses("NVFP4.*Start from an unquantised", source, tmp_path / "megatron", to="megatron")
 
 
 def test_no_option_is_recommended_for_a_quantised_source(llama, out):
-    edit_json(llama / "config.json", quantization_config={"quant_method": "fp8"})
-    refuses("cannot dequantise: start from an unquantised", llama, out, to="megatron", dtype="bf16")
+    edit_json(llama / "config.json", quantization_config={"quant_method": "awq"})
+    refuses("AWQ.*Start from an unquantised", llama, out, to="megatron", dtype="bf16")
 
 
 def test_filled_weights_lose_every_statement_of_quantisation(llama, out):
