@@ -60,11 +60,12 @@ RANKS = Limit(65_536, "model-parallel ranks")
 
 # The fields that count these, in the spellings of transformers, Megatron, NeMo, Meta and MindFormers.
 COUNTING_FIELDS = {
-    re.compile(r"(\w*_)?(n_layer|layers)|num_layers_\w+|first_k_dense_replace"): LAYERS,
-    re.compile(r"(\w*_)?experts"): EXPERTS,
+    re.compile(r"(\w*_)?(n|num)_(\w+_)?layers?|(en|de)coder_layers"): LAYERS,
+    re.compile(r"(\w*_)?(n|num)_(\w+_)?experts"): EXPERTS,
     re.compile(r"(\w*_)?(n_head|heads)|num_query_groups|multi_query_group_num"): HEADS,
     re.compile(r"\w+_(model|tensor)_parallel_size"): RANKS,
 }
+LONGEST_FIELD = 100
 CHARACTERS_PER_VALUE = 64
 
 
@@ -82,7 +83,7 @@ def require_counts(config: Mapping[Any, Any], where: object) -> None:
     for name, value in config.items():
         if isinstance(value, dict):
             require_counts(value, where)
-        elif isinstance(name, str) and isinstance(value, int) and value > LAYERS.most:
+        elif isinstance(name, str) and len(name) < LONGEST_FIELD and isinstance(value, int) and value > LAYERS.most:
             for spelling, limit in COUNTING_FIELDS.items():
                 if spelling.fullmatch(name):
                     limit.require(value, f"{where}, by its {name},")
