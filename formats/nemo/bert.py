@@ -52,6 +52,7 @@ def _has_sentence_head(model: Model) -> bool:
 def describe(model: Model, vocab_size: int, family: str | None) -> Config:
     top, head_size = model.top, model.top.size("hidden_size") // model.top.size("num_attention_heads")
     fixed = {"position_embedding_type": "learned_absolute", "transformer_block_type": "pre_ln"}
+    fixed["normalization"] = "layernorm"
     top.require({name: (value, value) for name, value in (fixed | {"kv_channels": head_size}).items()}, TITLE)
     config: Config = {"model_type": "megatron-bert", "vocab_size": vocab_size}
     config["architectures"] = [PRETRAINING if _has_sentence_head(model) else MASKED]

@@ -9,41 +9,59 @@ from ...models.families import FAMILIES, plainest, portable_architecture, write_
 from ...models.naming import canonical
 from ..megatron import core
 from ..megatron.names import EMBEDDING, HEAD, MEGATRON_CORE
-from .model import Model, Section
+from .model import Choices, Model
 from .rules import CLASSIC
 
 NORMS = {"layernorm": ("LayerNorm", False), "layernorm1p": ("LayerNorm", True), "rmsnorm": ("RMSNorm", False)}
 ACTIVATIONS = {"gelu": "gelu", "geglu": "gelu", "swiglu": "silu", "reglu": "relu", "squared-relu": "relu2"}
 PLAIN_LAYERS = ("", "megatron_gpt", "te_gpt", "megatron_llama", "megatron_gpt_full_te_layer_autocast")
 # For each field: NeMo's default, and then the values that another format can express.
-CLASSIC_FIELDS = {
+CLASSIC_FIELDS: Choices = {
     "transformer_block_type": ("pre_ln", "pre_ln"),
     "normalize_attention_scores": (True, True),
     "attention_type": ("multihead", "multihead"),
     "headscale": (False, False),
     "num_moe_experts": (1, 0, 1),
 }
-MCORE_FIELDS = {"name": ("", *PLAIN_LAYERS), "apply_embedding_scaling": (False, False)}
+MCORE_FIELDS: Choices = {"name": ("", *PLAIN_LAYERS), "drop_layers": ([], [])}
+SHARED_FIELDS: Choices = {
+    "position_embedding_type": ("learned_absolute", "learned_absolute", "rope"),
+    "apply_embedding_scaling": (False, False),
+}
 TRAINING_SETTINGS = ("model_type", "attention_dropout")
 
 
-def activation(section: Section, *, is_mcore: bool) -> str:
+def activation(model: Model, side: str = "") -> str:
     """The function that is really applied. Fused kernels use the tanh form of GELU."""
+    section, is_mcore = model.section(side), model.is_mcore
     stated = section.activation
     if not (function := ACTIVATIONS.get(stated.removeprefix("fast-"))):
         raise BadInputError(f"The NeMo config has {section.prefix}activation = {stated!r}, which no other format has.")
     is_fused = function == "gelu" and section.get("bias_activation_fusion", section.get("bias_gelu_fusion", True))
-    if is_fused or (section.get("openai_gelu", False) and not is_mcore):
+    if is_fused or (section.get("openai_gelu", False) and (model.is_from_release_2 or not is_mcore)):
         return TANH_GELU
     return "gelu" if section.get("onnx_safe", False) and not is_mcore else function
 
 
+def _norm(model: Model) -> tuple[str, bool]:
+    """Its kind, and whether what is stored is the gain minus 1."""
+    stated = model.top.get("normalization", "layernorm")
+    if not (norm := NORMS.get(stated.lower())):
+        raise BadInputError(f"The NeMo config has normalization = {stated!r}, which is unknown.")
+    if norm[1] or not (model.is_mcore and model.top.get("layernorm_zero_centered_gamma", False)):
+        return norm
+    if not model.is_from_release_2:
+        raise BadInputError(
+            "The NeMo config has layernorm_zero_centered_gamma = true, which NeMo 1.23 ignores and later releases "
+            "heed. Give a YAML file with --config that sets it to false, or sets nemo_version to 2.0.0."
+        )
+    return norm[0], True
+
+
 def _architecture(model: Model, vocab_size: int) -> Architecture:
     top = model.top
-    top.require(MCORE_FIELDS if model.is_mcore else CLASSIC_FIELDS, "a Hugging Face model")
-    top.require({"position_embedding_type": ("learned_absolute", "learned_absolute", "rope")}, "a Hugging Face model")
-    if not (norm := NORMS.get(top.get("normalization", "layernorm").lower())):
-        raise BadInputError(f"The NeMo config has normalization = {top.fields['normalization']!r}, which is unknown.")
+    top.require((MCORE_FIELDS if model.is_mcore else CLASSIC_FIELDS) | SHARED_FIELDS, "a Hugging Face model")
+    norm = _norm(model)
     positions = top.get("position_embedding_type", "learned_absolute")
     lengths = ["encoder_seq_length", "max_position_embeddings"][:: 1 if model.is_mcore or positions == "rope" else -1]
     fields = model.fields if model.is_mcore else {name: top.size(name) for name in ("num_layers", "hidden_size")}
@@ -67,7 +85,7 @@ def _architecture(model: Model, vocab_size: int) -> Architecture:
         "add_qkv_bias": model.is_mcore and top.get("qkv_bias", top.get("add_qkv_bias", False)),
         "attention_dropout": top.get("attention_dropout", 0.1),
         "gated_linear_unit": top.activation.endswith("glu"),
-        "activation_func": activation(top, is_mcore=model.is_mcore),
+        "activation_func": activation(model),
         "bias_activation_fusion": False,
         "apply_residual_connection_post_layernorm": False,
     }

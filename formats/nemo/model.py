@@ -1,6 +1,6 @@
 """What NeMo's config says about a model, and what a `Checkpoint` must keep to become a `.nemo` again."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 SPLIT_RANK, DIVISOR = "pipeline_model_parallel_split_rank", "make_vocab_size_divisible_by"
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
 CARRIED = "huggingface/"  # a Hugging Face config and side files, within the archive
+
+Choices = dict[str, tuple[Any, ...]]
 
 
 def _no_rules(_architecture: Architecture) -> list[Rule]:
@@ -60,7 +62,7 @@ class Section:
             raise BadInputError(f"The NeMo config lacks {self.prefix}{name}. Give a whole hparams.yaml with --config.")
         return int(value)
 
-    def require(self, wanted: Mapping[str, tuple[Any, ...]], other: str) -> None:
+    def require(self, wanted: Choices, other: str) -> None:
         """Each field must have one of its values. The first of the tuple is NeMo's default, and need not be allowed."""
         for name, (default, *allowed) in wanted.items():
             if (value := self.get(name, default)) not in allowed:
@@ -113,6 +115,11 @@ class Model:
     @property
     def is_mcore(self) -> bool:
         return self.kind == "gpt" and bool(self.top.get("mcore_gpt", False))
+
+    @property
+    def is_from_release_2(self) -> bool:
+        """NeMo kept these models in its releases 2.x, and made those on Megatron-Core heed more fields."""
+        return str(self.fields.get("nemo_version")).startswith("2.")
 
     @property
     def has_two_stacks(self) -> bool:

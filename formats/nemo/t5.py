@@ -10,7 +10,7 @@ from ...storage import File, Storage
 from ..megatron import tokenizer
 from . import gpt, pairs, tokens
 from .artifacts import Packed
-from .model import SIDES, Model, Section
+from .model import SIDES, Choices, Model, Section
 from .rules import BOTH, Rules
 
 TITLE = "T5 v1.1"
@@ -18,7 +18,7 @@ USUAL_SENTINELS = 100
 SHARED, HEAD = "shared.weight", "lm_head.weight"
 UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"  # in the first releases
 # For each field: NeMo's default, and then the values that T5 has.
-STACK_FIELDS = {
+STACK_FIELDS: Choices = {
     "bias": (True, False),
     "arch": ("transformer", "transformer"),
     "normalization": ("layernorm", "rmsnorm"),
@@ -46,7 +46,7 @@ GATED = {"gated-gelu": ("geglu", "gelu_new"), "gated-silu": ("swiglu", "silu"), 
 
 
 def describe(model: Model, vocab_size: int, family: str | None) -> Config:
-    encoder, decoder = (_describe_stack(model.section(side)) for side in SIDES)
+    encoder, decoder = (_describe_stack(model, side) for side in SIDES)
     if name := next((name for name in encoder if encoder[name] != decoder[name]), None):
         raise BadInputError(f"The encoder and the decoder differ in {name}, and {TITLE} has one for both.")
     top = {"share_token_embeddings": (True, True), "share_decoder_tokens_head_embeddings": (True, False)}
@@ -57,9 +57,10 @@ def describe(model: Model, vocab_size: int, family: str | None) -> Config:
     return config | encoder | {"tie_word_embeddings": False}
 
 
-def _describe_stack(section: Section) -> Config:
+def _describe_stack(model: Model, side: str) -> Config:
+    section = model.section(side)
     section.require(STACK_FIELDS, TITLE)
-    if not (kind := FEED_FORWARD.get(gpt.activation(section, is_mcore=False))):
+    if not (kind := FEED_FORWARD.get(gpt.activation(model, side))):
         raise BadInputError(f"The NeMo config has {section.prefix}openai_gelu = false, and {TITLE} uses the tanh form.")
     implied = {"kv_channels": section.head_size, "layernorm_epsilon": 1e-5}
     implied["ffn_hidden_size"] = 4 * section.size("hidden_size")
