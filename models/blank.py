@@ -53,7 +53,7 @@ def blank_from_headers(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoin
         name: Zeros(dtype or tensor.dtype, tensor.shape) if tensor.dtype.is_plain_float else tensor
         for name, tensor in checkpoint.tensors.items()
     }
-    return replace(_without_quantisation(checkpoint), tensors=tensors, copies=())
+    return replace(_without_quantisation(checkpoint), tensors=tensors, copies=(), padding=())
 
 
 def _without_quantisation(checkpoint: Checkpoint) -> Checkpoint:
