@@ -10,6 +10,17 @@ from ..storage import File, Folder, Storage
 Files = dict[str, list[Segment]]
 
 
+class Laned(list[Segment]):
+    """A file that holds several ranks, one after the other. Each is a lane, and is written as if it were a file.
+
+    `groups` says how many tensors each lane has, in the file's order, and which lanes are written side by side.
+    """
+
+    def __init__(self, segments: list[Segment], groups: list[list[int]]) -> None:
+        super().__init__(segments)
+        self.groups = groups
+
+
 @dataclass(frozen=True)
 class SourceOptions:
     """What the user says about a source that it does not say itself.

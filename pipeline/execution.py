@@ -22,10 +22,10 @@ def write(job: Job, work: Workload, unit: Unit) -> None:
     job.advance("write", 0)
     job.storage.fetch(unit.ranges())
     memory = job.memory // PARALLEL_UNITS
-    with work.staging.sinks(work.blueprint.plan, unit, memory // 2) as sinks:
+    with work.staging.sinks(work.blueprint.plan, unit, memory // 2) as open_sink:
         entry = write_unit(
             unit,
-            sinks,
+            open_sink,
             list(work.finished.values()) if unit.is_last else (),
             read=job.storage.read_into,
             memory=memory // 4 if job.storage.is_streaming else memory,

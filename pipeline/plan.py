@@ -4,13 +4,14 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, zip_longest
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import xxhash
 
 from ..containers import Crc, Segment, size_of, total_size
 from ..containers.segments import FileCrc
-from ..formats.base import Files, Output
+from ..formats.base import Files, Laned, Output
 from ..storage import Range
 from ..tensors import Tensor
 from ..tensors.evaluator import cut
@@ -30,10 +31,17 @@ class CrcOf(NamedTuple):
     byte_order: Literal["little", "big"] = "little"
 
 
+class Lane(NamedTuple):
+    """A stretch of a file that is written in order. Most files are one lane."""
+
+    file: str
+    number: int
+
+
 class Piece(NamedTuple):
     """A tensor, or consecutive rows of one, at its place in a file."""
 
-    file: str
+    lane: Lane
     offset: int
     tensor: Tensor
     needs_crc: bool
@@ -42,9 +50,13 @@ class Piece(NamedTuple):
 class Glue(NamedTuple):
     """What lies between tensors: headers, padding and checksums."""
 
-    file: str
+    lane: Lane
     offset: int
     content: bytes | CrcOf
+
+    @property
+    def size(self) -> int:
+        return len(self.content) if isinstance(self.content, bytes) else size_of(Crc(0))
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ class PlannedFile:
 
 @dataclass
 class Unit:
-    """The pieces of a bundle come from one read. Within each file, pieces and glue are in the file's order.
+    """The pieces of a bundle come from one read. Within each lane, pieces and glue are in the file's order.
 
     The unit that `is_last` holds the checksums of tensors that span units, so it waits for all the others.
     """
@@ -78,9 +90,11 @@ class Unit:
         """What remains to be written when these files are there already."""
         if not any(name in files for name in self.sizes):
             return self
-        bundles = [kept for bundle in self.bundles if (kept := [piece for piece in bundle if piece.file not in files])]
+        bundles = [
+            kept for bundle in self.bundles if (kept := [item for item in bundle if item.lane.file not in files])
+        ]
         sizes = {name: size for name, size in self.sizes.items() if name not in files}
-        glue = [item for item in self.glue if item.file not in files]
+        glue = [item for item in self.glue if item.lane.file not in files]
         return Unit(bundles, glue, sizes, self.is_last, self.number, fingerprint([self.fingerprint, [*sizes]]))
 
 
@@ -107,9 +121,10 @@ def make_plan(output: Output, unit_size: int) -> Plan:
     }
     units = _Divider(unit_size).divide(output.groups)
     for number, unit in enumerate(units, 1):
-        places = [(piece.file, piece.offset, piece.tensor.nbytes) for bundle in unit.bundles for piece in bundle]
+        places = [(piece.lane.file, piece.offset, piece.tensor.nbytes) for bundle in unit.bundles for piece in bundle]
+        glue = [(item.lane.file, item.offset) for item in unit.glue]
         contents = [files[name].fingerprint for name in unit.sizes]
-        unit.number, unit.fingerprint = number, fingerprint([contents, places, [item[:2] for item in unit.glue]])
+        unit.number, unit.fingerprint = number, fingerprint([contents, places, glue])
     return Plan(output, files, units, fingerprint(sorted((name, file.fingerprint) for name, file in files.items())))
 
 
@@ -128,25 +143,41 @@ class _Run(NamedTuple):
     glue: list[Glue]
 
 
-def _runs(name: str, segments: list[Segment]) -> list[_Run]:
+def _side_by_side(group: Files) -> list[list[list[_Run]]]:
+    """The runs of each lane, grouped by the lanes that advance together."""
+    lanes: list[list[list[_Run]]] = [[]]
+    for name, segments in group.items():
+        if isinstance(segments, Laned):
+            runs = iter(_lanes(name, segments, [count for counts in segments.groups for count in counts]))
+            lanes += [[next(runs) for _ in counts] for counts in segments.groups]
+        else:
+            lanes[0] += _lanes(name, segments, [len(segments)])
+    return lanes
+
+
+def _lanes(name: str, segments: list[Segment], tensor_counts: list[int]) -> list[list[_Run]]:
     offsets = [0, *accumulate(map(size_of, segments))]
     checksummed = {at - segment.back for at, segment in enumerate(segments) if isinstance(segment, Crc)}
     if any(isinstance(segment, FileCrc) for segment in segments):
         checksummed = set(range(len(segments)))
-    runs = [_Run(None, [])]
+    lanes: list[list[_Run]] = [[] for _ in tensor_counts]
+    lane, glue, seen, bounds = Lane(name, 0), list[Glue](), 0, list(accumulate(tensor_counts))
+    lanes[0].append(_Run(None, glue))
     for at, segment in enumerate(segments):
-        glue = runs[-1].glue
-        if isinstance(segment, Tensor):
-            runs.append(_Run(Piece(name, offsets[at], segment, at in checksummed), []))
+        if isinstance(segment, bytes):
+            glue.append(Glue(lane, offsets[at], segment))
         elif isinstance(segment, FileCrc):
             covered = zip(offsets, segments[: at - segment.back], strict=False)
             literals = tuple((offset, content) for offset, content in covered if isinstance(content, bytes) and content)
-            glue.append(Glue(name, offsets[at], CrcOf(0, offsets[at - segment.back], literals, "big")))
+            glue.append(Glue(lane, offsets[at], CrcOf(0, offsets[at - segment.back], literals, "big")))
         elif isinstance(segment, Crc):
-            glue.append(Glue(name, offsets[at], CrcOf(offsets[at - segment.back], offsets[at - segment.back + 1])))
+            glue.append(Glue(lane, offsets[at], CrcOf(offsets[at - segment.back], offsets[at - segment.back + 1])))
         else:
-            glue.append(Glue(name, offsets[at], segment))
-    return runs
+            while seen >= bounds[lane.number]:
+                lane = Lane(name, lane.number + 1)
+            glue, seen = [], seen + 1
+            lanes[lane.number].append(_Run(Piece(lane, offsets[at], segment, at in checksummed), glue))
+    return lanes
 
 
 class _Divider:
@@ -154,13 +185,14 @@ class _Divider:
         self._unit_size = unit_size
         self._units = [Unit()]
         self._last = Unit(is_last=True)
-        self._starts: dict[str, int] = {}  # where the newest unit's pieces begin, in each file
+        self._size = 0  # of the newest unit
+        self._starts: dict[Lane, int] = {}  # where its pieces begin
 
     def divide(self, groups: Iterable[Files]) -> list[Unit]:
         for group in groups:
-            if len(self._units[-1].sizes) + len(group) > FILES_PER_UNIT or self._units[-1].size >= self._unit_size:
+            if len(self._units[-1].sizes) + len(group) > FILES_PER_UNIT or self._size >= self._unit_size:
                 self._start_unit()
-            for row in zip_longest(*(_runs(name, segments) for name, segments in group.items())):
+            for row in (row for lanes in _side_by_side(group) for row in zip_longest(*lanes)):
                 runs = [run for run in row if run]
                 self._add_pieces([run.piece for run in runs if run.piece])
                 for run in runs:
@@ -169,30 +201,33 @@ class _Divider:
 
     def _start_unit(self) -> None:
         self._units.append(Unit())
-        self._starts = {}
+        self._size, self._starts = 0, {}
 
     def _add_pieces(self, wholes: list[Piece]) -> None:
         if not wholes:
             return
-        offsets = {whole.file: whole.offset for whole in wholes}
+        offsets = {whole.lane: whole.offset for whole in wholes}
         tagged = [(whole, whole.tensor) for whole in wholes]
-        for bundle, _ in cut(tagged, self._unit_size // PIECES_PER_UNIT + 1, lambda tensor: tensor.nbytes):
-            if self._units[-1].size >= self._unit_size:
+        for bundle, _ in cut(tagged, self._unit_size // PIECES_PER_UNIT + 1, attrgetter("nbytes")):
+            if self._size >= self._unit_size:
                 self._start_unit()
             unit = self._units[-1]
-            unit.bundles.append([whole._replace(offset=offsets[whole.file], tensor=rows) for whole, rows in bundle])
-            for piece in unit.bundles[-1]:
-                self._starts.setdefault(piece.file, piece.offset)
-                offsets[piece.file] += piece.tensor.nbytes
-                unit.sizes[piece.file] = unit.sizes.get(piece.file, 0) + piece.tensor.nbytes
+            unit.bundles.append([Piece(lane, offsets[lane], rows, crc) for (lane, _, _, crc), rows in bundle])
+            for lane, offset, rows, _ in unit.bundles[-1]:
+                self._starts.setdefault(lane, offset)
+                offsets[lane] += (size := rows.nbytes)
+                self._count(unit, lane, size)
 
     def _add_glue(self, glue: list[Glue]) -> None:
         needs_earlier_units = any(
-            isinstance(item.content, CrcOf) and item.content.start < self._starts.get(item.file, item.offset + 1)
-            for item in glue
+            isinstance(content, CrcOf) and content.start < self._starts.get(lane, offset + 1)
+            for lane, offset, content in glue
         )
         unit = self._last if needs_earlier_units else self._units[-1]
         unit.glue += glue
-        for item in glue:
-            size = len(item.content) if isinstance(item.content, bytes) else size_of(Crc(0))
-            unit.sizes[item.file] = unit.sizes.get(item.file, 0) + size
+        if glue:
+            self._count(unit, glue[0].lane, glue[-1].offset + glue[-1].size - glue[0].offset)
+
+    def _count(self, unit: Unit, lane: Lane, size: int) -> None:
+        unit.sizes[lane.file] = unit.sizes.get(lane.file, 0) + size
+        self._size += 0 if unit.is_last else size

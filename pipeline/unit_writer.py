@@ -1,6 +1,6 @@
 """Writes one unit to staging, hashing the bytes on their way."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 
@@ -17,7 +17,7 @@ from .staging import Sink
 
 def write_unit(
     unit: Unit,
-    sinks: Mapping[str, Sink],
+    open_sink: Callable[[str], Sink],
     finished: Iterable[Entry],
     *,
     read: Reader,
@@ -25,32 +25,37 @@ def write_unit(
     advance: Callable[[int], None],
 ) -> Entry:
     """Returns once the bytes are durable. `finished` supplies the CRCs of pieces that other units wrote."""
-    streams = {name: _FileStream(sinks[name], advance) for name in unit.sizes}
-    for bundle in unit.bundles:
-        for piece in bundle:
-            streams[piece.file].tensor_bytes_left += piece.tensor.nbytes
-    for item in unit.glue:
-        streams[item.file].glue.append(item)
+    pieces = [piece for bundle in unit.bundles for piece in bundle]
+    lanes = sorted({piece.lane for piece in pieces} | {item.lane for item in unit.glue})
+    earlier: dict[str, dict[int, PieceCrc]] = defaultdict(dict)
     for entry in finished:
-        for name in entry.files.keys() & streams.keys():
-            streams[name].earlier_crcs |= {crc.offset: crc for crc in entry.files[name].crcs}
+        for name, written in entry.files.items():
+            earlier[name].update((crc.offset, crc) for crc in written.crcs)
+    streams = {lane: _LaneStream(open_sink(lane.file), earlier[lane.file], advance) for lane in lanes}
+    for piece in pieces:
+        streams[piece.lane].tensor_bytes_left += piece.tensor.nbytes
+    for item in unit.glue:
+        streams[item.lane].glue.append(item)
 
     bundles = ([(piece, piece.tensor) for piece in bundle] for bundle in unit.bundles)
     with closing(evaluate(bundles, read, memory)) as evaluated:
         for blocks in evaluated:
             for block in blocks:
-                streams[block.tag.file].write_block(block)
-    return Entry(fingerprint=unit.fingerprint, files={name: stream.finish() for name, stream in streams.items()})
+                streams[block.tag.lane].write_block(block)
+    files = {name: WrittenRanges(parts=[], crcs=[], objects=[]) for name in unit.sizes}
+    for lane, stream in streams.items():
+        stream.finish(files[lane.file])
+    return Entry(fingerprint=unit.fingerprint, files=files)
 
 
-class _FileStream:
-    """A unit's share of one file, written in the file's order."""
+class _LaneStream:
+    """A unit's share of one lane, written in the file's order."""
 
-    def __init__(self, sink: Sink, advance: Callable[[int], None]) -> None:
+    def __init__(self, sink: Sink, earlier_crcs: Mapping[int, PieceCrc], advance: Callable[[int], None]) -> None:
         self.glue: deque[Glue] = deque()
-        self.earlier_crcs: dict[int, PieceCrc] = {}
         self.tensor_bytes_left = 0
         self._sink = sink
+        self._earlier_crcs = earlier_crcs
         self._advance = advance
         self._crcs: dict[int, PieceCrc] = {}
         self._parts: list[Part] = []
@@ -73,10 +78,12 @@ class _FileStream:
             self._write_glue(before=float("inf"))
             self._sink.end()
 
-    def finish(self) -> WrittenRanges:
+    def finish(self, written: WrittenRanges) -> None:
         self._write_glue(before=float("inf"))
         self._end_part()
-        return WrittenRanges(parts=self._parts, crcs=list(self._crcs.values()), objects=self._sink.sync())
+        written.parts += self._parts
+        written.crcs += self._crcs.values()
+        written.objects += self._sink.sync()
 
     def _write_glue(self, before: float) -> None:
         while self.glue and self.glue[0].offset < before:
@@ -90,7 +97,7 @@ class _FileStream:
             if literal := literals.get(position):
                 crc, position = zlib_ng.crc32(literal, crc), position + len(literal)
                 continue
-            piece = self._crcs.get(position) or self.earlier_crcs[position]
+            piece = self._crcs.get(position) or self._earlier_crcs[position]
             crc, position = zlib_ng.crc32_combine(crc, piece.crc32, piece.size), position + piece.size
         return crc.to_bytes(4, wanted.byte_order)
 

@@ -8,7 +8,7 @@ from ...errors import BadInputError
 from ...models import Checkpoint, Config, Layout
 from ...models.precision import main_dtype
 from ...tensors import DType, Tensor, concatenate, whole_file
-from ..base import Output, TargetOptions
+from ..base import Laned, Output, TargetOptions
 from . import vocabulary
 from .model import CONFIG, PP, SPLIT_RANK, TP, WEIGHTS, Model, model_of, rank_folder
 from .rules import EXTRA_STATE, MCORE_LINEARS, RANK_NORM, Rules, Stack
@@ -37,14 +37,24 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     if not checkpoint.config_is_derived:
         files[CARRIED_CONFIG] = [json_text.render(checkpoint.config)]
     files[CONFIG] = [yaml_text.render(fields)]
+    lanes = [[sum(map(_tensor_count, files.values()))]]
     for stage, entries in enumerate(_place(_entries(checkpoint, rules, rows, layout), rules, counts, layout)):
         partitions = {name: rules[name].partition for name in entries if not name.endswith(EXTRA_STATE)}
+        lanes.append([])
         for rank in range(layout.tp):
             shards = {name: partition.shard(entries[name], rank, layout.tp) for name, partition in partitions.items()}
-            files[rank_folder(layout, rank, stage) + WEIGHTS] = torch_layout.layout(entries | shards, keep_ties=True)
+            content = files[rank_folder(layout, rank, stage) + WEIGHTS] = torch_layout.layout(
+                entries | shards, keep_ties=True
+            )
+            lanes[-1].append(_tensor_count(content))
     model_class = str(fields["target"]).rpartition(".")[2]
     how_to_load = f'{model_class}.restore_from("{{destination}}/{ARCHIVE}", trainer=trainer)'
-    return Output([{ARCHIVE: tar.layout(files)}], how_to_load, warnings)
+    return Output([{ARCHIVE: Laned(tar.layout(files), lanes)}], how_to_load, warnings)
+
+
+def _tensor_count(segments: list[Segment]) -> int:
+    """An empty one takes no place in an archive."""
+    return sum(isinstance(segment, Tensor) and segment.count > 0 for segment in segments)
 
 
 def allowed_sizes(checkpoint: Checkpoint) -> dict[str, list[int]]:

@@ -17,7 +17,7 @@ SUFFIX = ".ckptflow"
 
 
 class Sink(Protocol):
-    """Takes a unit's share of one file, in the file's order."""
+    """Takes a unit's share of one lane of a file, in the file's order."""
 
     def write(self, offset: int, data: memoryview, origin: Range | None) -> None:
         """`origin` is the source range that holds these same bytes, if there is one."""
@@ -73,7 +73,8 @@ class Staging(ABC):
         """The fingerprint of the plan that was last laid out."""
 
     @abstractmethod
-    def sinks(self, plan: Plan, unit: Unit, memory: int) -> AbstractContextManager[Mapping[str, Sink]]: ...
+    def sinks(self, plan: Plan, unit: Unit, memory: int) -> AbstractContextManager[Callable[[str], Sink]]:
+        """What makes a new sink for a file of the unit."""
 
     @abstractmethod
     def add_entry(self, entry: Entry) -> None: ...

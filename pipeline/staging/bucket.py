@@ -115,10 +115,10 @@ class BucketStaging(Staging):
         return (self._client.read(self.root / "plan") or b"").decode(errors="replace") or None
 
     @contextmanager
-    def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Mapping[str, Sink]]:
+    def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Callable[[str], Sink]]:
         self._require_wanted(plan)
         with closing(PartSender(memory)) as sender:
-            yield {name: _BucketSink(self, sender, unit, size) for name, size in unit.sizes.items()}
+            yield lambda name: _BucketSink(self, sender, unit, unit.sizes[name])
 
     def _require_wanted(self, plan: Plan) -> None:
         if self._lease:

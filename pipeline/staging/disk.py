@@ -104,10 +104,10 @@ class DiskStaging(Staging):
         return (_read(self.root / "plan") or b"").decode(errors="replace") or None
 
     @contextmanager
-    def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Mapping[str, Sink]]:
+    def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Callable[[str], Sink]]:
         self.require_plan(plan)
         with ExitStack() as stack:
-            yield {name: _DiskSink(partial(self._open, plan, name, stack)) for name in unit.sizes}
+            yield lambda name: _DiskSink(partial(self._open, plan, name, stack))
 
     def _open(self, plan: Plan, name: str, stack: ExitStack) -> FileWriter:
         writer = FileWriter(self.files / name, self._race)
