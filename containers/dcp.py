@@ -2,19 +2,21 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..errors import BadInputError
 from ..storage import Folder, Range
-from ..tensors import DType, Stored, Tensor, concatenate
+from ..tensors import DType, Stored, Tensor, Zeros, concatenate
 from ..tensors.expressions import Shape
-from . import pickle_reader, torch_save
-from .pickle_reader import fields_of, origin_of
+from . import limits, pickle_reader, torch_save
+from .pickle_reader import Inert, fields_of, origin_of
 
 INDEX = ".metadata"
+
+Placed = list[tuple[Shape, Tensor]]  # chunks, each behind its offsets
 
 
 class Chunk(NamedTuple):
@@ -34,15 +36,13 @@ class Reader:
     """The index of a checkpoint. An item's own header is read only when its key is asked for."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+        self._folder, self._where = folder, f"{folder}/{INDEX}"
+        self._files: dict[str, Range] = {}
         self.tensors: dict[str, TensorEntry] = {}
         self.objects: dict[str, Range] = {}
-        index = folder.require(INDEX, "a torch_dist checkpoint needs this index (copies often skip hidden files)")
-        root = fields_of(pickle_reader.load(folder.storage.read(index), index.location))
-        try:
-            self._parse(root)
-        except (KeyError, TypeError, AttributeError, IndexError, ValueError) as error:
-            raise BadInputError(f"{index.location} is damaged, or is no checkpoint index ({error!r}).") from None
+        index = self._require(INDEX, "a torch_dist checkpoint needs this index (copies often skip hidden files)")
+        root = pickle_reader.load(limits.DCP_INDEX.read(folder.storage, index, self._where), self._where)
+        self._parse(fields_of(root))
 
     def read_object(self, key: str) -> Any:
         return self._read_item(key, self.objects[key])
@@ -50,42 +50,76 @@ class Reader:
     def read_tensors(self, keys: Collection[str]) -> dict[str, Tensor]:
         """Whole tensors, put together from chunks that must cover each exactly once."""
         wanted = [(key, chunk) for key in keys for chunk in self.tensors[key].chunks if all(chunk.sizes)]
-        placed: dict[str, list[tuple[Shape, Tensor]]] = defaultdict(list)
+        self._require_apart(wanted)
+        placed: dict[str, Placed] = defaultdict(list)
         for (key, chunk), tensor in zip(wanted, self._folder.read_headers(self._read_chunk, wanted), strict=True):
             placed[key].append((chunk.offsets, tensor))
-        return {key: _tile(placed[key], self.tensors[key].shape, 0, f"{key} in {self._folder}") for key in keys}
+        tiler = _Tiler(self._where)
+        return {key: tiler.whole(key, self.tensors[key], placed[key]) for key in keys}
+
+    def _require(self, path: str, why: str) -> Range:
+        return self._folder.require(path, why).whole
 
     def _parse(self, root: dict[str, Any]) -> None:
+        stored, entries = root.get("storage_data"), root.get("state_dict_metadata")
+        if not (isinstance(stored, dict) and isinstance(entries, dict) and all(type(key) is str for key in entries)):
+            raise self._damaged("it lists no items")
+        limits.TENSORS.require(len(entries), self._where)
         places = {}
-        for index, info in root["storage_data"].items():
-            offsets = fields_of(index).get("offset")
-            places[fields_of(index)["fqn"], None if offsets is None else tuple(offsets)] = self._place(fields_of(info))
-        for key, entry in root["state_dict_metadata"].items():
-            if origin_of(entry).endswith(".BytesStorageMetadata"):
-                self.objects[key] = places[key, None]
-                continue
-            fields = fields_of(entry)
-            boxes = [(tuple(box["offsets"]), tuple(box["sizes"])) for box in map(fields_of, fields["chunks"])]
-            if absent := [offsets for offsets, _ in boxes if (key, offsets) not in places]:
-                raise BadInputError(f"The index in {self._folder} has no data for the chunk of {key} at {absent[0]}.")
-            properties = fields["properties"].state
-            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-            chunks = tuple(Chunk(offsets, sizes, places[key, offsets]) for offsets, sizes in boxes)
-            self.tensors[key] = TensorEntry(
-                torch_save.TORCH_DTYPES.get(origin_of(dtype)), tuple(fields["size"]), chunks
-            )
+        for index, info in stored.items():
+            key, offsets = fields_of(index).get("fqn"), fields_of(index).get("offset")
+            if type(key) is not str:
+                raise self._damaged("an item has no name")
+            places[key, None if offsets is None else self._shape(offsets, key)] = self._place(fields_of(info), key)
 
-    def _place(self, info: dict[str, Any]) -> Range:
-        file = self._folder.require(info["relative_path"], f"{INDEX} names it")
-        place = Range(file, info["offset"], info["offset"] + info["length"])
+        def place(key: str, offsets: Shape | None) -> Range:
+            if not (found := places.get((key, offsets))):
+                raise BadInputError(f"{self._where} has no data for the chunk of {key} at {offsets}.")
+            return found
+
+        for key, entry in entries.items():
+            if origin_of(entry).endswith(".BytesStorageMetadata"):
+                self.objects[key] = place(key, None)
+                continue
+            fields, chunks = fields_of(entry), []
+            shape, boxes = self._shape(fields.get("size"), key), fields.get("chunks")
+            limits.require_shape(shape, f"{key} in {self._where}")
+            if not isinstance(boxes, list):
+                raise self._damaged(f"{key} has no chunks")
+            for box in map(fields_of, boxes):
+                offsets = self._shape(box.get("offsets"), key)
+                chunks.append(Chunk(offsets, self._shape(box.get("sizes"), key), place(key, offsets)))
+            self.tensors[key] = TensorEntry(_dtype(fields.get("properties")), shape, tuple(chunks))
+
+    def _shape(self, numbers: Any, key: str) -> Shape:
+        if type(numbers) not in (tuple, list) or not all(type(number) is int and number >= 0 for number in numbers):
+            raise self._damaged(f"a size or an offset of {key} is no list of whole numbers")
+        return tuple(numbers)
+
+    def _place(self, info: dict[str, Any], key: str) -> Range:
+        path, start, length = info.get("relative_path"), info.get("offset"), info.get("length")
+        if not (type(path) is str and type(start) is int and type(length) is int and start >= 0 <= length):
+            raise self._damaged(f"an item of {key} has no place")
+        if not (whole := self._files.get(path)):
+            whole = self._files[path] = self._require(path, f"{INDEX} names it")
         if info.get("transform_descriptors"):
-            raise BadInputError(f"{file.location} is compressed or encrypted, and ckptflow cannot read it.")
-        if place.stop > file.size:
+            raise BadInputError(f"{self._folder}/{path} is compressed or encrypted, and ckptflow cannot read it.")
+        if start + length > whole.size:
             raise BadInputError(
-                f"{file.location} is cut off: it has {file.size} bytes, but {INDEX} needs {place.stop}. "
+                f"{self._folder}/{path} is cut off: it has {whole.size} bytes, but {INDEX} needs {start + length}. "
                 "Download or copy it again."
             )
-        return place
+        return Range(whole.file, whole.start + start, whole.start + start + length)
+
+    def _require_apart(self, wanted: Iterable[tuple[str, Chunk]]) -> None:
+        """Chunks often have one shape, so nothing else shows that one points at another's bytes."""
+        spans = sorted((chunk.place.file.location, *chunk.place[1:], key) for key, chunk in wanted)
+        for (file, _, stop, key), (other_file, start, _, other) in pairwise(spans):
+            if file == other_file and start < stop:
+                raise self._damaged(f"chunks of {key} and {other} lie in the same bytes")
+
+    def _damaged(self, cause: str) -> BadInputError:
+        return BadInputError(f"{self._where} is damaged, or is no checkpoint index: {cause}.")
 
     def _read_item(self, key: str, place: Range) -> Any:
         return torch_save.read_range(self._folder.storage, place, f"The item of {key} in {place.file.location}")
@@ -100,20 +134,42 @@ class Reader:
         return tensor
 
 
-def _tile(chunks: Sequence[tuple[Shape, Tensor]], shape: Shape, axis: int, what: str) -> Tensor:
-    """Cut at every chunk's edges on this axis, and tile each slab on the axes that remain."""
-    if not chunks or (axis == len(shape) and len(chunks) > 1):
-        raise BadInputError(
-            f"The chunks of {what} {'overlap' if chunks else 'leave a hole'}, so its values are unknown."
-        )
-    if axis == len(shape):
-        return chunks[0][1]
-    spans = [(offsets[axis], offsets[axis] + tensor.shape[axis]) for offsets, tensor in chunks]
-    edges = sorted({0, shape[axis], *(edge for span in spans for edge in span)})
-    if (edges[0], edges[-1]) != (0, shape[axis]):
-        raise BadInputError(f"A chunk of {what} lies outside its shape, {shape}.")
-    slabs: list[list[tuple[Shape, Tensor]]] = [[] for _ in pairwise(edges)]
-    for (offsets, tensor), (start, stop) in zip(chunks, spans, strict=True):
-        for at in range(bisect_left(edges, start), bisect_left(edges, stop)):
-            slabs[at].append((offsets, tensor.slice(axis, edges[at] - start, edges[at + 1] - start)))
-    return concatenate([_tile(slab, shape, axis + 1, what) for slab in slabs], axis)
+def _dtype(properties: Any) -> DType | None:
+    match properties.state if isinstance(properties, Inert) else None:
+        case {"dtype": dtype} | (dtype, *_):
+            return torch_save.TORCH_DTYPES.get(origin_of(dtype))
+    return None
+
+
+class _Tiler:
+    """Cuts at every chunk's edges on one axis, and tiles each slab on the axes that remain."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._extra_pieces = 0
+
+    def whole(self, key: str, entry: TensorEntry, chunks: Placed) -> Tensor:
+        if entry.dtype and not chunks and 0 in entry.shape:
+            return Zeros(entry.dtype, entry.shape)
+        return self._tile(chunks, entry.shape, 0, f"{key} in {self._where}")
+
+    def _tile(self, chunks: Placed, shape: Shape, axis: int, what: str) -> Tensor:
+        if not chunks or (axis == len(shape) and len(chunks) > 1):
+            raise BadInputError(
+                f"The chunks of {what} {'overlap' if chunks else 'leave a hole'}, so its values are unknown."
+            )
+        if axis == len(shape):
+            return chunks[0][1]
+        spans = [(offsets[axis], offsets[axis] + tensor.shape[axis]) for offsets, tensor in chunks]
+        edges = sorted({0, shape[axis], *(edge for span in spans for edge in span)})
+        if edges[-1] != shape[axis]:
+            raise BadInputError(f"A chunk of {what} lies outside its shape, {shape}.")
+        covered = [range(bisect_left(edges, start), bisect_left(edges, stop)) for start, stop in spans]
+        self._extra_pieces += sum(map(len, covered)) - len(chunks)
+        limits.PIECES.require(self._extra_pieces, what)
+        slabs: list[Placed] = [[] for _ in pairwise(edges)]
+        for (offsets, tensor), own in zip(chunks, covered, strict=True):
+            for at in own:
+                piece = tensor.slice(axis, edges[at] - offsets[axis], edges[at + 1] - offsets[axis])
+                slabs[at].append((offsets, piece))
+        return concatenate([self._tile(slab, shape, axis + 1, what) for slab in slabs], axis)

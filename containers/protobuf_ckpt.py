@@ -11,7 +11,7 @@ from ..storage import File, Range, Storage
 from ..tensors import DType, Tensor
 from ..tensors.expressions import Shape
 from ..tensors.scattered import from_ranges, stretch
-from . import signatures
+from . import limits, signatures
 from .segments import FileCrc, Segment
 
 DTYPES = {
@@ -62,16 +62,16 @@ def read(storage: Storage, file: File) -> Contents:
     has_crc = len(trailer) == TRAILER_SIZE and trailer.startswith(CRC_MARK)
     span = Range(file, 0, file.size - TRAILER_SIZE * has_crc)
     tensors: dict[str, Tensor] = {}
-    texts: list[str] = []
+    texts: dict[str, None] = {}
     for name, slices in groupby(_Parser(storage, span).records(), key=lambda record: record.name):
         if name in tensors or name in texts:
             raise BadInputError(f"{file.location} holds {name} twice. It may be two checkpoints joined together.")
         records = list(slices)
         if records[0].dtype == TEXT:
-            texts.append(name)
+            texts[name] = None
         else:
             tensors[name] = _tensor(records, file)
-    return Contents(tensors, texts, span, int.from_bytes(trailer[-4:], "big") if has_crc else None)
+    return Contents(tensors, [*texts], span, int.from_bytes(trailer[-4:], "big") if has_crc else None)
 
 
 def layout(tensors: Mapping[str, Tensor], *, with_crc: bool = False) -> list[Segment]:
@@ -114,6 +114,7 @@ def _tensor(records: list[_Record], file: File) -> Tensor:
         raise BadInputError(f"{name} in {file.location} has the dtype {kind!r:.40}, which ckptflow cannot read.")
     if any((record.dtype, record.shape) != (kind, shape) for record in records):
         raise BadInputError(f"{file.location} is damaged: the slices of {name} differ in dtype or shape.")
+    limits.require_shape(shape, f"{name} in {file.location}")
     dtype, size = DTYPES[kind], sum(record.content.size for record in records)
     shape = () if shape == (0,) and size else shape  # how older versions saved a scalar
     if size != (needed := math.prod(shape) * dtype.itemsize):
@@ -121,7 +122,7 @@ def _tensor(records: list[_Record], file: File) -> Tensor:
             f"{file.location} is cut off or damaged: {name} has {size} bytes, but {dtype} of shape {list(shape)} "
             f"needs {needed}. Download or copy it again."
         )
-    return from_ranges(dtype, shape, [record.content for record in records])
+    return from_ranges(dtype, shape, [record.content for record in records if record.content.size])
 
 
 class _Parser:
@@ -133,7 +134,9 @@ class _Parser:
         self._buffer = b""
 
     def records(self) -> Iterator[_Record]:
+        count = 0
         while self._position < self._span.stop:
+            limits.TENSORS.require(count := count + 1, self._span.file.location)
             self._expect(RECORD)
             stop = self._end_of_field(self._span.stop)
             self._expect(NAME)
@@ -142,17 +145,25 @@ class _Parser:
                 raise BadInputError(f"{name} in {self._span.file.location} is a hash table, and not a tensor.")
             if self._end_of_field(stop) != stop:
                 raise self._damaged()
-            shape: list[int] = []
-            while (key := self._expect(SIZE, PACKED_SIZES, DTYPE)) != DTYPE:
-                end = self._end_of_field(stop) if key == PACKED_SIZES else self._position + 1
-                while self._position < end:
-                    shape.append(self._number())
-            dtype = self._text(stop)
+            shape, dtype = self._shape(stop), self._text(stop)
             self._expect(CONTENT)
             if self._end_of_field(stop) != stop:
                 raise self._damaged()
-            yield _Record(name, dtype, tuple(shape), Range(self._span.file, self._position, stop))
+            yield _Record(name, dtype, shape, Range(self._span.file, self._position, stop))
             self._position = stop
+
+    def _shape(self, limit: int) -> Shape:
+        shape: list[int] = []
+        while (key := self._expect(SIZE, PACKED_SIZES, DTYPE)) != DTYPE:
+            end = self._end_of_field(limit) if key == PACKED_SIZES else self._position + 1
+            if end == self._position:
+                raise self._damaged()
+            while self._position < end:
+                shape.append(self._number())
+                limits.AXES.require(len(shape), self._span.file.location)
+            if key == PACKED_SIZES and self._position != end:
+                raise self._damaged()
+        return tuple(shape)
 
     def _expect(self, *keys: int) -> int:
         if (key := self._take(1)[0]) not in keys:
@@ -169,7 +180,10 @@ class _Parser:
         size = self._end_of_field(limit) - self._position
         if size > 16 * LOOK_AHEAD:
             raise self._damaged()
-        return self._take(size).decode(errors="replace")
+        try:
+            return self._take(size).decode()
+        except UnicodeDecodeError:
+            raise self._damaged() from None
 
     def _number(self) -> int:
         number = 0

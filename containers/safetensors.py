@@ -1,38 +1,61 @@
 """The safetensors container: a length, a JSON header, then the tensors end to end."""
 
 import json
+import math
 import struct
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import BadInputError
 from ..storage import File, Storage
 from ..tensors import DType, Stored, Tensor
-from . import json_text, signatures
+from ..tensors.expressions import Shape, dense_strides
+from . import limits, signatures
 from .segments import Segment
 
-LONGEST_HEADER = 100_000_000
 METADATA = "__metadata__"
 EMPTY_FILE_BOUND = 48  # the length field, the metadata and the padding
 DTYPE_ORDER = {dtype: position for position, dtype in enumerate(DType)}
+
+
+class _Form(NamedTuple):
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    size: int
 
 
 def read(storage: Storage, file: File) -> dict[str, Tensor]:
     """The tensors of a file, once its whole header has proved consistent."""
     header, data_start = _read_header(storage, file)
     header.pop(METADATA, None)
-    tensors = {name: _tensor(file, data_start, name, entry) for name, entry in header.items()}
-    position = data_start
-    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].span):
-        if tensor.offset != position:
-            fault = "leaves a gap after" if tensor.offset > position else "overlaps"
+    limits.TENSORS.require(len(header), file.location)
+    tensors: dict[str, Tensor] = {}
+    spans = []
+    forms: dict[Any, _Form] = {}  # most tensors of a large model share a few
+    for name, entry in header.items():
+        kind, shape, start, stop = _fields(file, name, entry)
+        if not (form := forms.get((kind, shape))):
+            form = forms[kind, shape] = _form(file, name, kind, shape)
+        if form.size != stop - start:
+            raise BadInputError(
+                f"{file.location} is damaged: {name} has {stop - start} bytes, "
+                f"but {kind} of shape {list(shape)} needs {form.size}."
+            )
+        tensors[name] = Stored(form.dtype, form.shape, file, data_start + start, form.strides)
+        spans.append((start, stop, name))
+    position = 0
+    for start, stop, name in sorted(spans):
+        if start != position:
+            fault = "leaves a gap after" if start > position else "overlaps"
             raise BadInputError(f"{file.location} is damaged: {name} {fault} the data before it.")
-        position += tensor.nbytes
-    if position > file.size:
-        raise _cut_off(file, position)
-    if position < file.size:
-        raise BadInputError(f"{file.location} is damaged: {file.size - position} bytes follow its last tensor.")
-    return dict(tensors)
+        position = stop
+    if (spare := file.size - data_start - position) < 0:
+        raise _cut_off(file, data_start + position)
+    if spare:
+        raise BadInputError(f"{file.location} is damaged: {spare} bytes follow its last tensor.")
+    return tensors
 
 
 def layout(tensors: Mapping[str, Tensor]) -> list[Segment]:
@@ -65,31 +88,49 @@ def _read_header(storage: Storage, file: File) -> tuple[dict[str, Any], int]:
     if file.size < 8:
         raise _cut_off(file, 8)
     (length,) = struct.unpack("<Q", storage.read(file, 0, 8))
-    if length > min(LONGEST_HEADER, file.size - 8):
+    if not 0 < length <= min(limits.HEADER.most, file.size - 8):
         if kind := signatures.recognise(storage.read(file, 0, min(file.size, signatures.LONGEST))):
             raise BadInputError(f"{file.location} is not a safetensors file. It is {kind}.")
-        if length > LONGEST_HEADER:
-            raise BadInputError(f"{file.location} is not a safetensors file: it claims a header of {length} bytes.")
-        raise _cut_off(file, 8 + length)
-    where = f"The header of {file.location}"
-    return json_text.parse_object(storage.read(file, 8, length), where, unique_keys=True), 8 + length
+        limits.HEADER.require(length, f"{file.location}, which claims a header of {length} bytes,")
+        if length:
+            raise _cut_off(file, 8 + length)
+    where, content = f"The header of {file.location}", storage.read(file, 8, length)
+    limits.require_few_json_values(content, where)
+    try:
+        pairs = json.loads(content.decode(), object_pairs_hook=tuple)  # a dict would hide a repeated key
+        if type(pairs) is not tuple:
+            raise BadInputError(f"{where} must hold a JSON object, not {type(pairs).__name__}.")
+        header = dict(pairs)
+        "".join(header).encode()  # JSON can spell half a character
+    except RecursionError:
+        raise limits.NESTING.exceeded(where) from None
+    except ValueError as error:
+        raise BadInputError(f"{where} is not valid JSON: {error}. Download or copy it again.") from None
+    if len(header) < len(pairs):
+        raise BadInputError(f"{where} gives {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} twice.")
+    return header, 8 + length
 
 
-def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
-    match entry:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, stop]} if all(
-            type(number) is int and number >= 0 for number in (*shape, start, stop)
-        ):
-            if dtype not in DType.__members__:
-                raise BadInputError(f"{name} in {file.location} has the dtype {dtype}, which ckptflow cannot read.")
-            tensor = Stored.dense(DType[dtype], tuple(shape), file, data_start + start)
-            if tensor.nbytes != stop - start:
-                raise BadInputError(
-                    f"{file.location} is damaged: {name} has {stop - start} bytes, "
-                    f"but {dtype} of shape {shape} needs {tensor.nbytes}."
-                )
-            return tensor
-    raise BadInputError(f"{file.location} is damaged: the header entry of {name} is malformed.")
+def _fields(file: File, name: str, entry: Any) -> tuple[str, Shape, int, int]:
+    if type(entry) is tuple and len(fields := dict(entry)) == len(entry):
+        kind, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+        if type(kind) is str and type(shape) is list and type(offsets) is list:  # noqa: SIM102
+            if len(offsets) == 2 and set(map(type, shape + offsets)) == {int}:
+                return kind, tuple(shape), offsets[0], offsets[1]
+    raise _malformed(file, name)
+
+
+def _form(file: File, name: str, kind: str, shape: Shape) -> _Form:
+    if kind not in DType.__members__:
+        raise BadInputError(f"{name} in {file.location} has the dtype {kind:.40}, which ckptflow cannot read.")
+    if any(length < 0 for length in shape):
+        raise _malformed(file, name)
+    limits.require_shape(shape, f"{name} in {file.location}")
+    return _Form(DType[kind], shape, dense_strides(shape), math.prod(shape) * DType[kind].itemsize)
+
+
+def _malformed(file: File, name: str) -> BadInputError:
+    return BadInputError(f"{file.location} is damaged: the header entry of {name} is malformed.")
 
 
 def _cut_off(file: File, needed: int) -> BadInputError:

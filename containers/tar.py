@@ -1,71 +1,143 @@
 """Tar archives: where the members of an existing one lie, and the layout of a new one."""
 
-import io
 import posixpath
+import re
 import tarfile
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from ..errors import BadInputError
 from ..storage import File, Range, Storage
 from ..storage.files import is_inside
-from . import signatures, tar_gzip
+from . import limits, signatures, tar_gzip
 from .segments import Segment, compact, total_size
 
 BLOCK = tarfile.BLOCKSIZE
+LONG_NAMES = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
+EXTENSIONS = (*LONG_NAMES, tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE)
+PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=")
+NUMBER = re.compile(r"[0-9]{1,30}")
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, storage: Storage, file: File) -> None:
-        self._storage, self._file, self._position = storage, file, 0
+class _Reader:
+    """Walks the headers. tarfile's own walk follows sizes, sparse maps and chains of extensions without any bound."""
 
-    def readinto(self, buffer: Any) -> int:
-        size = max(0, min(len(buffer), self._file.size - self._position))
-        if size:
-            self._storage.read_into(self._file, self._position, memoryview(buffer)[:size])
+    def __init__(self, storage: Storage, file: File, where: str, look_ahead: int) -> None:
+        self._storage, self._file, self._where, self._look_ahead = storage, file, where, look_ahead
+        self._position = self._buffer_start = 0
+        self._buffer = b""
+
+    def members(self) -> Iterator[tuple[tarfile.TarInfo, Range]]:
+        stated: dict[str, str] = {}  # by extended headers, for the next member
+        count, first = 0, 0
+        while (block := self._take(BLOCK)) != bytes(BLOCK):
+            member = self._parse(block)
+            if member.type in EXTENSIONS:
+                limits.TAR_EXTENSIONS.require(self._position + member.size - first, self._where)
+                stated = self._extension(member) | stated
+                continue
+            member.name, member.linkname = stated.get("path", member.name), stated.get("linkpath", member.linkname)
+            if member.type == tarfile.GNUTYPE_SPARSE or any(key.startswith("GNU.sparse.") for key in stated):
+                raise _not_a_file(member, self._where)
+            if not NUMBER.fullmatch(size := stated.get("size", str(member.size))):
+                raise _damaged(self._where, f"{member.name} has no size")
+            place = Range(self._file, self._position, self._position + int(size) * member.isfile())
+            if place.stop > self._file.size:
+                raise _damaged(self._where, f"{member.name} runs past its end")
+            limits.MEMBERS.require(count := count + 1, self._where)
+            yield member, place
+            stated, first = {}, place.stop + -place.size % BLOCK
+            self._position = first
+        if stated:
+            raise _damaged(self._where, "its last member is missing")
+
+    def _parse(self, block: bytes) -> tarfile.TarInfo:
+        with suppress(tarfile.HeaderError):
+            member = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+            if member.size >= 0:
+                return member
+        raise _damaged(self._where, f"neither a member nor the end mark lies at byte {self._position - BLOCK}")
+
+    def _extension(self, header: tarfile.TarInfo) -> dict[str, str]:
+        content = self._take(header.size + -header.size % BLOCK)
+        if header.type in LONG_NAMES:
+            return {LONG_NAMES[header.type]: _text(content.partition(b"\0")[0])}
+        stated, position = {}, 0
+        while position < header.size:
+            match = PAX_RECORD.match(content, position)
+            stop = position + int(match[1]) if match else 0
+            if not (match and match.end() < stop <= header.size and content[stop - 1 : stop] == b"\n"):
+                raise _damaged(self._where, f"the extended header before byte {self._position} cannot be parsed")
+            stated[_text(match[2])], position = _text(content[match.end() : stop - 1]), stop
+        if content[header.size :].strip(b"\0"):
+            raise _damaged(self._where, f"the extended header before byte {self._position} is longer than it says")
+        if header.type != tarfile.XGLTYPE:
+            return stated
+        if stated.keys() & {"path", "linkpath", "size"}:
+            raise _damaged(self._where, "it gives all members one name or size")
+        return {}
+
+    def _take(self, size: int) -> bytes:
+        start, left = self._position, self._file.size - self._position
+        if size > left:
+            raise _damaged(self._where, f"neither a member nor the end mark lies at byte {start}")
+        if start + size > self._buffer_start + len(self._buffer):
+            self._buffer_start = start
+            self._buffer = self._storage.read(self._file, start, min(max(size, self._look_ahead), left))
         self._position += size
-        return size
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
+        return self._buffer[start - self._buffer_start : self._position - self._buffer_start]
 
 
 def members(storage: Storage, file: File) -> dict[str, Range]:
     """The files in a plain or gzipped archive, by their paths. Of a plain one, only the headers are read."""
     where, start = file.location, storage.read(file, 0, min(file.size, signatures.LONGEST))
+    look_ahead = BLOCK
     if start.startswith(tar_gzip.SIGNATURE):
-        file = tar_gzip.opened(storage, file)
+        file, look_ahead = tar_gzip.opened(storage, file), tar_gzip.STEP
     elif kind := signatures.recognise(start):
         raise BadInputError(f"{where} is not a tar archive. It is {kind}.")
     found: dict[str, Range] = {}
-    try:
-        with tarfile.open(fileobj=_Stream(storage, file), mode="r:") as archive:
-            for member in archive:
-                if not member.isdir():
-                    found[_path(member.name, where)] = _place(member, file, found, where)
-            end = archive.offset
-    except (tarfile.TarError, ValueError, OverflowError, MemoryError) as error:
-        raise _damaged(where, str(error)) from None
-    if storage.read(file, end, max(0, min(BLOCK, file.size - end))) != bytes(BLOCK):  # tarfile stops without a word
-        raise _damaged(where, f"neither a member nor the end mark lies at byte {end}")
+    for member, place in _Reader(storage, file, where, look_ahead).members():
+        if member.isdir():
+            continue
+        path = _path(member.name, where)
+        if member.islnk() and (linked := found.get(posixpath.normpath(member.linkname))):
+            found[path] = linked
+        elif member.isfile():
+            found[path] = place
+        else:
+            raise _not_a_file(member, where)
+    if both := found.keys() & _folders(found):
+        raise BadInputError(f"{where} has both a file and a folder named {min(both)!r}. Pack it again.")
     return found
 
 
 def _path(name: str, where: str) -> str:
     if not is_inside(path := posixpath.normpath(name)):
-        raise BadInputError(f"{where} has a member {name!r}, which would lie outside the archive.")
+        raise BadInputError(f"{where} has a member {name!r:.200}, which would lie outside the archive.")
+    if SURROGATE.search(path):
+        raise BadInputError(f"{where} has a member {name!r:.200}, whose name is not UTF-8. Pack it again.")
+    limits.NESTING.require(path.count("/"), where)
     return path
 
 
-def _place(member: tarfile.TarInfo, file: File, earlier: Mapping[str, Range], where: str) -> Range:
-    if member.islnk() and (linked := earlier.get(posixpath.normpath(member.linkname))):
-        return linked
-    if not member.isfile() or member.issparse():
-        raise BadInputError(f"{member.name} in {where} is a link or a sparse or special file. Pack the file itself.")
-    if member.offset_data + member.size > file.size:
-        raise _damaged(where, f"{member.name} runs past its end")
-    return Range(file, member.offset_data, member.offset_data + member.size)
+def _folders(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in folders:
+            folders.add(path)
+    return folders
+
+
+def _text(content: bytes) -> str:
+    return content.decode(errors="surrogateescape")
+
+
+def _not_a_file(member: tarfile.TarInfo, where: str) -> BadInputError:
+    return BadInputError(
+        f"{member.name!r:.200} in {where} is a link or a sparse or special file. Pack the file itself."
+    )
 
 
 def _damaged(where: str, cause: str) -> BadInputError:

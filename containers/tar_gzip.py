@@ -9,11 +9,13 @@ from zlib_ng import zlib_ng
 
 from ..errors import BadInputError, StoppedError
 from ..storage import File, Storage
+from . import limits
 
 SIGNATURE = b"\x1f\x8b"
 GZIP = 31  # zlib's name for the gzip wrapper, whose CRC it checks
 INPUT = 32 << 10  # a saved state keeps the input that it has not used yet
 STEP = 1 << 20
+USUAL_RATIO = 100  # at most; weights hardly shrink at all
 MOST_STATES = 512  # of each kind; one takes at most 100 kB
 
 
@@ -34,6 +36,7 @@ class _Index:
         self.size, spacing = 0, STEP
         for _, state in self._inflate(self._lasting[0]):
             self.size = state.produced
+            limits.INFLATED.require(state.produced - USUAL_RATIO * state.consumed, file.location)
             if state.produced - self._lasting[-1].produced >= spacing:
                 self._lasting.append(_saved(state))
             if len(self._lasting) > MOST_STATES:

@@ -1,17 +1,18 @@
 """What `torch.save` wrote before it used a zip: five pickles in a row, then each storage behind its length."""
 
 import io
-import pickletools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..errors import BadInputError
 from ..storage import Range, Storage
-from . import pickle_reader
+from ..tensors import DType
+from . import limits, pickle_reader
 
 SIGNATURE = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 LENGTH_FIELD = 8
 FIRST_READ = 16 << 10
-LONGEST_HEADER = 256 << 20
+VERSION = 1001
 
 
 class Header(NamedTuple):
@@ -23,47 +24,53 @@ class Header(NamedTuple):
 
 
 def read_header(storage: Storage, span: Range, where: str) -> Header:
-    content, pickles = b"", None
-    while pickles is None:  # nothing says how long the pickles are
-        size = min(max(len(content), FIRST_READ), span.size - len(content))
-        if not size or len(content) >= LONGEST_HEADER:
-            raise damaged(where, "its pickles do not end")
+    content, header = b"", None
+    while header is None:  # nothing says how long the pickles are
+        limits.PICKLE.require(len(content) + 1, where)
+        size = min(max(3 * len(content), FIRST_READ), min(span.size, limits.PICKLE.most) - len(content))
         content += storage.read(span.file, span.start + len(content), size)
-        pickles = _split(content, 5)
-    machine, keys = (pickle_reader.load(pickles[at], where) for at in (2, 4))
-    if not (isinstance(machine, dict) and isinstance(keys, list) and all(isinstance(key, str) for key in keys)):
-        raise damaged(where, "it does not list its storages")
-    if not machine.get("little_endian"):
-        raise BadInputError(f"{where} was saved on a big-endian machine, and ckptflow reads only little-endian data.")
-    return Header(pickles[3], keys, span.start + sum(map(len, pickles)))
+        try:
+            header = _parse(content, span, where)
+        except pickle_reader.CutOffError:
+            if len(content) == span.size:
+                raise
+    return header
 
 
-def locate(header: Header, sizes: dict[str, int], span: Range, where: str) -> dict[str, Range]:
-    """Where each storage lies, given its size in bytes. Together they must fill the file exactly."""
-    if sorted(header.keys) != sorted(sizes):
-        raise damaged(where, "the storages that it lists are not those of its tensors")
+def locate(
+    storage: Storage, header: Header, contents: Mapping[str, tuple[DType, int]], span: Range, where: str
+) -> dict[str, Range]:
+    """Where each storage lies, given its dtype and its count of values. Together they must fill the file exactly."""
+    if sorted(header.keys) != sorted(contents):
+        raise _damaged(where, "the storages that it lists are not those of its tensors")
     places, position = {}, header.data_start
     for key in header.keys:
-        places[key] = Range(span.file, position + LENGTH_FIELD, position + LENGTH_FIELD + sizes[key])
-        position = places[key].stop
+        start, (dtype, count) = position + LENGTH_FIELD, contents[key]
+        position = start + count * dtype.itemsize
+        places[key] = Range(span.file, start, position)
     if position != span.stop:
-        raise damaged(where, f"it has {span.size} bytes, but its storages need {position - span.start}")
+        raise _damaged(where, f"it has {span.size} bytes, but its storages need {position - span.start}")
+    for key, place in places.items():
+        stated = int.from_bytes(storage.read(span.file, place.start - LENGTH_FIELD, LENGTH_FIELD), "little")
+        if stated != contents[key][1]:
+            raise _damaged(where, f"the storage {key:.80} is not where its list says")
     return places
 
 
-def damaged(where: str, cause: str) -> BadInputError:
+def _parse(content: bytes, span: Range, where: str) -> Header:
+    stream = io.BytesIO(content)
+    _signature, version, machine = (pickle_reader.load_from(stream, where) for _ in range(3))
+    start = stream.tell()
+    pickle_reader.load_from(stream, where, persistent=lambda _identifier: None)
+    pickled_object = content[start : stream.tell()]
+    keys = pickle_reader.load_from(stream, where)
+    is_listed = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
+    if not (version == VERSION and isinstance(machine, dict) and is_listed):
+        raise _damaged(where, "it does not list its storages")
+    if not machine.get("little_endian"):
+        raise BadInputError(f"{where} was saved on a big-endian machine, and ckptflow reads only little-endian data.")
+    return Header(pickled_object, keys, span.start + stream.tell())
+
+
+def _damaged(where: str, cause: str) -> BadInputError:
     return BadInputError(f"{where} is cut off or damaged: {cause}. Download or copy it again.")
-
-
-def _split(content: bytes, count: int) -> list[bytes] | None:
-    """The first pickles, found by their opcodes alone. None if the content ends first."""
-    stream, pickles = io.BytesIO(content), []
-    for _ in range(count):
-        start = stream.tell()
-        try:
-            for _opcode in pickletools.genops(stream):
-                pass
-        except (ValueError, MemoryError, OverflowError):
-            return None
-        pickles.append(content[start : stream.tell()])
-    return pickles

@@ -1,13 +1,14 @@
 """Reads what `torch.save` writes: a zip of one pickle and the raw storages of its tensors."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import BadInputError
 from ..storage import File, Range, Storage
 from ..tensors import DType, Stored
-from . import pickle_reader, torch_legacy, zip_archive
-from .pickle_reader import origin_of
+from . import limits, pickle_reader, torch_legacy, zip_archive
+from .pickle_reader import Inert, origin_of
 
 STORAGE_CLASSES = {
     DType.F32: "torch.FloatStorage",
@@ -29,7 +30,8 @@ REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"
 REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"
 
 
-class _Storage(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Storage:
     dtype: DType
     place: Range
 
@@ -49,77 +51,99 @@ def read_range(storage: Storage, span: Range, where: str) -> Any:
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise BadInputError(f"{where} was saved on a big-endian machine, and ckptflow reads only little-endian data.")
 
-    def find_storage(identifier: Any) -> _Storage:
-        _, kind, key, _device, count = identifier
-        dtype, place = _dtype(STORAGE_DTYPES, kind, where), archive.locate(f"data/{key}")
+    def locate(key: str, dtype: DType, count: int) -> Range:
+        place = archive.locate(f"data/{key}")
         if place.size != count * dtype.itemsize:
             raise BadInputError(f"{where} is damaged: data/{key} has {place.size} bytes for {count} {dtype} values.")
-        return _Storage(dtype, place)
+        return place
 
-    return _unpickle(archive.read("data.pkl"), where, find_storage)
+    return _Rebuilder(where, locate).load(archive.read("data.pkl"))
 
 
 def _read_legacy(storage: Storage, span: Range, where: str) -> Any:
     """The pickle gives the storages' sizes, which give their places. So it is parsed twice."""
     header = torch_legacy.read_header(storage, span, where)
-    sizes: dict[str, int] = {}
-    places: dict[str, Range] = {}
+    contents: dict[str, tuple[DType, int]] = {}
 
-    def find_storage(identifier: Any) -> _Storage:
-        _, kind, key, _device, count, view = identifier
-        dtype = _dtype(STORAGE_DTYPES, kind, where)
-        if view is not None:
-            raise BadInputError(f"{where} holds a view of a storage, as torch 0.3 wrote them. Save it again.")
-        if (
-            type(count) is not int
-            or count < 0
-            or sizes.setdefault(key, count * dtype.itemsize) != count * dtype.itemsize
-        ):
-            raise torch_legacy.damaged(where, f"the storage {key} has no one size")
-        return _Storage(dtype, places.get(key) or Range(span.file, 0, sizes[key]))
+    def note(key: str, dtype: DType, count: int) -> Range:
+        contents[key] = dtype, count
+        return Range(span.file, 0, count * dtype.itemsize)
 
-    _unpickle(header.pickled_object, where, find_storage)
-    places.update(torch_legacy.locate(header, sizes, span, where))
-    return _unpickle(header.pickled_object, where, find_storage)
+    _Rebuilder(where, note).load(header.pickled_object)
+    places = torch_legacy.locate(storage, header, contents, span, where)
+    return _Rebuilder(where, lambda key, _dtype, _count: places[key]).load(header.pickled_object)
 
 
-def _unpickle(content: bytes, where: str, find_storage: Callable[[Any], _Storage]) -> Any:
-    def typed(data: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+class _Rebuilder:
+    """Stands in for torch's functions that turn storages into tensors. A pickle can pass them anything."""
+
+    def __init__(self, where: str, locate: Callable[[str, DType, int], Range]) -> None:
+        self._where, self._locate = where, locate
+        self._storages: dict[str, _Storage] = {}
+        self._tensors = self._repeated = 0
+
+    def load(self, content: bytes) -> Any:
+        stand_ins: pickle_reader.StandIns = {
+            "torch._utils._rebuild_tensor": self._typed,
+            REBUILD_TYPED: self._typed,
+            REBUILD_UNTYPED: self._untyped,
+            "torch._utils._rebuild_parameter": _first,
+            "torch._utils._rebuild_parameter_with_state": _first,
+            "torch._tensor._rebuild_from_type_v2": self._without_subclass,
+        }
+        return pickle_reader.load(content, self._where, stand_ins, self._storage)
+
+    def _storage(self, identifier: Any) -> _Storage:
+        match identifier:
+            case ("storage", kind, str(key), _, int(count)) | ("storage", kind, str(key), _, int(count), None):
+                dtype = self._dtype(STORAGE_DTYPES, kind)
+                if not (found := self._storages.get(key)):
+                    found = self._storages[key] = _Storage(dtype, self._locate(key, dtype, count))
+                if count < 0 or found.place.size != count * dtype.itemsize or (count and found.dtype != dtype):
+                    raise BadInputError(f"{self._where} is damaged: the storage {key:.80} has no one size and type.")
+                return found if count else _Storage(dtype, found.place)
+            case ("storage", _, _, _, _, tuple()):
+                raise BadInputError(f"{self._where} holds a view of a storage, as torch 0.3 wrote them. Save it again.")
+        raise BadInputError(f"{self._where} is damaged: it refers to something that is no storage.")
+
+    def _typed(self, data: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> Stored:
         if any(rest[2:]):  # after requires_grad and the hooks
-            raise BadInputError(f"{where} holds a lazily negated or conjugated tensor, which ckptflow cannot read.")
-        return _view(data, offset, tuple(shape), tuple(strides), where)
+            raise BadInputError(
+                f"{self._where} holds a lazily negated or conjugated tensor, which ckptflow cannot read."
+            )
+        limits.AXES.require(len(shape), self._where)
+        is_listed = type(shape) in (tuple, list) and type(strides) in (tuple, list) and len(shape) == len(strides)
+        if not (type(data) is _Storage and is_listed and all(map(_is_extent, (offset, *shape, *strides)))):
+            raise BadInputError(f"{self._where} is damaged: a tensor has no storage, offset, shape or strides.")
+        limits.require_shape(shape, self._where)
+        dtype, (file, start, stop) = data.dtype, data.place
+        tensor = Stored(dtype, tuple(shape), file, start + offset * dtype.itemsize, tuple(strides))
+        if size := tensor.nbytes:
+            if tensor.span.stop > stop:
+                raise BadInputError(f"{self._where} is damaged: a tensor of shape {shape} reaches outside its storage.")
+            self._repeated += max(0, size - tensor.span.size)
+            limits.REPEATED.require(self._repeated, self._where)
+        self._tensors += 1
+        limits.TENSORS.require(self._tensors, self._where)
+        return tensor if tensor.offset <= stop else replace(tensor, offset=stop)
 
-    def untyped(data: _Storage, *rest: Any) -> Any:
-        return typed(data._replace(dtype=_dtype(TORCH_DTYPES, rest[5], where)), *rest[:5], *rest[6:])
+    def _untyped(self, data: Any, *rest: Any) -> Stored:
+        retyped = _Storage(self._dtype(TORCH_DTYPES, rest[5]), data.place) if type(data) is _Storage else None
+        return self._typed(retyped, *rest[:5], *rest[6:])
 
-    stand_ins: pickle_reader.StandIns = {
-        "torch._utils._rebuild_tensor": typed,
-        REBUILD_TYPED: typed,
-        REBUILD_UNTYPED: untyped,
-        "torch._utils._rebuild_parameter": _first,
-        "torch._utils._rebuild_parameter_with_state": _first,
-        "torch._tensor._rebuild_from_type_v2": _without_subclass,
-    }
-    return pickle_reader.load(content, where, stand_ins, find_storage)
+    def _without_subclass(self, rebuild: Any, _type: Any, args: Any, _state: Any) -> Any:
+        plain = {REBUILD_TYPED: self._typed, REBUILD_UNTYPED: self._untyped}.get(origin_of(rebuild))
+        return plain(*args) if plain and len(args) <= pickle_reader.MOST_ARGUMENTS else Inert(origin_of(rebuild))
+
+    def _dtype(self, known: dict[str, DType], kind: object) -> DType:
+        if not (dtype := known.get(origin_of(kind))):
+            raise BadInputError(f"{self._where} holds a tensor of type {origin_of(kind)}, which ckptflow cannot read.")
+        return dtype
 
 
 def _first(tensor: Any, *_rest: Any) -> Any:
     return tensor
 
 
-def _without_subclass(rebuild: Any, _type: Any, args: Any, _state: Any) -> Any:
-    return rebuild(*args)
-
-
-def _dtype(known: dict[str, DType], kind: object, where: str) -> DType:
-    if origin_of(kind) not in known:
-        raise BadInputError(f"{where} holds a tensor of type {origin_of(kind)}, which ckptflow cannot read.")
-    return known[origin_of(kind)]
-
-
-def _view(data: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], where: str) -> Stored:
-    if len(shape) == len(strides) and all(type(number) is int and number >= 0 for number in (offset, *shape, *strides)):
-        tensor = Stored(data.dtype, shape, data.place.file, data.place.start + offset * data.dtype.itemsize, strides)
-        if not tensor.count or tensor.span.stop <= data.place.stop:
-            return tensor
-    raise BadInputError(f"{where} is damaged: a tensor of shape {shape} reaches outside its storage.")
+def _is_extent(number: Any) -> bool:
+    return type(number) is int and 0 <= number <= limits.ELEMENTS.most

@@ -4,22 +4,24 @@ import io
 import struct
 import zipfile
 import zlib
-from typing import Any
+from itertools import pairwise
 
 from ..errors import BadInputError
 from ..storage import Range, Storage
-from . import signatures
+from . import limits, signatures
 
 LOCAL_HEADER = b"PK\x03\x04"
 LOCAL_HEADER_SIZE = 30
+DIRECTORY_RECORD = b"PK\x01\x02"
+ENCRYPTED, UTF8_NAME = 0x41, 0x800  # flags
 EDGE = 768  # a one-tensor archive's headers lie within this many bytes of its ends, so two reads are enough
 
 
 class _Window(io.RawIOBase):
     """A range of a file as a seekable stream, with both its ends in memory."""
 
-    def __init__(self, storage: Storage, span: Range) -> None:
-        self._storage, self._span, self._position = storage, span, 0
+    def __init__(self, storage: Storage, span: Range, where: str) -> None:
+        self._storage, self._span, self._where, self._position = storage, span, where, 0
         edge = min(EDGE, span.size)
         self._edges = {at: storage.read(span.file, span.start + at, edge) for at in (0, span.size - edge)}
 
@@ -30,11 +32,14 @@ class _Window(io.RawIOBase):
                 return content[offset - start : offset - start + size]
         return self._storage.read(self._span.file, self._span.start + offset, size) if size else b""
 
-    def readinto(self, buffer: Any) -> int:
-        content = self.read_at(self._position, len(buffer))
-        buffer[: len(content)] = content
+    def read(self, size: int = -1) -> bytes:
+        """zipfile asks for its whole directory at once, and then makes an object of each record."""
+        size = self._span.size - self._position if size < 0 else size
+        limits.ZIP_DIRECTORY.require(size, self._where)
+        content = self.read_at(self._position, size)
+        limits.TENSORS.require(content.count(DIRECTORY_RECORD), self._where)
         self._position += len(content)
-        return len(content)
+        return content
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self._span.size)[whence]
@@ -50,36 +55,55 @@ class Archive:
     def __init__(self, storage: Storage, span: Range, where: str) -> None:
         self.where = where
         self._span = span
-        self._window = _Window(storage, span)
+        self._window = _Window(storage, span, where)
         start = self._window.read_at(0, signatures.LONGEST)
         if not start.startswith(LOCAL_HEADER):
             kind = signatures.recognise(start) or "cut off, damaged or of another kind"
             raise BadInputError(f"{where} is not a torch.save archive. It is {kind}.")
         try:
-            entries = zipfile.ZipFile(self._window).infolist()
+            directory = zipfile.ZipFile(self._window)
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error):
             raise self._damaged("its zip directory is missing or unreadable") from None
-        self._entries = {entry.filename.partition("/")[2]: entry for entry in entries}
+        entries = directory.infolist()
+        names = [entry.orig_filename for entry in entries]
+        if len({name.lower() for name in names}) < len(names):  # torch ignores case, and may take either
+            raise self._damaged("its zip directory lists an entry twice")
+        root = names[0].partition("/")[0] + "/" if names else ""
+        self._entries = {
+            name.removeprefix(root): entry for name, entry in zip(names, entries, strict=True) if name.startswith(root)
+        }
+        starts = sorted(entry.header_offset for entry in entries)
+        self._following = dict(pairwise([*starts, directory.start_dir]))
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     def locate(self, name: str) -> Range:
         if not (entry := self._entries.get(name)):
-            raise self._damaged(f"it has no entry {name}")
-        if entry.compress_type != zipfile.ZIP_STORED:
-            raise BadInputError(f"{self.where} was compressed after it was saved. Save it again with torch.save.")
+            raise self._damaged(f"it has no entry {name:.80}")
+        if entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & ENCRYPTED:
+            raise BadInputError(
+                f"{self.where} was compressed or encrypted after it was saved. Save it again with torch.save."
+            )
         # Only the local header knows the length of its own padding.
-        header = self._window.read_at(entry.header_offset, LOCAL_HEADER_SIZE) if entry.header_offset >= 0 else b""
-        if len(header) < LOCAL_HEADER_SIZE or not header.startswith(LOCAL_HEADER):
-            raise self._damaged(f"the entry {name} is not where its directory says")
-        start = self._span.start + entry.header_offset + LOCAL_HEADER_SIZE + sum(struct.unpack("<HH", header[26:]))
-        if start + entry.file_size > self._span.stop:
-            raise self._damaged(f"the entry {name} runs past its end")
-        return Range(self._span.file, start, start + entry.file_size)
+        offset, spelled = (
+            entry.header_offset,
+            entry.orig_filename.encode("utf-8" if entry.flag_bits & UTF8_NAME else "cp437"),
+        )
+        header = self._window.read_at(offset, LOCAL_HEADER_SIZE + len(spelled)) if offset >= 0 else b""
+        if not header.startswith(LOCAL_HEADER) or header[LOCAL_HEADER_SIZE:] != spelled:
+            raise self._damaged(f"the entry {name:.80} is not where its directory says")
+        name_size, padding = struct.unpack_from("<HH", header, 26)
+        start = offset + LOCAL_HEADER_SIZE + name_size + padding
+        stop = start + entry.file_size
+        is_consistent = name_size == len(spelled) and entry.compress_size == entry.file_size
+        if not is_consistent or stop > min(self._following[offset], self._span.size):
+            raise self._damaged(f"the entry {name:.80} runs past its end")
+        return Range(self._span.file, self._span.start + start, self._span.start + stop)
 
     def read(self, name: str) -> bytes:
         place = self.locate(name)
+        limits.PICKLE.require(place.size, self.where)
         content = self._window.read_at(place.start - self._span.start, place.size)
         if self._entries[name].CRC not in (0, zlib.crc32(content)):  # torch can be told to write zeros
             raise self._damaged(f"the entry {name} fails its CRC")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ...containers import tar, torch_save, yaml_text
+from ...containers import limits, tar, torch_save, yaml_text
 from ...errors import BadInputError, human_size, some
 from ...models import Checkpoint, Dropped
 from ...storage import Folder, Range
@@ -60,21 +60,20 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     # macOS packs a file's attributes beside it.
     members = {path: place for path, place in members.items() if not path.rpartition("/")[2].startswith("._")}
 
-    def content(place: Range) -> bytes:
-        return storage.read(place.file, place.start, place.size)
-
     if not (config := members.pop(CONFIG, None)):
         raise BadInputError(f"{where} has no {CONFIG}, so it is no NeMo 1 archive. It holds {some(members)}.")
-    fields = hyperparameters.from_yaml(yaml_text.parse_mapping(content(config), f"{CONFIG} in {where}"))
+    stated = f"{CONFIG} in {where}"
+    fields = hyperparameters.from_yaml(yaml_text.parse_mapping(limits.YAML.read(storage, config, stated), stated))
     found = Found(storage, where, hyperparameters.overridden(fields, options.hparams))
     weights = {path: members.pop(path) for path in [*members] if _holds_weights(path)}
     _read_weights(found, weights, folder)
+    limits.HELD.require(sum(place.size for place in members.values() if place.size <= side_files.LARGEST), where)
     for path, place in members.items():
         if place.size > side_files.LARGEST:
             found.dropped.append(Dropped(path, f"side file above {human_size(side_files.LARGEST)}"))
             found.warnings.append(f"{path} in {where} has {human_size(place.size)}, and is left out.")
         elif path != side_files.RECORD:
-            found.members[path] = storage.hold(f"{where}/{path}", content(place))
+            found.members[path] = storage.hold(f"{where}/{path}", storage.read(place.file, place.start, place.size))
     return complete(found, options)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ...containers import json_text
+from ...containers import json_text, limits
 from ...errors import BadInputError, some
 from ...models import Config
 from ...storage import File, Storage
@@ -77,7 +77,7 @@ def gather(
             (name for name in (reference.value.removeprefix(REFERENCE), reference.base_name) if name in members), ""
         )
         if not name and (file := find(reference)):
-            members |= (added := member(storage, reference.base_name, storage.read(file)))
+            members |= (added := member(storage, reference.base_name, limits.INDEX.read(storage, file.whole)))
             (name,) = added
         if not name:
             lost.append(reference)

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
-from ...containers import dcp, json_text, zarr
+from ...containers import dcp, json_text, limits, zarr
 from ...errors import BadInputError
 from ...models import Dropped
-from ...storage import File, Folder, Range, Storage
+from ...storage import Folder, Range, Storage
 from ...tensors import Tensor, interleave
 from ..megatron.names import EXTRA_STATE_RULE, TRAINING_STATE_RULE
 from .merging import WRAPPERS, Whole
@@ -21,21 +20,25 @@ STACKED = re.compile(rf"{re.escape(LAYERS)}(\D.*)")
 def read(storage: Storage, files: Mapping[str, Range], where: str) -> tuple[Whole, list[Dropped]]:
     if BACKENDS not in files:
         raise BadInputError(f"{where} has no {BACKENDS}, which NeMo writes when a checkpoint is complete.")
-    backend = json_text.parse_object(_content(storage, files[BACKENDS]), f"{BACKENDS} in {where}").get(
+    stated = f"{BACKENDS} in {where}"
+    backend = json_text.parse_object(limits.CONFIG.read(storage, files[BACKENDS], stated), stated).get(
         "sharded_backend"
     )
     if backend == "zarr":
         keys = sorted({path.partition("/")[0] for path in files if "/" in path})
         stored = _read_zarr(storage, files, [key for key in keys if not _drop_rule(key)], where)
     elif backend == "torch_dist":
-        reader = _Reader(_Members(storage, files, where))
+        reader = _Reader(storage, files, where)
         keys = sorted({key.partition("/")[0] for key in (*reader.tensors, *reader.objects)})
         if odd := [key for key in reader.objects if not _drop_rule(key)]:
             raise BadInputError(f"{odd[0]} in {where} is a pickled object, for which ckptflow has no rule.")
         stored = reader.read_tensors([key for key in reader.tensors if not _drop_rule(key)])
     else:
-        raise BadInputError(f"{where} has the sharded_backend {backend!r}. ckptflow reads zarr and torch_dist.")
+        raise BadInputError(f"{where} has the sharded_backend {backend!r:.80}. ckptflow reads zarr and torch_dist.")
 
+    depths = (t.shape[0] for key, t in stored.items() if STACKED.match(WRAPPERS.sub("", key)) and t.shape)
+    limits.LAYERS.require(deepest := max(depths, default=0), where)
+    limits.TENSORS.require(deepest * sum(bool(STACKED.match(WRAPPERS.sub("", key))) for key in keys), where)
     whole = Whole()
     for key, tensor in stored.items():
         name = WRAPPERS.sub("", key)
@@ -55,10 +58,6 @@ def _drop_rule(key: str) -> str | None:
     return TRAINING_STATE_RULE if key.startswith("optimizer") else EXTRA_STATE_RULE if EXTRA_STATE in key else None
 
 
-def _content(storage: Storage, place: Range) -> bytes:
-    return storage.read(place.file, place.start, place.size)
-
-
 def _read_zarr(storage: Storage, files: Mapping[str, Range], keys: list[str], where: str) -> dict[str, Tensor]:
     if lost := [key for key in keys if f"{key}/{zarr.DESCRIPTION}" not in files]:
         raise BadInputError(f"{lost[0]} in {where} has no {zarr.DESCRIPTION} (copies often skip hidden files).")
@@ -74,26 +73,14 @@ def _read_zarr(storage: Storage, files: Mapping[str, Range], keys: list[str], wh
     return tensors
 
 
-class _Members(Folder):
-    """Shows ranges as files, for as long as it takes to parse an index."""
+class _Reader(dcp.Reader):
+    """Its files are ranges of others."""
 
     def __init__(self, storage: Storage, files: Mapping[str, Range], where: str) -> None:
-        super().__init__(storage, where)
-        self.ranges = files
+        self._ranges = files
+        super().__init__(Folder(storage, where))
 
-    def find(self, path: str) -> File | None:
-        if not (place := self.ranges.get(path)):
-            return None
-        if path == dcp.INDEX:
-            return self.storage.hold(f"{self}/{path}", _content(self.storage, place))
-        return File(f"{self}/{path}", place.size, path)
-
-
-class _Reader(dcp.Reader):
-    def __init__(self, members: _Members) -> None:
-        self._ranges = members.ranges
-        super().__init__(members)
-
-    def _place(self, info: dict[str, Any]) -> Range:
-        within, member = super()._place(info), self._ranges[info["relative_path"]]
-        return Range(member.file, member.start + within.start, member.start + within.stop)
+    def _require(self, path: str, why: str) -> Range:
+        if not (place := self._ranges.get(path)):
+            raise BadInputError(f"{self._folder}/{path} is missing, but {why}. Download or copy the checkpoint again.")
+        return place
