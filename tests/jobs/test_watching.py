@@ -189,6 +189,25 @@ def test_a_version_1_watch_opens_whole_and_its_marks_still_hold(hub):
     assert look.findings == []
 
 
+def publish_by_hand(hub, repository, value):
+    """Marks are digests of a release's files, so these must not depend on a library's version."""
+    header = b'{"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}'.ljust(56)
+    weights = len(header).to_bytes(8, "little") + header + bytes([value])
+    return hub.commit(repository, {"config.json": b'{"model_type": "own"}', "model.safetensors": weights})
+
+
+def test_version_1_marks_still_say_who_owns_a_destination_and_what_it_holds(hub):
+    watcher = Watcher("hf://a/n", "hf://b/n", destination="s3://models/{name}", recipe={"overwrite": True})
+    for value in (1, 2):  # the sample is from a tick after each
+        publish_by_hand(hub, "a/n", value)
+    watcher.marks = set(read_json(STORED / "watch-ledger-v1-overwrites.json")["marks"])
+    assert watcher.tick() == []
+    publish_by_hand(hub, "b/n", 3)
+    assert (watcher.tick(), "belongs to hf://a/n" in watcher.said("error")) == ([], True)
+    reverted = publish_by_hand(hub, "a/n", 1)
+    assert (watcher.tick(), watcher.jobs[0].source) == (["s3://models/n"], f"hf://a/n@{reverted}")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
