@@ -1,4 +1,4 @@
-"""The model families that can move between formats, from the plainest on. docs/families.md says how to add one."""
+"""The model families that can move between formats, from the plainest on. docs/architecture.md says how to add one."""
 
 from collections.abc import Mapping
 from dataclasses import replace

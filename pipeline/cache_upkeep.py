@@ -15,6 +15,7 @@ from ..errors import DestinationBusyError
 from ..storage.cache import LABEL, RANGES
 from ..storage.local import disk_errors
 from .destination import CACHED_STAGING
+from .scratch import remove_abandoned
 from .staging import DiskStaging
 from .staging.base import SUFFIX
 
@@ -44,6 +45,7 @@ def show(cache_dir: Path) -> CacheState:
 
 def prune(cache_dir: Path, *, older_than_days: float | None, max_size: int | None, unfinished: bool) -> CacheState:
     """Remove what is older, and then the least recently used until the rest fits. With neither limit, everything."""
+    remove_abandoned(cache_dir)
     found, removed = _items(cache_dir), []
     total = sum(item.bytes for item, _ in found)
     for item, folders in found:

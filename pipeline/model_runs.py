@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -27,6 +26,7 @@ from . import planning
 from .job import Job
 from .planning import Blueprint, Draft
 from .recipe import DTYPES
+from .scratch import scratch_folder
 from .workload import Workload
 
 COPIED_AT_ONCE = 16 << 20
@@ -155,13 +155,9 @@ def _refusing(job: Job) -> Iterator[None]:
 
 @contextmanager
 def _setting(job: Job, device: str) -> Iterator[Setting]:
-    """Beside the cache, because the system's temporary folder may be small, or held in memory."""
-    with disk_errors("use", job.storage.cache_dir):
-        if not job.recipe.dry_run:
-            job.storage.cache_dir.mkdir(parents=True, exist_ok=True)
-        parent = job.storage.cache_dir if job.storage.cache_dir.exists() else None
-        with tempfile.TemporaryDirectory(prefix="validate-", dir=parent) as scratch:
-            yield Setting(job.storage, Path(scratch), job.trust.remote_code, device)
+    cache_dir = job.storage.cache_dir
+    with disk_errors("use", cache_dir), scratch_folder(cache_dir, create=not job.recipe.dry_run) as scratch:
+        yield Setting(job.storage, scratch, job.trust.remote_code, device)
 
 
 def _require_trust(job: Job, source: Checkpoint) -> None:
