@@ -6,9 +6,10 @@ import zipfile
 
 import ckptflow
 from ckptflow.checks import Report
-from ckptflow.cli.app import app
+from ckptflow.cli.app import COMMANDS, app
+from ckptflow.cli.compat_flags import SCRIPTS, help_for
 from ckptflow.pipeline.inspection import Inspection
-from support import demo
+from support import demo, manual
 from support.environment import ROOT, build_wheel, copy_of_project
 
 
@@ -31,14 +32,22 @@ def commands(parent):
             yield from commands(parent[name])
 
 
-def test_the_docs_list_every_flag_field_and_name():
-    pages = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    listed = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", pages))))
+def listed_in(page):
+    return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`\n]+)`", manual.prose(ROOT / "docs" / page)))))
+
+
+def test_the_reference_lists_every_command_flag_field_and_name():
     arguments = [argument for command in commands(app) for argument in command.assemble_argument_collection()]
     flags = {name for argument in arguments for name in argument.names if re.match("--(?!no-)", name)}
     fields = {name for model in (ckptflow.Result, Report, Inspection) for name in model.model_fields}
     assert "--tp" in flags
-    assert {*flags, *fields, *ckptflow.__all__} - listed <= {"--source", "--destination"}
+    assert {*COMMANDS, *flags, *fields, *ckptflow.__all__} - listed_in("reference.md") == set()
+
+
+def test_the_docs_list_every_flag_of_the_old_scripts():
+    flags = {flag for script in SCRIPTS for flag in re.findall(r"--[\w-]+", help_for(script))}
+    assert "--bcp" in flags
+    assert flags - listed_in("old-scripts.md") == set()
 
 
 def test_the_readme_and_the_makefile_give_the_same_demo():
