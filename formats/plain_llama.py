@@ -1,9 +1,9 @@
 """What `meta` and `mindspore` share. Each holds a Llama and little else, and says only part of what a config does."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ..containers import json_text
 from ..errors import BadInputError, some
 from ..models import Architecture, Checkpoint, Config, Rule
 from ..models.architecture import SIZES, Facts
@@ -11,10 +11,10 @@ from ..models.families import FAMILIES, family_named, plainest, portable_archite
 from ..models.precision import DTYPE_FIELDS, main_dtype, state_dtype
 from ..storage import Folder
 from ..tensors import DType, Tensor
-from . import hf, side_files
+from . import hf
 from .base import SourceOptions
+from .carried import FoundConfig, rewritten
 
-CARRIED = "huggingface"  # the folder in which the config and side files wait for the way back
 WEIGHT_DTYPES = (DType.F32, DType.F16, DType.BF16)
 # Baichuan2's head is normalised before it gets here.
 ANY_LLAMA = (*SIZES, "model_type", "rope_theta", "tie_word_embeddings", "attention_dropout", "normalized_head")
@@ -96,6 +96,15 @@ def writable(checkpoint: Checkpoint, title: str, allowed: Collection[str], *, sc
             raise BadInputError(f"{name} is {tensor.dtype}, and {title} needs fp32, fp16 or bf16. Give --dtype.")
 
 
+@contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Makes the refusals of `config_fields` name the file."""
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(str(error).replace("The config's", f"In {where},")) from None
+
+
 def matrix_shape(tensors: Mapping[str, Tensor], name: str) -> tuple[int, int]:
     if name not in tensors or len(shape := tensors[name].shape) != 2 or not all(shape):
         raise BadInputError(f"The checkpoint has no matrix {name}. Its tensors are {some(tensors) or 'none'}.")
@@ -106,16 +115,7 @@ def layer_count(tensors: Mapping[str, Tensor], prefix: str) -> int:
     return len({name.removeprefix(prefix).partition(".")[0] for name in tensors if name.startswith(prefix)})
 
 
-def find_config(folder: Folder, carried: str, options: SourceOptions) -> tuple[Config | None, str]:
-    """The config that the user gives, or else the one that ckptflow left in `carried`; and what to call it."""
-    if options.config is None and (file := folder.find(f"{carried}/{side_files.CONFIG}")):
-        return json_text.read(folder.storage, file), file.location
-    return options.config, "--config"
-
-
-def with_config(
-    checkpoint: Checkpoint, statement: Statement, found: tuple[Config | None, str], options: SourceOptions
-) -> Checkpoint:
+def with_config(checkpoint: Checkpoint, statement: Statement, found: FoundConfig, options: SourceOptions) -> Checkpoint:
     """Give bare tensors the config that was found, or else one that is derived from the statement."""
     config, name = found
     if odd := [name for name, tensor in checkpoint.tensors.items() if not tensor.dtype.is_plain_float]:
@@ -131,8 +131,7 @@ def with_config(
     architecture = portable_architecture(config)
     if wanted and wanted != architecture.model_type and (options.config is None or architecture.normalized_head):
         architecture = _as_family(replace(architecture, normalized_head=False), wanted)
-        kept = {key: value for key, value in config.items() if key in DTYPE_FIELDS or key.endswith("_token_id")}
-        config = write_config(architecture) | kept
+        config = rewritten(config, architecture)
     if wanted not in (None, architecture.model_type):
         raise BadInputError(
             f"--model-type is {wanted}, but the model_type in {name} is {architecture.model_type}. "

@@ -9,8 +9,7 @@ from ..containers import json_text
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Dropped
 from ..storage import File, Folder, Storage
-from . import sentencepiece, side_files
-from .megatron import tokenizer
+from . import hf_tokenizer, sentencepiece, side_files
 
 SENTENCEPIECE = "tokenizer.model"
 REPLACED = "tokenizer that --tokenizer replaces"
@@ -19,7 +18,9 @@ ONE_FILE = re.compile(rf"{MODEL_FILE.pattern}|.*/(tokenizer\.json|vocab\.(json|t
 
 
 def belongs(name: str) -> bool:
-    return bool(side_files.TOKENIZER.match(name) or tokenizer.COMPANION.fullmatch(name) or MODEL_FILE.fullmatch(name))
+    return bool(
+        side_files.TOKENIZER.match(name) or hf_tokenizer.COMPANION.fullmatch(name) or MODEL_FILE.fullmatch(name)
+    )
 
 
 def collect(storage: Storage, location: str) -> dict[str, File]:
@@ -53,14 +54,14 @@ def _from_file(folder: Folder, name: str) -> dict[str, File]:
 def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) -> Checkpoint:
     if not side_files.has_tokenizer(files):
         raise BadInputError(f"--tokenizer has {some(files)}. Name the one file that belongs to this model.")
-    size, count = checkpoint.config.get("vocab_size"), tokenizer.vocab_size(storage, files)
+    size, count = checkpoint.config.get("vocab_size"), hf_tokenizer.vocab_size(storage, files)
     if count is None and "vocab.json" in files:
         count = len(json_text.read(storage, files["vocab.json"]))
     models = (sentencepiece.parse(storage.read(file)) for name, file in files.items() if MODEL_FILE.fullmatch(name))
     count = count or next((model.count for model in models if model), None)
     if count and type(size) is int and count > size:
         found = f"--tokenizer has {count} tokens, but the model has embeddings for only {size}."
-        if (tokenizer.vocab_size(storage, files, with_added=False) or count) > size:
+        if (hf_tokenizer.vocab_size(storage, files, with_added=False) or count) > size:
             raise BadInputError(found)
         checkpoint = checkpoint.warn(f"{found} The rest are added tokens, which its input must not contain.")
     old = [name for name in checkpoint.side_files if belongs(name)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from .. import formats
 from ..errors import BadInputError
 from ..formats import SourceOptions
-from ..formats.megatron.directory import CARRIED
+from ..formats.carried import CARRIED
 from ..formats.side_files import CONFIG
 from ..models import Checkpoint, Config
 from ..storage import Folder

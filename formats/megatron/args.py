@@ -6,8 +6,9 @@ from ...models.architecture import TANH_GELU, Facts
 from ...models.families import FAMILIES
 from ...tensors import DType
 from ..partition import padded_vocab
+from ..settings import typed
 from . import core
-from .core import Fields, typed
+from .core import Fields
 from .statement import Statement, coded_traits
 
 # Core's field, and the field of args with the same value.

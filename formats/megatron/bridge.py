@@ -9,11 +9,13 @@ from ...models import Checkpoint
 from ...models.architecture import TANH_GELU
 from ...storage import Folder
 from ...tensors import DType, Zeros
-from .. import side_files
+from .. import hf_tokenizer, side_files
 from ..base import Files, Output, SourceOptions, TargetOptions
-from . import args, core, providers, tokenizer, torch_dist
+from ..carried import CARRIED
+from ..settings import typed
+from . import args, core, providers, torch_dist
 from .core import Fields
-from .directory import CARRIED, FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
+from .directory import FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
 from .providers import TARGET, Symbol
 from .statement import Statement
 from .target import Target
@@ -64,7 +66,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     train_state |= {f"do_{phase}": Zeros(DType.BOOL, ()) for phase in ("train", "valid", "test")}
 
     iteration = torch_dist.plan(target, {"checkpoint_version": 3.0, "iteration": 0})
-    iteration += tokenizer.copy(options.storage, checkpoint.side_files, "tokenizer/")
+    iteration += hf_tokenizer.copy(options.storage, checkpoint.side_files, "tokenizer/")
     iteration += [
         {RUN_CONFIG: [providers.render_yaml(_run_config(target))]},
         {TRAIN_STATE: torch_layout.layout(train_state)},
@@ -100,7 +102,7 @@ def _statement(iteration: Folder) -> Statement:
 
 def _with_gemma3_window(statement: Statement) -> Statement:
     """Every version's importer stores Hugging Face's value, and ckptflow one less. No version is recorded."""
-    if not (stored := core.typed(statement.fields, "window_size", int)):
+    if not (stored := typed(statement.fields, "window_size", int)):
         return statement
     window, other = (stored, stored + 1) if (stored + 1) % ROUND_WINDOW else (stored + 1, stored)
     guess = (

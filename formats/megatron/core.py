@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from dataclasses import astuple
 from typing import Any
 
+from ...containers import limits
 from ...errors import BadInputError, some
 from ...models import Architecture, Layout, RopeScaling
 from ...models.architecture import TANH_GELU, Facts
+from ..settings import typed
 
 Fields = dict[str, Any]
 
@@ -122,6 +124,7 @@ ALSO_SPELLED = {
 
 def read_facts(fields: Fields) -> Facts:
     """The fields of an `Architecture` that these settings state, but for the vocabulary."""
+    limits.require_counts(fields, "The checkpoint's config")
     _refuse_other_models(fields)
     facts = _read_same(fields, SAME_VALUE)
     if (hidden := facts.get("hidden_size")) and (heads := facts.get("num_attention_heads")):
@@ -144,6 +147,7 @@ def read_facts(fields: Fields) -> Facts:
 
 
 def read_layout(fields: Fields) -> Layout:
+    limits.require_counts(fields, "The checkpoint's config")
     sizes = {ours: size for ours, theirs in LAYOUT_FIELDS.items() if (size := typed(fields, theirs, int))}
     # Each of these counts as a layer, so that its stage holds one fewer.
     ends = {"first_stage_layers": "embedding", "last_stage_layers": "loss"}
@@ -204,17 +208,6 @@ def caveats(architecture: Architecture) -> tuple[str, ...]:
 def spellings(fact: str) -> tuple[str, ...]:
     tables = (SAME_VALUE, EXPERTS, LATENT)
     return (*(table[fact][0] for table in tables if fact in table), *ALSO_SPELLED.get(fact, ()))
-
-
-def typed(fields: Fields, name: str, kind: type) -> Any:
-    """The field's value as that type, or None."""
-    value = fields.get(name)
-    if value is None or kind is bool:
-        return None if value is None else bool(value)
-    if type(value) not in ((int, float) if kind is float else (kind,)) or (kind is not str and value < 0):
-        wanted = {int: "a whole number", float: "a number", str: "a name"}[kind]
-        raise BadInputError(f"The checkpoint's settings have {name} = {value!r:.80}, where {wanted} belongs.")
-    return kind(value)
 
 
 def numbers(fields: Fields, name: str, count: int) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from ...containers import json_text
 from ...errors import BadInputError, some
 from ...models import Architecture, Checkpoint, Config
 from ...models.architecture import SIZES, TANH_GELU, Facts
@@ -10,11 +9,12 @@ from ...models.families import FAMILIES, family_named, plainest, portable_archit
 from ...models.family import Family
 from ...models.precision import DTYPE_FIELDS, main_dtype, state_dtype
 from ...storage import Folder
-from .. import side_files
+from .. import hf_tokenizer
 from ..base import SourceOptions
-from . import core, tokenizer
+from ..carried import CARRIED, find_config, rewritten
+from ..settings import typed
+from . import core
 from .args import SOURCE_ROWS
-from .directory import CARRIED
 from .statement import CODED_TRAITS, Statement
 
 TRAINING_SETTINGS = ("max_position_embeddings", "attention_dropout")
@@ -55,7 +55,7 @@ class Description:
         statement, files = self.statement, checkpoint.side_files
         stated = (statement.assumed | statement.facts).get("vocab_size")
         if not (stated and self._is_padding(rows - stated)):
-            counted = tokenizer.vocab_size(folder.storage, files)
+            counted = hf_tokenizer.vocab_size(folder.storage, files)
             stated = counted if counted and counted <= rows and self._is_padding(rows - counted) else None
         elif rows != stated and statement.fields.get("tokenizer_type") == "NullTokenizer":
             checkpoint = checkpoint.warn(
@@ -67,8 +67,9 @@ class Description:
                 f"transformers has no class for {family.title}, and this source has none of its code. "
                 "To load an export, add the release's code and auto_map."
             )
-        size = stated or core.typed(statement.fields, SOURCE_ROWS, int) or rows
-        config = write_config(replace(self.architecture, vocab_size=size)) | tokenizer.token_ids(folder.storage, files)
+        size = stated or typed(statement.fields, SOURCE_ROWS, int) or rows
+        config = write_config(replace(self.architecture, vocab_size=size))
+        config |= hf_tokenizer.token_ids(folder.storage, files)
         config = state_dtype(config, main_dtype(checkpoint.tensors.values()))
         return replace(checkpoint, config=config, config_is_derived=True, vocab_is_padded=not stated)
 
@@ -88,16 +89,14 @@ class Description:
     def _is_padding(self, rows: int) -> bool:
         # One more than padding alone gives, for the NullTokenizer's extra token.
         layout = self.statement.layout
-        multiple = core.typed(self.statement.fields, "make_vocab_size_divisible_by", int) or layout.vocab_multiple
+        multiple = typed(self.statement.fields, "make_vocab_size_divisible_by", int) or layout.vocab_multiple
         return rows <= multiple * layout.tp
 
 
 def describe(folder: Folder, statement: Statement, options: SourceOptions) -> Description:
     """Settings that fit no family, and a config that contradicts the settings, are refused."""
     family = family_named(options.model_type) if options.model_type else None
-    config, name, is_given = options.config, "--config", options.config is not None
-    if config is None and (carried := folder.find(f"{CARRIED}/{side_files.CONFIG}")):
-        config, name = json_text.read(folder.storage, carried), carried.location
+    (config, name), is_given = find_config(folder, CARRIED, options), options.config is not None
     if config is None:
         return _from_settings(folder, statement, family)
 
@@ -107,8 +106,7 @@ def describe(folder: Folder, statement: Statement, options: SourceOptions) -> De
         if is_given and not architecture.normalized_head:  # Baichuan2's head may have been trained as a Llama's
             raise BadInputError(f"--model-type is {family.model_type}, but --config is of {architecture.model_type}.")
         architecture = _as_family(architecture, family, statement)
-        kept = {key: value for key, value in config.items() if key in DTYPE_FIELDS or key.endswith("_token_id")}
-        config = write_config(architecture) | kept
+        config = rewritten(config, architecture)
     return Description(statement, architecture, config, name, is_given, warnings)
 
 

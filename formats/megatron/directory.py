@@ -12,7 +12,6 @@ TRAIN_STATE = "train_state.pt"
 LATEST_STATE = f"latest_{TRAIN_STATE}"  # Bridge's tracker, which it prefers
 RELEASE = "release"
 FIRST = "iter_0000000"
-CARRIED = "huggingface"  # the folder in which the config and side files wait for the way back
 ITERATION = re.compile(r"iter_\d{7,}")
 
 

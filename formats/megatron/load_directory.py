@@ -7,10 +7,11 @@ from ...models.families import plainest, write_config
 from ...models.precision import DTYPE_FIELDS
 from .. import side_files
 from ..base import Files, Output
+from ..carried import CARRIED
+from ..hf_tokenizer import TOKEN_IDS
 from . import args, flags
-from .directory import CARRIED, RELEASE, TRACKER
+from .directory import RELEASE, TRACKER
 from .target import Target
-from .tokenizer import TOKEN_IDS
 
 
 class LoadDirectory:

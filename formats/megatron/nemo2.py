@@ -10,12 +10,12 @@ from ...models.architecture import TANH_GELU
 from ...models.families import FAMILIES
 from ...storage import Folder
 from ...tensors import whole_file
-from .. import side_files
+from .. import hf_tokenizer, side_files
 from ..base import Files, Output, SourceOptions, TargetOptions
+from ..carried import CARRIED
 from ..partition import allowed_sizes
-from . import core, fiddle, nemo2_defaults, providers, tokenizer, torch_dist
+from . import core, fiddle, nemo2_defaults, providers, torch_dist
 from .core import Fields
-from .directory import CARRIED
 from .fiddle import Call
 from .providers import TARGET, Symbol
 from .statement import Statement
@@ -75,10 +75,10 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     model = Call(f"{MODELS}{module}.{model_class}", {"config": _config(target)})
     warnings = providers.warnings(target)
 
-    context = tokenizer.copy(options.storage, files, f"{TOKENIZER}/")
+    context = hf_tokenizer.copy(options.storage, files, f"{TOKENIZER}/")
     if not context:
         warnings += ("The source has no Hugging Face tokenizer files, so the context names no tokenizer.",)
-    elif "auto_map" in tokenizer.read_settings(options.storage, files):
+    elif "auto_map" in hf_tokenizer.read_settings(options.storage, files):
         warnings += (
             f"The tokenizer has code of its own, so the context does not name it. It is in {CONTEXT}/{TOKENIZER}: "
             "to run that code, load it with trust_remote_code=True.",
@@ -88,8 +88,8 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
         if not FAMILIES[target.architecture.model_type].needs_code:  # for a tokenizer that does not name its class
             hint = json_text.render({"model_type": target.architecture.model_type})
             context.append({f"{TOKENIZER}/{side_files.CONFIG}": [hint]})
-    if tokenizer.GENERATION in files:
-        context.append({f"{ARTIFACTS}/{tokenizer.GENERATION}": [whole_file(files[tokenizer.GENERATION])]})
+    if hf_tokenizer.GENERATION in files:
+        context.append({f"{ARTIFACTS}/{hf_tokenizer.GENERATION}": [whole_file(files[hf_tokenizer.GENERATION])]})
     listed = {name: {TARGET: call.target, **call.arguments} for name, call in model.arguments.items()}
     context.append({LISTING: [providers.render_yaml({TARGET: model.target, **listed})]})
     root = Call("nemo.lightning.io.pl.TrainerContext", {"model": model, "trainer": None})

@@ -12,8 +12,9 @@ from ...models.families import FAMILIES
 from ...storage import File, Storage
 from ...tensors import DType
 from .. import side_files
+from ..settings import typed
 from . import core
-from .core import Fields, numbers, typed
+from .core import Fields, numbers
 from .statement import Statement, coded_traits
 from .target import Target
 

@@ -4,16 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import BadInputError, some
-from ...models import Architecture, Checkpoint, Dropped, Padding
+from ...models import Checkpoint
 from ...models.families import read_architecture
 from ...models.naming import canonical
 from ...storage import Folder
 from .. import side_files
+from ..carried import CARRIED
+from ..padding import set_padding_apart
 from .description import Description
-from .directory import CARRIED, is_trained, iteration_folder
+from .directory import is_trained, iteration_folder
 from .names import EMBEDDING, HEAD, TRAINING_STATE_RULE
-
-PADDING_RULE = "vocabulary padding, as far as the output has no rows for it"
 
 
 def check_version(saved: dict[str, Any], where: object) -> None:
@@ -45,7 +45,8 @@ def complete(
         trained = is_trained(iteration) if trained is None else trained
         checkpoint = description.apply(checkpoint, embedding.shape[0], folder, trained)
         architecture = read_architecture(checkpoint.config)
-        checkpoint = _without_padding(checkpoint, architecture)
+        owners = {EMBEDDING: EMBEDDING, HEAD: EMBEDDING if architecture.tie_word_embeddings else HEAD}
+        checkpoint = set_padding_apart(checkpoint, architecture.vocab_size, owners)
         checkpoint = canonical(checkpoint, architecture)
     except BadInputError as error:
         return replace(checkpoint, config=checkpoint.config or description.config or {}, obstacle=str(error))
@@ -55,15 +56,3 @@ def complete(
             "it can start a new training run (--finetune), but cannot resume this one."
         )
     return checkpoint
-
-
-def _without_padding(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    tensors, padding, size = dict(checkpoint.tensors), [], architecture.vocab_size
-    for name in (EMBEDDING, HEAD):
-        table = tensors.get(name)
-        if table is not None and table.shape[:1] > (size,):
-            tensors[name] = table.slice(0, 0, size)
-            owner = EMBEDDING if architecture.tie_word_embeddings else name
-            padding.append(Padding(owner, name, table.slice(0, size, table.shape[0])))
-    dropped = (Dropped(f"{item.where} from row {size} on", PADDING_RULE) for item in padding)
-    return replace(checkpoint, tensors=tensors, padding=tuple(padding), dropped=(*checkpoint.dropped, *dropped))

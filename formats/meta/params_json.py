@@ -7,7 +7,7 @@ from ...errors import BadInputError, some
 from ...models import Architecture, Config, RopeScaling
 from ...models import config_fields as read
 from ...models.architecture import Facts
-from ..plain_llama import GIVE_CONFIG, Statement
+from ..plain_llama import GIVE_CONFIG, Statement, reading
 
 SCALED_ROPE = RopeScaling("llama3", 8.0, 1.0, 4.0, 8192)  # constants of Meta's code
 LLAMA_2_THETA, LLAMA_3_THETA, CODE_LLAMA_THETA = 10000.0, 500000.0, 1000000.0
@@ -67,11 +67,9 @@ def is_mistral(params: Config) -> bool:
 
 def stated(params: Config, where: str) -> Statement:
     """Only what the file spells out. It may be as little as `dim` and `n_heads`."""
-    try:
+    with reading(where):
         facts = _facts(params)
         length = next((read.size(params, name) for name in LENGTHS if params.get(name) is not None), None)
-    except BadInputError as error:
-        raise BadInputError(str(error).replace("The config's", f"In {where},")) from None
     doubt = None
     if unknown := [name for name, value in params.items() if name not in UNDERSTOOD and value and value != -1]:
         found = some(f"{name} = {params[name]!r:.60}" for name in unknown)

@@ -13,7 +13,8 @@ from ...storage import File, Folder, Storage
 from ...tensors import DType, Tensor, Zeros
 from .. import plain_llama, sentencepiece, side_files
 from ..base import SourceOptions
-from ..plain_llama import CARRIED, matrix_shape
+from ..carried import CARRIED, find_config
+from ..plain_llama import matrix_shape
 from ..side_files import PARAMS
 from . import params_json
 from .names import EMBEDDING, FOR_LLAMA_2, HEAD, NAMING, TOKENIZER, partition_of
@@ -60,7 +61,7 @@ def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
     checkpoint = _with_side_files(Checkpoint(NAMING, {}, {}), folder, [])
     params, where = _find_params(folder, options)
     facts = params_json.stated(params or {}, where).facts
-    rows = facts.get("vocab_size") or (plain_llama.find_config(folder, CARRIED, options)[0] or {}).get("vocab_size")
+    rows = facts.get("vocab_size") or (find_config(folder, CARRIED, options).config or {}).get("vocab_size")
     if not rows and (file := (options.tokenizer or checkpoint.side_files).get(TOKENIZER)):
         tokens = sentencepiece.parse(folder.storage.read(file))
         rows = tokens and tokens.count
@@ -156,10 +157,10 @@ def _find_params(folder: Folder, options: SourceOptions) -> tuple[Config | None,
 
 
 def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions, *, by_columns: bool) -> Checkpoint:
-    found = plain_llama.find_config(folder, CARRIED, options)
+    found = find_config(folder, CARRIED, options)
     params, where = _find_params(folder, options)
     if params is None:
-        if found[0] is None:
+        if found.config is None:
             raise BadInputError(f"{folder} has no {PARAMS}. Give one, or the model's config.json, with --config.")
         return plain_llama.with_config(checkpoint, plain_llama.Statement(), found, options)
 
@@ -167,7 +168,9 @@ def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions,
     has_frequencies = any(FREQUENCIES.search(item.name) for item in checkpoint.dropped)
     is_llama_2 = by_columns or has_frequencies or params.get("vocab_size", -1) == -1
     signs = params_json.Signs(matrix_shape(tensors, EMBEDDING)[0], is_llama_2, is_split and not by_columns)
-    statement = params_json.as_loaded(params, where, signs, portable_architecture(found[0]) if found[0] else None)
+    statement = params_json.as_loaded(
+        params, where, signs, portable_architecture(found.config) if found.config else None
+    )
     measured = {"vocab_size": signs.vocab_size, "num_hidden_layers": plain_llama.layer_count(tensors, "layers.")}
     statement = replace(statement, assumed=measured | statement.assumed)
     if is_llama_2 or signs.is_llama_3:

@@ -7,7 +7,7 @@ from ...models.families import portable_architecture
 from ...tensors import whole_file
 from .. import plain_llama, side_files
 from ..base import Files, Output, TargetOptions
-from ..plain_llama import CARRIED
+from ..carried import CARRIED
 from ..side_files import PARAMS
 from . import params_json
 from .names import EMBEDDING, FOR_LLAMA_2, HEAD, TITLE, TOKENIZER, partition_of

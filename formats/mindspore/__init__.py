@@ -16,13 +16,14 @@ from ...storage import File, Folder
 from ...tensors import Tensor
 from .. import plain_llama, side_files
 from ..base import Files, Format, Output, SourceOptions, TargetOptions
+from ..carried import CARRIED, find_config
 from ..meta import params_json
 from ..plain_llama import Statement, matrix_shape
 from . import model_yaml
 
 TITLE = "MindFormers' Llama"
 FILE = "model.ckpt"
-YAML, CARRIED = "{}.yaml", "{}." + plain_llama.CARRIED  # the companions of a file
+YAML, COMPANIONS = "{}.yaml", "{}." + CARRIED  # beside a file, and named after it
 TORCH_STARTS = (b"PK", b"\x80")  # Lightning's .ckpt files
 FIRST_RANK = "rank_0"
 HAS_CRC = "mindspore_crc"  # a setting
@@ -73,7 +74,7 @@ def detect(folder: Folder) -> bool:
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     name = _choose(folder, options.checkpoint_name)
     checkpoint = _without_training_state(_read_file(folder, folder.listing.files[name]))
-    directory, carried = folder.directory, CARRIED.format(name)
+    directory, carried = folder.directory, COMPANIONS.format(name)
     if carried in directory.listing.folders:
         files, left = side_files.collect(directory / carried)
         checkpoint = replace(checkpoint, side_files=files, dropped=checkpoint.dropped + left)
@@ -82,9 +83,9 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
         files, left = side_files.collect(folder, used)
         checkpoint = replace(checkpoint, side_files=files, dropped=checkpoint.dropped + left)
     try:
-        found = plain_llama.find_config(directory, carried, options)
+        found = find_config(directory, carried, options)
         statement = _statement(checkpoint.tensors, directory.find(YAML.format(name)), folder, options)
-        if not statement.where and found[0] is None:
+        if not statement.where and found.config is None:
             raise BadInputError(
                 f"{directory}/{name} does not state its architecture. "
                 "Give the model's config.json, params.json or MindFormers YAML with --config."
@@ -114,7 +115,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     groups: list[Files] = [
         {FILE: protobuf_ckpt.layout(tensors, with_crc=HAS_CRC in checkpoint.settings)},
         {YAML.format(FILE): [yaml_text.render(settings)]},
-        *side_files.plan(checkpoint, CARRIED.format(FILE) + "/"),
+        *side_files.plan(checkpoint, COMPANIONS.format(FILE) + "/"),
     ]
     path = "{destination}/" + FILE
     return Output(groups, f'MindFormers with load_checkpoint="{path}" and the model section of {YAML.format(path)}')

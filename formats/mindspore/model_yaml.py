@@ -7,7 +7,7 @@ from ...models import Architecture, Config, RopeScaling
 from ...models import config_fields as read
 from ...models.architecture import Facts
 from ...tensors import DType
-from ..plain_llama import GIVE_CONFIG, Statement
+from ..plain_llama import GIVE_CONFIG, Statement, reading
 
 MODEL_CLASS, CONFIG_CLASS = "LlamaForCausalLM", "LlamaConfig"
 SIZES = {
@@ -58,11 +58,9 @@ def stated(settings: Config, where: str) -> Statement:
                 )
         case _:
             raise BadInputError(f"{where} has no model.arch.type and model.model_config, as MindFormers' files do.")
-    try:
+    with reading(where):
         length = read.size(fields, "max_position_embedding", read.size(fields, "seq_length", 2048))
         facts = _facts(fields)
-    except BadInputError as error:
-        raise BadInputError(str(error).replace("The config's", f"In {where},")) from None
     ids = {name: fields[name] for name in ("bos_token_id", "eos_token_id") if fields.get(name) is not None}
     return Statement(where, facts, {"max_position_embeddings": length}, ids)
 

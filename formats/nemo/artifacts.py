@@ -12,8 +12,7 @@ from ...containers import json_text, limits
 from ...errors import BadInputError, some
 from ...models import Config
 from ...storage import File, Storage
-from .. import sentencepiece
-from ..megatron import tokenizer as hugging_face
+from .. import hf_tokenizer, sentencepiece
 from ..tokenizer_swap import MODEL_FILE
 from . import tokens
 from .model import Model, Section
@@ -149,7 +148,7 @@ def pack(storage: Storage, files: Mapping[str, File], old: Config) -> Packed:
         return result._replace(warnings=(warning,))
     if words := _word_pieces(storage, files, fast):
         is_cased = old.get("type") == "BertWordPieceCase" or "-cased" in str(old.get("type"))
-        is_lower = hugging_face.read_settings(storage, files).get("do_lower_case", not is_cased)
+        is_lower = hf_tokenizer.read_settings(storage, files).get("do_lower_case", not is_cased)
         return packed(
             "megatron", f"BertWordPiece{'LowerCase' if is_lower else 'Case'}", vocab_file=("vocab.txt", words)
         )
@@ -207,5 +206,5 @@ def unpack(storage: Storage, model: Model, members: Files) -> Files:
             {"tokenizer_class": "BertTokenizer", "do_lower_case": not is_cased},
         )
     files = {name: file for field, name in names.items() if (file := found.get(field))}
-    settings_file = storage.hold(hugging_face.SETTINGS, json_text.render(settings))
-    return files | {hugging_face.SETTINGS: settings_file} if files else {}
+    settings_file = storage.hold(hf_tokenizer.SETTINGS, json_text.render(settings))
+    return files | {hf_tokenizer.SETTINGS: settings_file} if files else {}

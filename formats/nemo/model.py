@@ -9,6 +9,8 @@ from ...models import Architecture, Checkpoint, Config, Layout, Naming, Rule
 from ...models.families import FAMILIES, family_named
 from ...storage import File
 from ...tensors import DType
+from .. import carried
+from ..settings import typed
 
 MODELS = "nemo.collections.nlp.models."
 TARGETS = {
@@ -24,7 +26,7 @@ SIDES = ("encoder", "decoder")
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 SPLIT_RANK, DIVISOR = "pipeline_model_parallel_split_rank", "make_vocab_size_divisible_by"
 CONFIG, WEIGHTS = "model_config.yaml", "model_weights.ckpt"
-CARRIED = "huggingface/"  # a Hugging Face config and side files, within the archive
+CARRIED = f"{carried.CARRIED}/"  # as the start of a member's name
 
 Choices = dict[str, tuple[Any, ...]]
 
@@ -44,18 +46,8 @@ class Section:
     prefix: str = ""
 
     def get(self, name: str, default: Any) -> Any:
-        value, kind = self.fields.get(name), type(default)
-        if value is None:
-            return default
-        if kind is bool and value in (0, 1):
-            return bool(value)
-        if type(value) not in ((int, float) if kind is float else (kind,)) or (kind in (int, float) and value < 0):
-            wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "a name"}
-            raise BadInputError(
-                f"The NeMo config has {self.prefix}{name} = {value!r:.80}, "
-                f"where {wanted.get(kind, f'a {kind.__name__}')} belongs."
-            )
-        return kind(value)
+        value = typed(self.fields, name, type(default), f"The NeMo config has {self.prefix}")
+        return default if value is None else value
 
     def size(self, name: str) -> int:
         if not (value := self.get(name, 0)):

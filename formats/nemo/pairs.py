@@ -8,7 +8,7 @@ from ...errors import BadInputError, some
 from ...models import Checkpoint, Config, Copy, Dropped, Rule
 from ...models.naming import DERIVED_BUFFER, HUGGING_FACE
 from ...tensors import Tensor
-from .model import Section
+from ..settings import typed
 from .rules import Rules
 
 # In a rule here, `name` is NeMo's tensor and `modules` are the Hugging Face tensors that it fuses.
@@ -16,10 +16,8 @@ from .rules import Rules
 
 def stated(config: Config, defaults: Mapping[str, Any]) -> Config:
     """These fields of a Hugging Face config, each of its default's type."""
-    try:
-        return {name: Section(config).get(name, default) for name, default in defaults.items()}
-    except BadInputError as error:
-        raise BadInputError(str(error).replace("The NeMo config", "The config")) from None
+    found = {name: typed(config, name, type(default), "The config has ") for name, default in defaults.items()}
+    return {name: defaults[name] if value is None else value for name, value in found.items()}
 
 
 def without_copies(checkpoint: Checkpoint, copies: Mapping[str, str]) -> Checkpoint:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from ...containers import json_text
 from ...errors import BadInputError, some
-from ...models import Checkpoint, Config, Copy, Dropped, Layout, Padding
+from ...models import Checkpoint, Config, Copy, Dropped, Layout
 from ...storage import File, Storage
 from .. import side_files, tokenizer_swap
 from ..base import SourceOptions
-from ..megatron.source import PADDING_RULE
+from ..padding import set_padding_apart
 from ..partition import padded_vocab
 from . import artifacts, equivalents, hyperparameters, merging, tokens, vocabulary
 from .artifacts import Files, Reference
@@ -61,7 +61,7 @@ def complete(found: Found, options: SourceOptions) -> Checkpoint:
 
     checkpoint = Checkpoint(
         NEMO_NAMES,
-        whole.tensors | {name: tensor.slice(0, 0, size.rows) for name, tensor in tables.items()},
+        whole.tensors,
         {},
         found.members,
         model.layout,
@@ -71,10 +71,7 @@ def complete(found: Found, options: SourceOptions) -> Checkpoint:
         vocab_is_padded=size.is_padded,
         settings=settings_of(model),
     )
-    if size.rows < model.vocabulary.rows:
-        padding = [Padding(name, name, table.slice(0, size.rows, table.shape[0])) for name, table in tables.items()]
-        dropped = (Dropped(f"{name} from row {size.rows} on", PADDING_RULE) for name in tables)
-        checkpoint = replace(checkpoint, padding=tuple(padding), dropped=(*checkpoint.dropped, *dropped))
+    checkpoint = set_padding_apart(checkpoint, size.rows, {name: name for name in tables})
     family = named_kind(options.model_type)[1] if options.model_type else None
     checkpoint = equivalents.described(checkpoint, family, special)
     if options.config:

@@ -7,7 +7,7 @@ from ...errors import BadInputError
 from ...models import Checkpoint, Config, Dropped, Rule
 from ...models.architecture import TANH_GELU
 from ...storage import File, Storage
-from ..megatron import tokenizer
+from .. import hf_tokenizer
 from . import gpt, pairs, tokens
 from .artifacts import Packed
 from .model import SIDES, Choices, Model, Section
@@ -120,7 +120,7 @@ def tokenizer_fields(storage: Storage, files: Mapping[str, File], packed: Packed
     bare = tokens.read(storage, Model("t5", {"tokenizer": packed.fields | fields}), "tokenizer", packed.files)
     if not bare or packed.fields["library"] != "sentencepiece":
         return fields
-    count = tokenizer.read_settings(storage, files).get("extra_ids")
+    count = hf_tokenizer.read_settings(storage, files).get("extra_ids")
     if type(count) is not int:
         pieces = bare.ids["<cls>"]  # the first that NeMo adds
         count = USUAL_SENTINELS if pieces + USUAL_SENTINELS <= vocab_size else max(0, vocab_size - bare.count)

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint
 from safetensors.torch import load_file
 
 from ckptflow import BadInputError
-from ckptflow.formats.megatron.source import PADDING_RULE
+from ckptflow.formats.padding import PADDING_RULE
 from support.jobs import made, refuses, run
 from support.models import assert_same_weights, edit_json, load_strictly, logits, make_llama, read_json, weights
 from support.oracles import largest_difference

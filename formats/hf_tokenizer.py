@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping
 
-from ...containers import json_text
-from ...errors import BadInputError
-from ...models import Config
-from ...storage import File, Storage
-from ...tensors import whole_file
-from .. import side_files
-from ..base import Files
+from ..containers import json_text
+from ..errors import BadInputError
+from ..models import Config
+from ..storage import File, Storage
+from ..tensors import whole_file
+from . import side_files
+from .base import Files
 
 SETTINGS = "tokenizer_config.json"
 GENERATION = "generation_config.json"

@@ -1,0 +1,31 @@
+"""The Hugging Face config and side files that wait inside another format's checkpoint for the way back."""
+
+from typing import NamedTuple
+
+from ..containers import json_text
+from ..models import Architecture, Config
+from ..models.families import write_config
+from ..models.precision import DTYPE_FIELDS
+from ..storage import Folder
+from .base import SourceOptions
+from .side_files import CONFIG
+
+CARRIED = "huggingface"
+
+
+class FoundConfig(NamedTuple):
+    config: Config | None
+    name: str  # for messages
+
+
+def find_config(folder: Folder, carried: str, options: SourceOptions) -> FoundConfig:
+    """The config that the user gives, or else the one that ckptflow left in the folder `carried`."""
+    if options.config is None and (file := folder.find(f"{carried}/{CONFIG}")):
+        return FoundConfig(json_text.read(folder.storage, file), file.location)
+    return FoundConfig(options.config, "--config")
+
+
+def rewritten(config: Config, architecture: Architecture) -> Config:
+    """The config of the same model in another family. Its dtype and token ids stay."""
+    kept = {key: value for key, value in config.items() if key in DTYPE_FIELDS or key.endswith("_token_id")}
+    return write_config(architecture) | kept
