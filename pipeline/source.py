@@ -57,7 +57,7 @@ def open_job_source(job: Job) -> Source:
     source = _exported(job, _read(folder, options)) if recipe.fill == "real" else _blank(job, folder, options)
     if options.tokenizer and "tokenizer" not in source.format.takes:
         if choose_target(recipe, source.format) == nemo.NEMO:
-            nemo.artifacts.pack(job.storage, options.tokenizer, {})  # refuses one that NeMo cannot use
+            nemo.tokenizer_files.pack(job.storage, options.tokenizer, {})  # refuses one that NeMo cannot use
         return replace(source, checkpoint=tokenizer_swap.swap(source.checkpoint, options.tokenizer, job.storage))
     return source
 

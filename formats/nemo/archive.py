@@ -9,9 +9,10 @@ from ...storage import Folder, Range
 from .. import hf, side_files
 from ..base import SourceOptions
 from . import distributed, hyperparameters, merging
+from .found import Found
 from .merging import RANK_FOLDER, Rank
 from .model import CONFIG, WEIGHTS
-from .source import Found, complete
+from .source import complete
 
 SUFFIX = ".nemo"
 DISTRIBUTED = "model_weights/"

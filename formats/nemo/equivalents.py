@@ -10,7 +10,7 @@ from ...models import Checkpoint, Config
 from ...models.precision import DTYPE_FIELDS, is_quantised, main_dtype, state_dtype
 from ...storage import Storage
 from .. import tokenizer_swap
-from . import artifacts, bert, gpt, t5, tokens
+from . import bert, gpt, t5, tokenizer_files, tokens
 from .model import CARRIED, NEMO_NAMES, TARGETS, Model, Vocabulary, model_of, settings_of
 from .rules import Rules
 
@@ -131,10 +131,12 @@ def adopt(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
 
     own = {name: file for name, file in checkpoint.side_files.items() if tokenizer_swap.belongs(name)}
     try:
-        packed = artifacts.pack(storage, own, {})
+        packed = tokenizer_files.pack(storage, own, {})
     except BadInputError as error:  # the weights are still of use, and NeMo stops at a tokenizer without a name
         warning = f"{error} Otherwise NeMo restores the archive only if tokenizer.type is set to a Hugging Face one."
-        packed = artifacts.Packed({"library": "huggingface", "type": None} | artifacts.NO_FILES, {}, (warning,))
+        packed = tokenizer_files.Packed(
+            {"library": "huggingface", "type": None} | tokenizer_files.NO_FILES, {}, (warning,)
+        )
     section = packed.fields | (t5.tokenizer_fields(storage, own, packed, size) if kind == "t5" else {})
     model = replace(model, fields=model.fields | {"tokenizer": section}, portable_files=checkpoint.side_files)
     counted = tokens.read(storage, model, "tokenizer", packed.files)

@@ -11,18 +11,18 @@ from typing import Any
 from ...containers import torch_save, yaml_text
 from ...errors import BadInputError, some
 from ...models import Checkpoint, Config, Dropped
-from ...storage import File, Folder
+from ...storage import File, Folder, Storage
 from ...storage.files import is_inside
 from ..base import SourceOptions
 from ..megatron.names import TRAINING_STATE_RULE
 from . import archive, distributed, hyperparameters, merging
 from .artifacts import Reference
+from .found import Found
 from .merging import RANK_FOLDER
-from .source import Found, complete
+from .source import complete
 
 SUFFIX = ".ckpt"
 HPARAMS = "hparams.yaml"
-TORCH_STARTS = (b"PK", b"\x80")  # MindSpore's files have the same suffix
 OTHERS_FOLDER = re.compile(r"iter_\d+|release|weights|context|huggingface|\..*")
 TRAINING_STATE = ("optimizer_states", "lr_schedulers", "callbacks", "loops")
 
@@ -35,10 +35,15 @@ def detect(folder: Folder) -> bool:
     with suppress(BadInputError):
         for path in [*_rank_files(folder).values()][:1]:
             file = folder.require(path[0], "it was listed")
-            return "/" in path[0] or folder.storage.read(file, 0, min(2, file.size)).startswith(TORCH_STARTS)
+            return "/" in path[0] or is_from_torch(folder.storage, file)
         for own in [*_distributed(folder).values()][:1]:
             return "hyper_parameters" in _load(own, distributed.COMMON)
     return False
+
+
+def is_from_torch(storage: Storage, file: File) -> bool:
+    """MindSpore's files have the same suffix."""
+    return storage.read(file, 0, min(2, file.size)).startswith((b"PK", b"\x80"))
 
 
 def _rank_files(folder: Folder) -> dict[str, list[str]]:

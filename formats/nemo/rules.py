@@ -31,7 +31,7 @@ class Stack(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule:
+class Placement:
     """`stage` is among the stages of `side`. `shape` is that of the whole tensor, as far as the config gives it."""
 
     partition: Partition = COPY
@@ -53,10 +53,10 @@ class Rules:
                 return stack, int(match[1]), match[2]
         return None
 
-    def find(self, name: str) -> Rule | None:
+    def find(self, name: str) -> Placement | None:
         """An entry of extra state goes where its module's weight does."""
         if name.endswith(EXTRA_STATE):
-            return Rule() if self.split(name) else self.find(name.removesuffix(EXTRA_STATE) + ".weight")
+            return Placement() if self.split(name) else self.find(name.removesuffix(EXTRA_STATE) + ".weight")
         if not (within := self.split(name)):
             return self._outside.get(name) or self._outside.get(re.sub(r"\.(weight|bias)$", ".*", name))
         stack, _, rest = within
@@ -65,9 +65,9 @@ class Rules:
             return _mcore_layer(module, parameter, self.model.top)
         return _classic_layer(module, parameter, self.model, stack.side)
 
-    def __getitem__(self, name: str) -> Rule:
+    def __getitem__(self, name: str) -> Placement:
         self.require([name], "The checkpoint")
-        return self.find(name) or Rule()
+        return self.find(name) or Placement()
 
     def require(self, names: Collection[str], where: str) -> None:
         if unknown := [name for name in names if not self.find(name)]:
@@ -120,10 +120,10 @@ class Rules:
         return needed
 
 
-def _declare(model: Model) -> tuple[list[Stack], str, str | None, dict[str, Rule]]:
+def _declare(model: Model) -> tuple[list[Stack], str, str | None, dict[str, Placement]]:
     """The stacks, the embedding, the name of its duplicate on the last stage, and the rules outside the layers."""
-    first, last, every = Rule(stage="first"), Rule(), Rule(stage="every")
-    table, head = Rule(ROWS, "first", is_vocabulary=True), Rule(ROWS, is_vocabulary=True)
+    first, last, every = Placement(stage="first"), Placement(), Placement(stage="every")
+    table, head = Placement(ROWS, "first", is_vocabulary=True), Placement(ROWS, is_vocabulary=True)
     if model.has_two_stacks:
         return _declare_two_stacks(model, head)
     if model.kind == "retro":
@@ -149,34 +149,34 @@ def _declare(model: Model) -> tuple[list[Stack], str, str | None, dict[str, Rule
     return [Stack(f"{stack}layers.")], embedding, head_name if model.has_tied_head else None, outside
 
 
-def _declare_two_stacks(model: Model, head: Rule) -> tuple[list[Stack], str, str | None, dict[str, Rule]]:
+def _declare_two_stacks(model: Model, head: Placement) -> tuple[list[Stack], str, str | None, dict[str, Placement]]:
     relative = "relative_position_embedding.relative_position_embedding.weight"
     head_name = f"{BOTH}word_embeddings.weight" if model.has_tied_head else f"{BOTH}tokens_head.weight"
     outside = {head_name: head, f"{BOTH}tokens_head.bias": head}
-    outside[f"{BOTH}decoder_cross_attention_{relative}"] = Rule(stage="every", side="decoder")
+    outside[f"{BOTH}decoder_cross_attention_{relative}"] = Placement(stage="every", side="decoder")
     for side in SIDES:
-        outside[f"{BOTH}{side}_embedding.word_embeddings.weight"] = Rule(ROWS, "first", side, is_vocabulary=True)
-        outside[f"{BOTH}{side}_embedding.position_embeddings.weight"] = Rule(stage="first", side=side)
-        outside[f"{BOTH}{side}_{relative}"] = Rule(stage="every", side=side)
-        outside[f"{BOTH}{BOTH}{side}.model.final_layernorm.*"] = Rule(side=side)
+        outside[f"{BOTH}{side}_embedding.word_embeddings.weight"] = Placement(ROWS, "first", side, is_vocabulary=True)
+        outside[f"{BOTH}{side}_embedding.position_embeddings.weight"] = Placement(stage="first", side=side)
+        outside[f"{BOTH}{side}_{relative}"] = Placement(stage="every", side=side)
+        outside[f"{BOTH}{BOTH}{side}.model.final_layernorm.*"] = Placement(side=side)
     stacks = [Stack(f"{BOTH}{BOTH}{side}.model.layers.", side) for side in SIDES]
     embedding = f"{BOTH}encoder_embedding.word_embeddings.weight"
     return stacks, embedding, head_name if model.has_tied_head else None, outside
 
 
-def _linear(partition: Partition, parameter: str, shape: tuple[int, int]) -> Rule | None:
+def _linear(partition: Partition, parameter: str, shape: tuple[int, int]) -> Placement | None:
     """The bias of a matrix that is cut by columns is added once, after the ranks' results are summed."""
     if parameter == "bias":
-        return Rule(COPY if partition == COLUMNS else partition, shape=shape[:1])
-    return Rule(partition, shape=shape) if parameter == "weight" else None
+        return Placement(COPY if partition == COLUMNS else partition, shape=shape[:1])
+    return Placement(partition, shape=shape) if parameter == "weight" else None
 
 
-def _classic_layer(module: str, parameter: str, model: Model, side: str) -> Rule | None:
+def _classic_layer(module: str, parameter: str, model: Model, side: str) -> Placement | None:
     section, is_legacy = model.section(side), model.is_legacy(side)
     if parameter == "head_scale_tensor" and module in ("self_attention", "inter_attention"):
-        return Rule(COLUMNS)
+        return Placement(COLUMNS)
     if CLASSIC_NORMS.fullmatch(module) or module == RANK_NORM:
-        return Rule(ROWS if module == RANK_NORM else COPY) if parameter in ("weight", "bias") else None
+        return Placement(ROWS if module == RANK_NORM else COPY) if parameter in ("weight", "bias") else None
     hidden, width = section.size("hidden_size"), section.get("ffn_hidden_size", 0) or 4 * section.size("hidden_size")
     heads = section.size("num_attention_heads") * section.head_size
     halves = 2 if section.activation.startswith("fast-") else 1
@@ -195,10 +195,10 @@ def _classic_layer(module: str, parameter: str, model: Model, side: str) -> Rule
     return _linear(linears[module][0], parameter, linears[module][1]) if module in linears else None
 
 
-def _mcore_layer(module: str, parameter: str, section: Section) -> Rule | None:
+def _mcore_layer(module: str, parameter: str, section: Section) -> Placement | None:
     is_fused_norm = module in MCORE_LINEARS[::2] and parameter in ("layer_norm_weight", "layer_norm_bias")
     if is_fused_norm or (MCORE_NORMS.fullmatch(module) and parameter in ("weight", "bias")):
-        return Rule()
+        return Placement()
     hidden, width = section.size("hidden_size"), section.get("ffn_hidden_size", 0) or 4 * section.size("hidden_size")
     heads, halves = section.size("num_attention_heads"), 2 if section.activation.endswith("glu") else 1
     fused = (heads + 2 * (section.get("num_query_groups", 0) or heads)) * section.head_size

@@ -9,9 +9,9 @@ from ...models.architecture import TANH_GELU
 from ...storage import File, Storage
 from .. import hf_tokenizer
 from . import gpt, pairs, tokens
-from .artifacts import Packed
 from .model import SIDES, Choices, Model, Section
 from .rules import BOTH, Rules
+from .tokenizer_files import Packed
 
 TITLE = "T5 v1.1"
 USUAL_SENTINELS = 100

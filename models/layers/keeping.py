@@ -13,6 +13,7 @@ from ..architecture import Config
 from ..checkpoint import Checkpoint, Dropped
 from ..config_parts import language_parts, part_at, type_at
 from ..module_lists import Renumbering, edit_side_file, renumber_modules
+from ..naming import PREDICTION_RULE
 from ..precision import QUANTISATION_FIELDS
 from ..tensor_names import PREDICTION_MODULE, TOWER
 from . import traits
@@ -23,7 +24,6 @@ from .stacks import PREDICTION_COUNTS, Stack, find_stacks
 SELECTION = re.compile(r"\d+(-\d+)?(,\d+(-\d+)?)*", re.ASCII)
 GENERATION = "generation_config.json"
 LEFT_OUT = "layer that --layers leaves out"
-PREDICTING = "multi-token prediction layer"
 
 
 def parse_selection(selection: int | str) -> list[range]:
@@ -87,7 +87,7 @@ def _without_prediction_module(checkpoint: Checkpoint) -> Checkpoint:
     if not any(name in part for part in parts for name in (*PREDICTION_COUNTS, "mtp_config")):
         return checkpoint  # no field could say that it is gone
     return replace(
-        checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *(Dropped(name, PREDICTING) for name in names))
+        checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *(Dropped(name, PREDICTION_RULE) for name in names))
     )
 
 
@@ -112,7 +112,7 @@ def _cut_tensors(checkpoint: Checkpoint, cut: Cut) -> Checkpoint:
         if renamed := new_name(name):
             tensors[renamed] = tensor if found else _keep_blocks(name, tensor, cut)
         else:
-            dropped.append(Dropped(name, LEFT_OUT if found and found[1] < cut.count else PREDICTING))
+            dropped.append(Dropped(name, LEFT_OUT if found and found[1] < cut.count else PREDICTION_RULE))
     bias = traits.BIAS_OF_LAST.get(str(own.get("model_type")))
     if bias and (last := checkpoint.tensors.get(f"{stack.prefix}{cut.count - 1}{bias}")):
         tensors.setdefault(f"{stack.prefix}{len(cut.kept) - 1}{bias}", Zeros(last.dtype, last.shape))

@@ -1,0 +1,180 @@
+"""Chooses a MindSpore file, leaves out its training state, and settles its config."""
+
+import re
+from dataclasses import replace
+
+from ...containers import protobuf_ckpt, safetensors, yaml_text
+from ...errors import BadInputError, some
+from ...models import Checkpoint, Dropped
+from ...models.checkpoint import Checksum
+from ...models.families import read_architecture
+from ...models.naming import canonical
+from ...models.rotary import to_halves
+from ...storage import File, Folder
+from ...tensors import Tensor
+from .. import plain_llama, side_files
+from ..base import SourceOptions
+from ..carried import find_config
+from ..meta import params_json
+from ..nemo.lightning import is_from_torch
+from ..plain_llama import Statement, matrix_shape
+from . import model_yaml
+from .names import (
+    COMPANIONS,
+    EMBEDDING,
+    LAYERS,
+    NAMING,
+    YAML,
+    Tensors,
+    with_crc,
+)
+
+FIRST_RANK = "rank_0"
+ROTATED = re.compile(r"\.attention\.w[qk]\.(weight|bias)$")
+OPTIMIZER_STATE = re.compile(r"(adam_[mv]|moments?[12]?|exp_avg(_sq)?|vhat|accu_grads|fp32)\.(model|lm_head)\.")
+CACHE = re.compile(r"\.(key|value)_(cache|past)$")
+
+
+def detect(folder: Folder) -> bool:
+    return bool(_candidates(folder) or (FIRST_RANK in folder.listing.folders and _candidates(folder / FIRST_RANK)))
+
+
+def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+    name = _choose(folder, options.checkpoint_name)
+    checkpoint = _without_training_state(_read_file(folder, folder.listing.files[name]))
+    directory, carried = folder.directory, COMPANIONS.format(name)
+    if carried in directory.listing.folders:
+        files, left = side_files.collect(directory / carried)
+        checkpoint = replace(checkpoint, side_files=files, dropped=checkpoint.dropped + left)
+    elif _candidates(folder) == [name]:  # else the other files may be another model's
+        used = [name, YAML.format(name), side_files.PARAMS, f"{name}.{side_files.RECORD}"]
+        files, left = side_files.collect(folder, used)
+        checkpoint = replace(checkpoint, side_files=files, dropped=checkpoint.dropped + left)
+    try:
+        found = find_config(directory, carried, options)
+        statement = _statement(checkpoint.tensors, directory.find(YAML.format(name)), folder, options)
+        if not statement.where and found.config is None:
+            raise BadInputError(
+                f"{directory}/{name} does not state its architecture. "
+                "Give the model's config.json, params.json or MindFormers YAML with --config."
+            )
+        checkpoint = plain_llama.with_config(checkpoint, statement, found, options)
+        architecture = read_architecture(checkpoint.config)
+        checkpoint = canonical(checkpoint, architecture)
+    except BadInputError as error:
+        return replace(checkpoint, obstacle=str(error))
+    if not options.old_rotary_layout:
+        return checkpoint
+    if carried in directory.listing.folders:
+        checkpoint = checkpoint.warn(
+            f"{carried} suggests that ckptflow wrote {name}, in the new layout. --old-rotary-layout then spoils it."
+        )
+    rotated = {key: tensor for key, tensor in checkpoint.tensors.items() if ROTATED.search(key)}
+    renewed = {key: to_halves(tensor, architecture.head_dim) for key, tensor in rotated.items()}
+    return replace(checkpoint, tensors=checkpoint.tensors | renewed)
+
+
+def _candidates(folder: Folder) -> list[str]:
+    files = folder.listing.files
+    names = sorted(name for name in files if name.endswith(".ckpt") and not name.startswith("."))
+    if plain_llama.has_hugging_face_weights(folder) and (side_files.CONFIG in files or not names):
+        names = []
+    if names:
+        return [] if is_from_torch(folder.storage, files[names[0]]) else names
+    # The safetensors variant has the file name of a Hugging Face model, so only its header tells.
+    names = [name for name in files if name.endswith(".safetensors")]
+    if len(names) != 1 or side_files.CONFIG in files or side_files.PARAMS in files:
+        return []
+    try:
+        return names if EMBEDDING in safetensors.read(folder.storage, files[names[0]]) else []
+    except BadInputError:
+        return []
+
+
+def _choose(folder: Folder, wanted: str | None) -> str:
+    names = _candidates(folder)
+    if wanted and names:
+        names = sorted(name for name in folder.listing.files if name.endswith((".ckpt", ".safetensors")))
+        if not (found := [name for name in names if name in (wanted, f"{wanted}.ckpt")]):
+            raise BadInputError(f"--checkpoint-name is {wanted}, but {folder} holds only {some(names, 8)}.")
+        return found[0]
+    if not names and FIRST_RANK in folder.listing.folders:
+        raise BadInputError(
+            f"{folder} holds the rank folders of a MindSpore run. If one rank has the whole model, give its .ckpt as "
+            "the source. Else merge the ranks first, with mindspore.transform_checkpoints and the run's strategy files."
+        )
+    if len(names) != 1:
+        raise BadInputError(f"{folder} holds {some(names) or 'no .ckpt'}. Choose one with --checkpoint-name.")
+    return names[0]
+
+
+def _read_file(folder: Folder, file: File) -> Checkpoint:
+    if file.location.endswith(".safetensors"):
+        return Checkpoint(NAMING, safetensors.read(folder.storage, file), {})
+    contents = protobuf_ckpt.read(folder.storage, file)
+    dropped = tuple(Dropped(name, "trainer's note") for name in contents.texts)
+    checkpoint = Checkpoint(NAMING, contents.tensors, {}, dropped=dropped)
+    if contents.crc32 is None:
+        return checkpoint
+    return with_crc(replace(checkpoint, checksums=(Checksum(contents.records, contents.crc32),)))
+
+
+def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
+    def rule(name: str, tensor: Tensor) -> str | None:
+        if OPTIMIZER_STATE.match(name):
+            return "optimizer state"
+        if CACHE.search(name):
+            return "attention cache"
+        return "trainer's note" if tensor.count <= 1 and not name.startswith(("model.", "lm_head.")) else None
+
+    rules = {name: found for name, tensor in checkpoint.tensors.items() if (found := rule(name, tensor))}
+    if "optimizer state" in rules.values():
+        checkpoint = checkpoint.warn("The source's optimizer state is dropped. The output holds weights only.")
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in rules}
+    return replace(checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *map(Dropped, rules, rules.values())))
+
+
+def _statement(tensors: Tensors, companion: File | None, folder: Folder, options: SourceOptions) -> Statement:
+    """What the YAML or the params.json says, with the sizes that it leaves out taken from the tensors."""
+    vocab_size, _ = matrix_shape(tensors, EMBEDDING)
+    if options.params is not None:
+        statement = _from_params(params_json.stated(options.params, "--config"), vocab_size)
+    elif options.hparams is not None:
+        statement = model_yaml.stated(options.hparams, "--config")
+    elif companion:
+        settings = yaml_text.parse_mapping(folder.storage.read(companion), companion.location)
+        statement = model_yaml.stated(settings, companion.location)
+    else:
+        return Statement()
+
+    attention, facts = f"{LAYERS}0.attention.", statement.facts
+    if (fused := f"{attention}w_qkv.weight") in tensors:
+        key_rows = (matrix_shape(tensors, fused)[0] - facts["num_attention_heads"] * facts["head_dim"]) // 2
+    else:
+        key_rows = matrix_shape(tensors, f"{attention}wk.weight")[0]
+    measured = {
+        "vocab_size": vocab_size,
+        "num_hidden_layers": plain_llama.layer_count(tensors, LAYERS),
+        "num_key_value_heads": max(1, key_rows // facts["head_dim"]),
+        "intermediate_size": matrix_shape(tensors, f"{LAYERS}0.feed_forward.w2.weight")[1],
+        "qkv_bias": f"{attention}wq.bias" in tensors or f"{attention}w_qkv.bias" in tensors,
+        "attention_bias": f"{attention}wo.bias" in tensors,
+    }
+    return replace(statement, assumed=measured | statement.assumed)
+
+
+def _from_params(statement: Statement, vocab_size: int) -> Statement:
+    """MindFormers' own converter takes a params.json with no more than `dim` and `n_heads`."""
+    defaults = dict(model_yaml.NUMBERS.values())
+    guesses = [f"{name} is {value}" for name, value in defaults.items() if name not in statement.facts]
+    warning = (
+        f"The params.json leaves some of the model open, so the output's config says that {' and '.join(guesses)}, "
+        "as MindFormers assumes. If that is wrong, so are the logits: add the fields, or give a config.json."
+    )
+    length = 131072 if statement.facts.get("rope_scaling") else 4096
+    return replace(
+        statement,
+        assumed=defaults | {"max_position_embeddings": length} | statement.assumed,
+        token_ids=params_json.token_ids(vocab_size),
+        warnings=(warning,) if guesses else (),
+    )
