@@ -5,10 +5,12 @@ import sys
 import zipfile
 
 import ckptflow
-from ckptflow.checks import Report
 from ckptflow.cli.app import COMMANDS, app
 from ckptflow.cli.compat_flags import SCRIPTS, help_for
+from ckptflow.pipeline.cache_upkeep import CacheState
+from ckptflow.pipeline.difference import Diff
 from ckptflow.pipeline.inspection import Inspection
+from ckptflow.pipeline.record import Record
 from support import demo, manual
 from support.environment import ROOT, build_wheel, copy_of_project
 
@@ -39,9 +41,13 @@ def listed_in(page):
 def test_the_reference_lists_every_command_flag_field_and_name():
     arguments = [argument for command in commands(app) for argument in command.assemble_argument_collection()]
     flags = {name for argument in arguments for name in argument.names if re.match("--(?!no-)", name)}
-    fields = {name for model in (ckptflow.Result, Report, Inspection) for name in model.model_fields}
-    assert "--tp" in flags
-    assert {*COMMANDS, *flags, *fields, *ckptflow.__all__} - listed_in("reference.md") == set()
+    schemas = [model.model_json_schema() for model in (ckptflow.Result, Inspection, Diff, CacheState, Record)]
+    objects = [each for schema in schemas for each in (schema, *schema["$defs"].values())]
+    fields = {name for each in objects for name in each.get("properties", ())}
+    sources = [path for top in ROOT.glob("[!.]*/__init__.py") for path in top.parent.rglob("*.py")]
+    variables = {name for path in sources for name in re.findall(r"CKPTFLOW_\w+", path.read_text())}
+    assert {"--tp", "largest_error", "CKPTFLOW_TIMEOUT"} <= flags | fields | variables
+    assert {*COMMANDS, *flags, *fields, *variables, *ckptflow.__all__} - listed_in("reference.md") == set()
 
 
 def test_the_docs_list_every_flag_of_the_old_scripts():
