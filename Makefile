@@ -5,7 +5,7 @@ PACKAGES := cli deployments flows tasks pipeline checks formats models container
 
 MINIO ?= $(CURDIR)/.tools/minio/bin/minio
 
-.PHONY: demo test test-frameworks test-demo test-service test-minio test-install conformance sweep faults lint format bench
+.PHONY: demo test test-frameworks test-demo test-service test-minio test-install conformance sweep faults fuzz lint format bench
 
 demo: .venv/installed
 	"$(BIN)"/ckptflow convert HuggingFaceTB/SmolLM2-135M-Instruct out/smol --layers 4 --to megatron --tp 3
@@ -24,6 +24,9 @@ test-minio: .venv/installed-dev $(MINIO)
 
 faults: .venv/installed-dev
 	"$(BIN)/pytest" -m faults
+
+fuzz: .venv/installed-dev
+	FUZZ_EXAMPLES=$(or $(FUZZ_EXAMPLES),10000) "$(BIN)/pytest" --numprocesses auto tests/fuzz
 
 test-service: .venv/installed-dev
 	"$(BIN)/pytest" -m service

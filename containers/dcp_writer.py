@@ -1,10 +1,11 @@
 """Lays out a PyTorch distributed checkpoint: its data files and their index."""
 
 from collections import defaultdict
+from functools import lru_cache
 from typing import Any
 
-from ..tensors import DType, Tensor
-from ..tensors.expressions import Shape
+from ..tensors import DType, Tensor, Zeros
+from ..tensors.expressions import SHAPES_REMEMBERED, Shape
 from . import pickle_writer, torch_layout
 from .pickle_writer import Call, Instance
 from .segments import Segment, total_size
@@ -29,21 +30,20 @@ class Builder:
             self._entries[key] = Instance(f"{METADATA}.TensorStorageMetadata", fields)
         box = Instance(f"{METADATA}.ChunkStorageMetadata", {"offsets": _size(offsets), "sizes": _size(sizes)})
         self._entries[key].state["chunks"].append(box)
-        self._append(
-            file, {"fqn": key, "offset": _size(offsets)}, torch_layout.layout(torch_layout.Reshaped(chunk, sizes))
-        )
+        around, length = _archive_around(chunk.dtype, sizes)
+        item = [chunk if isinstance(segment, Tensor) else segment for segment in around]
+        self._append(file, {"fqn": key, "offset": _size(offsets)}, item, length)
 
     def add_object(self, file: str, key: str, item: list[Segment]) -> None:
         """`item` is laid out by `torch_save`, once for all the keys that hold the same value."""
         self._entries[key] = Instance(f"{METADATA}.BytesStorageMetadata")
-        self._append(file, {"fqn": key}, item)
+        self._append(file, {"fqn": key}, item, total_size(item))
 
     def index(self) -> bytes:
         fields = {"state_dict_metadata": self._entries, "planner_data": None, "storage_data": self._places}
         return pickle_writer.dump(Instance(f"{METADATA}.Metadata", fields | {"storage_meta": None, "version": "1.0.0"}))
 
-    def _append(self, file: str, index: dict[str, Any], item: list[Segment]) -> None:
-        length = total_size(item)
+    def _append(self, file: str, index: dict[str, Any], item: list[Segment], length: int) -> None:
         info = {"relative_path": file, "offset": self._sizes[file], "length": length}
         key = Instance(f"{METADATA}.MetadataIndex", index | {"index": None})
         self._places[key] = Instance("torch.distributed.checkpoint.filesystem._StorageInfo", info)
@@ -51,6 +51,14 @@ class Builder:
         self._sizes[file] += length
 
 
+@lru_cache(SHAPES_REMEMBERED)
+def _archive_around(dtype: DType, sizes: Shape) -> tuple[list[Segment], int]:
+    """Chunks of one shape differ only in their data, for which zeros stand here. Also gives the archive's size."""
+    segments = torch_layout.layout(Zeros(dtype, sizes))
+    return segments, total_size(segments)
+
+
+@lru_cache(SHAPES_REMEMBERED)
 def _size(shape: Shape) -> Call:
     return Call("torch.Size", (shape,))
 

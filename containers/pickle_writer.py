@@ -2,71 +2,86 @@
 
 import pickle
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from typing import Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Global:
     origin: str  # such as "torch.float32"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Call:
     origin: str
     args: tuple[Any, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)  # hashed by identity, so that it can be a key whatever its state
+@dataclass(frozen=True, eq=False, slots=True)  # hashed by identity, so that it can be a key whatever its state
 class Instance:
     origin: str
     state: Any = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Persistent:
     identifier: tuple[Any, ...]
 
 
 def dump(value: Any, reduce: Callable[[Any], Any] | None = None) -> bytes:
     """`reduce` turns a value of another type into one of those above."""
+    writer = _Writer(reduce)
+    writer.enclose(pickle.PROTO + b"\x02", [value], pickle.STOP)
+    return bytes(writer.content)
 
-    def emit(item: Any) -> Iterator[bytes]:
-        match item:
-            case None | bool() | int() | float() | str():
-                yield _scalar(item)
-            case tuple():
-                yield from enclose(pickle.MARK, item, pickle.TUPLE)
-            case list():
-                yield from enclose(pickle.EMPTY_LIST + pickle.MARK, item, pickle.APPENDS)
-            case dict():
-                flat = [member for pair in item.items() for member in pair]
-                yield from enclose(pickle.EMPTY_DICT + pickle.MARK, flat, pickle.SETITEMS)
-            case Global(origin):
-                yield _global(origin)
-            case Call(origin, args):
-                yield from enclose(_global(origin), [args], pickle.REDUCE)
-            case Instance(origin, state):
-                yield _global(origin) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
-                if state is not None:
-                    yield from enclose(b"", [state], pickle.BUILD)
-            case Persistent(identifier):
-                yield from enclose(b"", [identifier], pickle.BINPERSID)
-            case _ if reduce:
-                yield from emit(reduce(item))
-            case _:
-                raise TypeError(f"cannot pickle {type(item).__name__}")
 
-    def enclose(before: bytes, members: Any, after: bytes) -> Iterator[bytes]:
-        yield before
+class _Writer:
+    """An index of a large checkpoint has millions of values, most of them repeated names and numbers."""
+
+    def __init__(self, reduce: Callable[[Any], Any] | None) -> None:
+        self.content = bytearray()
+        self._reduce = reduce
+        self._encoded: dict[int | str, bytes] = {}
+
+    def enclose(self, before: bytes, members: Iterable[Any], after: bytes) -> None:
+        content, encoded = self.content, self._encoded
+        content += before
         for member in members:
-            yield from emit(member)
-        yield after
+            if type(member) is str or type(member) is int:
+                content += encoded.get(member) or encoded.setdefault(member, _scalar(member))
+            else:
+                self._emit(member)
+        content += after
 
-    return b"".join(enclose(pickle.PROTO + b"\x02", [value], pickle.STOP))
+    def _emit(self, item: Any) -> None:
+        if isinstance(item, tuple):
+            self.enclose(pickle.MARK, item, pickle.TUPLE)
+        elif isinstance(item, Call):
+            self.enclose(_global(item.origin) + pickle.MARK, item.args, pickle.TUPLE + pickle.REDUCE)
+        elif isinstance(item, dict):
+            self.enclose(pickle.EMPTY_DICT + pickle.MARK, chain.from_iterable(item.items()), pickle.SETITEMS)
+        elif isinstance(item, Instance):
+            self.content += _global(item.origin) + pickle.EMPTY_TUPLE + pickle.NEWOBJ
+            if item.state is not None:
+                self.enclose(b"", [item.state], pickle.BUILD)
+        elif item is None or isinstance(item, int | float | str):
+            self.content += _scalar(item)
+        elif isinstance(item, list):
+            self.enclose(pickle.EMPTY_LIST + pickle.MARK, item, pickle.APPENDS)
+        elif isinstance(item, Global):
+            self.content += _global(item.origin)
+        elif isinstance(item, Persistent):
+            self.enclose(b"", [item.identifier], pickle.BINPERSID)
+        elif self._reduce:
+            self._emit(self._reduce(item))
+        else:
+            raise TypeError(f"cannot pickle {type(item).__name__}")
 
 
+@cache
 def _global(origin: str) -> bytes:
     module, _, name = origin.rpartition(".")
     return pickle.GLOBAL + f"{module}\n{name}\n".encode()

@@ -1,6 +1,5 @@
 """The layout of a new `torch.save` file."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ..tensors import DType, Tensor
@@ -14,14 +13,6 @@ EMPTY_FILE_BOUND = 800
 ENTRY_BOUND = 450
 
 
-@dataclass(frozen=True)
-class Reshaped:
-    """A tensor to be saved under another shape of the same size."""
-
-    tensor: Tensor
-    shape: tuple[int, ...]
-
-
 def layout(value: Any, *, keep_ties: bool = False) -> list[Segment]:
     """The file that `torch.load` turns into `value`: plain data, lazy tensors and `pickle_writer`'s objects.
 
@@ -30,15 +21,14 @@ def layout(value: Any, *, keep_ties: bool = False) -> list[Segment]:
     storages: list[Tensor] = []
     keys: dict[Tensor, int] = {}
 
-    def reduce(item: Tensor | Reshaped) -> Call:
-        tensor = item.tensor if isinstance(item, Reshaped) else item
+    def reduce(tensor: Tensor) -> Call:
         kind = STORAGE_CLASSES.get(tensor.dtype)
         count = tensor.count if kind else tensor.nbytes
         key = keys.setdefault(tensor, len(storages)) if keep_ties and any(tensor.ranges()) else len(storages)
         if key == len(storages):
             storages.append(tensor)
         data = Persistent(("storage", Global(kind or UNTYPED_STORAGE), str(key), "cpu", count))
-        args = (data, 0, item.shape, dense_strides(item.shape), False, Call("collections.OrderedDict"))
+        args = (data, 0, tensor.shape, dense_strides(tensor.shape), False, Call("collections.OrderedDict"))
         return Call(REBUILD_TYPED, args) if kind else Call(REBUILD_UNTYPED, (*args, dtype_global(tensor.dtype)))
 
     entries: dict[str, bytes | Tensor] = {"data.pkl": pickle_writer.dump(value, reduce), "byteorder": b"little"}

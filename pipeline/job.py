@@ -29,7 +29,7 @@ RETRY_DELAYS = (2.0, 10.0)
 
 def find_cache_dir(chosen: str | os.PathLike[str] | None = None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ckptflow")
-    return Path(chosen or os.environ.get(CACHE_DIR_VARIABLE) or default).expanduser().resolve()
+    return Path(os.path.expanduser(chosen or os.environ.get(CACHE_DIR_VARIABLE) or default)).resolve()
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Job(ExitStack):
         self.recipe = recipe
         self.progress = progress or Progress()
         self.source = recipe.source  # a retry puts here the revision that its first attempt pinned
+        self.lora = recipe.lora  # likewise
         self.unit_size = unit_size or _unit_size()
         self.trust = trust or Trust.of_machine()
         self.seconds: dict[str, float] = {}  # by step; steps that overlap, as writes do, count once

@@ -104,7 +104,7 @@ def open_workload(job: Job, blueprint: Blueprint) -> Workload:
     """With nothing looked at, locked or reused yet."""
     source = blueprint.draft.source
     files = (*source.checkpoint.weight_files(), *source.checkpoint.side_files.values())
-    inputs = {source.folder.location, *(file.location for file in files if source.folder.is_local)}
+    inputs = {str(source.folder), *(file.location for file in files)}
     inputs |= {os.path.expanduser(job.recipe.config)} if job.recipe.config else set()
     destination, staging = open_destination(job, blueprint.plan.output, inputs)
     return Workload(destination.adapt(blueprint), destination, staging)
@@ -191,10 +191,13 @@ def _admit_size(job: Job, work: Workload) -> None:
     else:
         work.bytes_to_download = storage.bytes_to_fetch(to_write + to_validate)
         needs.append((storage.cache_dir, work.bytes_to_download))
-    _require_room([(path, size) for path, size in needs if size])
+    if shortage := _shortage([(path, size) for path, size in needs if size]):
+        if not job.recipe.dry_run:
+            raise BadInputError(shortage)
+        work.destination.notes.append(shortage)  # a job is often tried on another machine than it will run on
 
 
-def _require_room(needs: list[tuple[Path, int]]) -> None:
+def _shortage(needs: list[tuple[Path, int]]) -> str | None:
     by_device: Counter[int] = Counter()
     for path, size in needs:
         with disk_errors("use", path):
@@ -202,8 +205,9 @@ def _require_room(needs: list[tuple[Path, int]]) -> None:
             device, free = folder.stat().st_dev, shutil.disk_usage(folder).free
         by_device[device] += size
         if by_device[device] > free:
-            raise BadInputError(
+            return (
                 f"There is too little disk space at {folder}: "
                 f"the job needs {human_size(by_device[device])}, and {human_size(free)} is free."
                 " A job with --stream and its staging on S3 needs none."
             )
+    return None

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -18,10 +18,13 @@ from .dtypes import DType
 
 Shape = tuple[int, ...]
 
+SHAPES_REMEMBERED = 1024  # a model has many tensors, but few shapes
 MOST_RUNS = 16  # a `take` of more runs than this is gathered in memory instead of read run by run
 
 
 class Tensor(ABC):
+    __slots__ = ()
+
     dtype: DType
     shape: Shape
 
@@ -90,7 +93,7 @@ class Tensor(ABC):
         """Reorder the axes. Those left out have length 1."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stored(Tensor):
     """A strided view of a file. `offset` is in bytes and `strides` are in elements."""
 
@@ -104,11 +107,10 @@ class Stored(Tensor):
     def dense(cls, dtype: DType, shape: Shape, file: File, offset: int) -> "Stored":
         return cls(dtype, shape, file, offset, dense_strides(shape))
 
-    @cached_property
+    @property
     def span(self) -> Range:
         """From the first byte read to the last."""
-        reach = 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
-        return Range(self.file, self.offset, self.offset + (reach * self.dtype.itemsize if self.count else 0))
+        return Range(self.file, self.offset, self.offset + _reach(self.shape, self.strides) * self.dtype.itemsize)
 
     @property
     def is_dense(self) -> bool:
@@ -131,7 +133,7 @@ class Stored(Tensor):
         return replace(self, shape=_pick(self.shape, axes), strides=_pick(self.strides, axes))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Zeros(Tensor):
     dtype: DType
     shape: Shape
@@ -146,7 +148,7 @@ class Zeros(Tensor):
         return Zeros(self.dtype, _pick(self.shape, axes))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Concatenated(Tensor):
     """Two or more parts, none of them empty."""
 
@@ -183,7 +185,7 @@ class Concatenated(Tensor):
         return concatenate([part._keep_axes(axes) for part in self.parts], axes.index(self.axis))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Taken(Tensor):
     dtype: DType
     shape: Shape
@@ -208,7 +210,7 @@ class Taken(Tensor):
         return replace(self, shape=_pick(self.shape, axes), source=source, axis=axes.index(self.axis))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Cast(Tensor):
     """`name` is for the message if a value overflows."""
 
@@ -274,6 +276,12 @@ def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
     return Cast(dtype, tensor.shape, tensor, name)
 
 
+@lru_cache(SHAPES_REMEMBERED)
+def _reach(shape: Shape, strides: Shape) -> int:
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+@lru_cache(SHAPES_REMEMBERED)
 def dense_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ...containers import torch_layout, torch_save
+from ...containers import limits, torch_layout, torch_save
 from ...containers.pickle_reader import fields_of
 from ...errors import BadInputError, some
 from ...models import Checkpoint, Dropped, Layout
@@ -46,6 +46,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
         statement = replace(statement, layout=_layout_of_folders(present))
     description, layout = describe(folder, statement, options), statement.layout
     _check_experts(description.architecture.num_experts, statement)
+    limits.RANKS.require(layout.tp * layout.pp * layout.ep, iteration)
     grid = [[rank_folders(layout, stage, rank) for rank in range(layout.ep)] for stage in range(layout.pp)]
     _check_one_save(iteration, saved, [name for stage in grid for ranks in stage for name in ranks], layout)
 

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from ...containers import dcp, dcp_writer, json_text, torch_layout, torch_save
+from ...containers import dcp, dcp_writer, json_text, limits, torch_layout, torch_save
 from ...errors import BadInputError, some
 from ...models import Checkpoint, Dropped
 from ...storage import Folder
@@ -52,7 +53,9 @@ class Weights:
                 dropped.append(Dropped(key, "pickled object"))
         left_out = {item.name for item in dropped}
         stored = reader.read_tensors([key for key in reader.tensors if key not in left_out])
-        tensors = names.unique(named for pair in _join_gate_and_up(stored).items() for named in _unstacked(*pair))
+        unstacked = (named for pair in _join_gate_and_up(stored).items() for named in _unstacked(*pair))
+        tensors = names.unique(islice(unstacked, limits.TENSORS.most + 1))
+        limits.TENSORS.require(len(tensors), folder)
         self.checkpoint = Checkpoint(names.MEGATRON_CORE, tensors, {}, dropped=tuple(dropped))
         projections = [entry for key, entry in reader.tensors.items() if key.endswith("attention.linear_proj.weight")]
         self._saved_tp = len({chunk.offsets[-1:] for chunk in projections[0].chunks}) if projections else 1

@@ -257,3 +257,10 @@ def test_a_dry_run_is_exact_and_writes_nothing(llama, out):
 def test_no_thread_outlives_a_job(llama, out):
     interrupted(llama, out)
     assert [thread.name for thread in threading.enumerate() if thread.name.startswith("ckptflow")] == []
+
+
+def test_a_dry_run_only_warns_of_too_little_disk(llama, out, monkeypatch):
+    limit_free_space(monkeypatch, 100_000)
+    (warning,) = run(llama, out, dry_run=True).report.warnings
+    assert "too little disk space" in warning
+    assert not out.parent.exists()
