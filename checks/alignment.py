@@ -101,7 +101,8 @@ def _plain(value: Any) -> Any:
 
 def _flattened(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """With rope settings in the spelling of transformers 4."""
-    for name, value in config.items():
+    for name, stated in config.items():
+        value = _untagged(stated)
         if name in ("rope_parameters", "rope_scaling") and isinstance(value, dict):
             rope = {"rope_type" if key == "type" else key: item for key, item in value.items() if item != "default"}
             yield from ((prefix + key, rope.pop(key)) for key in ("rope_theta", "partial_rotary_factor") if key in rope)
@@ -110,3 +111,11 @@ def _flattened(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _flattened(value, f"{prefix}{name}.")
         elif name not in (*BOOKKEEPING, *DTYPE_FIELDS):
             yield prefix + name, value
+
+
+def _untagged(value: Any) -> Any:
+    """transformers 5 spells Infinity and NaN as objects, and version 4 as numbers."""
+    if isinstance(value, list):
+        return [*map(_untagged, value)]
+    is_tagged = isinstance(value, dict) and value.keys() == {"__float__"}
+    return float(value["__float__"]) if is_tagged and value["__float__"] in ("Infinity", "-Infinity", "NaN") else value

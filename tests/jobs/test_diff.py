@@ -36,6 +36,14 @@ def mistakes(found):
     return {tensor["mistake"] for tensor in found["tensors"].values()}
 
 
+def test_infinity_is_the_same_in_the_spellings_of_transformers_4_and_5(llama, twin, diff):
+    edit_json(llama / "config.json", time_step_limit=[0.0, float("inf")])
+    edit_json(twin / "config.json", time_step_limit=[0.0, {"__float__": "Infinity"}])
+    assert diff(llama, twin)["equal"]
+    edit_json(twin / "config.json", time_step_limit=[0.0, {"__float__": "-Infinity"}])
+    assert [*diff(llama, twin)["config"]] == ["time_step_limit"]
+
+
 def test_every_fixture_equals_its_twin_without_a_config(fixtures, diff):
     cases = [case for case in sorted(fixtures.iterdir()) if (case / "checkpoint").is_dir() and (case / "hf").is_dir()]
     results = {case.name: diff(case / "checkpoint", case / "hf") for case in cases}
