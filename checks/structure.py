@@ -41,7 +41,7 @@ def check(expected: Checkpoint, actual: Checkpoint) -> Check:
         if actual.side_files[name].size != expected.side_files[name].size:
             raise CheckFailedError(f"{name} has another size in the output than in the source.")
     _check_config(expected, actual)
-    detail = f"the output reads back with its config and {len(actual.tensors)} tensors of the right dtype and shape"
+    detail = "the output reads back with its config, and with every tensor in the right dtype and shape"
     return Check(name="structure", detail=detail)
 
 

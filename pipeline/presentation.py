@@ -15,6 +15,10 @@ def human_count(count: int) -> str:
     return f"{count:,}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def headline(result: Result) -> str:
     if result.up_to_date:
         return (
@@ -28,7 +32,7 @@ def headline(result: Result) -> str:
 def overview(result: Result) -> Rows:
     layout = f", TP {result.tp}, PP {result.pp}" if FORMATS[result.format].has_ranks else ""
     layout += f", EP {result.ep}" if result.ep > 1 else ""
-    layers = f"{result.layers} layers, " if result.layers else ""
+    layers = f"{counted(result.layers, 'layer')}, " if result.layers else ""
     rows = [
         ("Source", result.source),
         ("Format", result.format + layout),
@@ -37,8 +41,8 @@ def overview(result: Result) -> Rows:
     if result.dry_run:
         todo = f"download {human_size(result.bytes_to_download)}, write {human_size(result.bytes_to_write)}"
         return [*rows, ("Would", f"{todo}, keep {human_size(result.bytes_reused)}")]
-    written = f"wrote {human_size(result.bytes_written)} ({result.files_written} files)"
-    reused = f"reused {human_size(result.bytes_reused)} ({result.files_reused} whole files)"
+    written = f"wrote {human_size(result.bytes_written)} ({counted(result.files_written, 'file')})"
+    reused = f"reused {human_size(result.bytes_reused)} ({counted(result.files_reused, 'whole file')})"
     return [*rows, ("Work", f"downloaded {human_size(result.bytes_downloaded)}, {written}, {reused}")]
 
 

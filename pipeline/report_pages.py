@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..checks import plot
 from ..errors import human_size, some
-from .presentation import headline, overview
+from .presentation import counted, headline, overview
 from .result import Result
 
 NAMES_IN_MARKDOWN = 50
@@ -39,7 +39,7 @@ def as_html(result: Result) -> str:
     for rule, names in report.dropped.items():
         body.append(_folded(f"{rule} ({len(names)})", Section(rule, (), [(name,) for name in names])))
     files = Section("Files", ("File", "Size"), [(name, human_size(size)) for name, size in result.files.items()])
-    body.append(f"<h2>Files</h2>{_folded(f'{len(files.rows)} files', files)}")
+    body.append(f"<h2>Files</h2>{_folded(counted(len(files.rows), 'file'), files)}")
     head = [
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
