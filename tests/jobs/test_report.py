@@ -12,7 +12,7 @@ from ckptflow.checks.report import LayerError
 from ckptflow.cli.app import run as cli
 from ckptflow.pipeline.record import Record
 from ckptflow.pipeline.report_pages import as_html, as_markdown
-from support.environment import ROOT
+from support.environment import STORED
 from support.jobs import run
 from support.models import edit_weights, read_json
 
@@ -72,5 +72,5 @@ def test_a_report_that_cannot_be_written_is_refused_before_the_job(llama, out, t
 
 
 def test_a_stored_report_with_layers_opens_whole():
-    path = ROOT / "tests" / "fixtures" / "stored" / "ckptflow-v1-native.json"
+    path = STORED / "ckptflow-v1-native.json"
     assert Record.load(path).model_dump(mode="json", exclude_unset=True) == read_json(path)

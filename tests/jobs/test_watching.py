@@ -9,11 +9,9 @@ from ckptflow.cli.app import run
 from ckptflow.pipeline import tick
 from ckptflow.pipeline.job import find_cache_dir
 from ckptflow.pipeline.watch import Watch, make_watch
-from support.environment import ROOT
+from support.environment import STORED
 from support.jobs import made
 from support.models import edit_json, make_llama, read_json
-
-STORED = ROOT / "tests" / "fixtures" / "stored"
 
 
 class Watcher:

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.environment import ROOT
+from support.environment import STORED
 from support.jobs import COMMAND, made, snapshot
 from support.models import make_llama, read_json
 from support.service import eventually
@@ -90,7 +90,7 @@ def test_a_ledger_holds_more_than_one_variable_can_and_reads_version_1(stack):
 
     from ckptflow.tasks.ledger import Ledger
 
-    stored = read_json(ROOT / "tests" / "fixtures" / "stored" / "watch-ledger-v1.json")
+    stored = read_json(STORED / "watch-ledger-v1.json")
     stack.api("POST", "/variables/", {"name": "ckptflow_watch_a_1", "tags": ["ckptflow-watch-a"], "value": stored})
     marks = {f"was:{number:016x}:{number:064x}" for number in range(120)}
     with SyncPrefectClient(f"{stack.url}/api") as client:

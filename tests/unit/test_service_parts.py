@@ -18,10 +18,8 @@ from ckptflow.flows.writing import divide
 from ckptflow.pipeline.locations import absolute, require_absolute, run_name
 from ckptflow.tasks.policy import Policy
 from ckptflow.tasks.runs import Notes, failure_of
-from support.environment import ROOT
+from support.environment import ROOT, STORED
 from support.models import read_json
-
-STORED = ROOT / "tests" / "fixtures" / "stored"
 
 
 @pytest.mark.parametrize(

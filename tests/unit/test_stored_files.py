@@ -6,10 +6,8 @@ from ckptflow.pipeline.destination.bucket import Journal
 from ckptflow.pipeline.manifest import Entry
 from ckptflow.pipeline.record import Record
 from ckptflow.storage.lease import Holder
-from support.environment import ROOT
+from support.environment import STORED
 from support.models import read_json
-
-STORED = ROOT / "tests" / "fixtures" / "stored"
 
 
 def test_a_version_1_record_opens_whole():
