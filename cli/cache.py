@@ -5,10 +5,10 @@ from typing import Annotated
 
 from cyclopts import App, Parameter, validators
 
-from ..errors import BadInputError, human_size
+from ..errors import human_size
 from ..pipeline import cache_upkeep
 from ..pipeline.job import find_cache_dir
-from ..pipeline.recipe import parse_size
+from .options import size_given
 from .terminal import print_rows
 
 cache = App(name="cache", help="Show or prune the download cache.")
@@ -52,11 +52,7 @@ def prune(
     cache_dir
         Default: $CKPTFLOW_CACHE_DIR, or else ~/.cache/ckptflow.
     """
-    try:
-        size = None if max_size is None else parse_size(max_size)
-    except ValueError as error:
-        raise BadInputError(f"--max-size {max_size}: {error}.") from None
-    folder = find_cache_dir(cache_dir)
+    folder, size = find_cache_dir(cache_dir), size_given("--max-size", max_size)
     _print(cache_upkeep.prune(folder, older_than_days=older_than, max_size=size, unfinished=unfinished), json)
 
 

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from ..flows.launch import launch
 from ..pipeline.recipe import Recipe
-from .service.options import DEFAULT_MACHINE, Machine
+from .options import DEFAULT_MACHINE, Machine
 from .summary import check_report_path, show
 from .terminal import ProgressBars
 

@@ -15,7 +15,7 @@ def check_report_path(report: Path | None) -> None:
     """Before the job, which may take hours."""
     if report is None:
         return
-    path = report.expanduser().absolute()
+    path = Path(os.path.expanduser(report)).absolute()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise BadInputError(f"--report {report}: give the name of a file that ends in .html.")
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
@@ -25,7 +25,7 @@ def check_report_path(report: Path | None) -> None:
 
 def show(result: Result, *, json: bool, report: Path | None = None) -> None:
     if report:
-        path = report.expanduser()
+        path = Path(os.path.expanduser(report))
         with disk_errors("write the report of the finished job to", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(as_html(result), encoding="utf-8")

@@ -1,8 +1,10 @@
 """Terminal output: progress on standard error, and summaries on standard output."""
 
+import json
 import threading
 import time
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 from rich import progress as bars
 from rich.console import Console
@@ -25,6 +27,18 @@ def print_rows(headline: str, rows: list[tuple[str, str]]) -> None:
     for label, text in rows:
         print(f"  {'' if label == previous else label:{width}}  {printable(text)}")
         previous = label
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Plain lines that are never wrapped, so that ids and paths can be copied."""
+    lines = [[printable(cell) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    print(json.dumps(content, indent=2))
 
 
 class ProgressBars(Progress):

@@ -5,7 +5,7 @@ import sys
 from prefect.server.api.server import create_app
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from ..flows.embedded import serve
+from ..flows.children import serve
 
 if __name__ == "__main__":
     descriptor, *host_names = sys.argv[1:]

@@ -14,12 +14,12 @@ from typing import IO
 from prefect import settings
 
 from ..errors import BadInputError, TransientError
-from ..flows import connection, embedded
+from ..flows import children, connection
 from ..storage.local import disk_errors
 from ..tasks.runs import POOLS, Kind
 from .gpus import NO_GPU, find_gpus
 from .register import Changes, register
-from .worker import HAND_BACK_SECONDS
+from .worker import HAND_BACK_SECONDS, default_name
 
 RESTART_SECONDS = 5
 POLL_SECONDS = "2"
@@ -45,10 +45,10 @@ def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> N
         names = [] if password else [host, "localhost", origin.removeprefix("http://").rpartition(":")[0]]
         log = stack.enter_context(_log("server"))
         variables = _server_variables(origin, password)
-        server = embedded.start(
+        server = children.start_server(
             f"{__package__}.server", listener, f"{origin}/api", variables, log, f"See {log.name}.", names
         )
-        stack.callback(embedded.stop, server)
+        stack.callback(children.stop, server)
         with connection.connect() as client:
             register(client, changes)
         published.write(f"{origin}/api")
@@ -130,7 +130,7 @@ class _KeptWorker:
 
     def __init__(self, kind: Kind, log: IO[str], say: Callable[[str], None]) -> None:
         self.kind, self.log, self._say = kind, log, say
-        self.name = f"{socket.gethostname()}-{kind}-{os.getpid()}"
+        self.name = default_name(kind)
         self.processes: list[subprocess.Popen[bytes]] = []
         self._next_start = 0.0
 
@@ -142,12 +142,12 @@ class _KeptWorker:
             self._say(f"The {self.kind.upper()} worker has ended, so it is started again. See {self.log.name}.")
         polling = "PREFECT_WORKER_QUERY_SECONDS"
         variables = {polling: os.environ.get(polling, POLL_SECONDS), "PYTHONUNBUFFERED": "1"}
-        self.processes.append(embedded.spawn(f"{__package__}.worker", [self.kind, self.name], variables, self.log))
+        self.processes.append(children.spawn(f"{__package__}.worker", [self.kind, self.name], variables, self.log))
         self._next_start = time.monotonic() + RESTART_SECONDS
 
 
 def _wait_until_online(workers: list[_KeptWorker]) -> None:
-    deadline = time.monotonic() + embedded.START_SECONDS
+    deadline = time.monotonic() + children.START_SECONDS
     with connection.connect() as client:
         for worker in workers:
             while not any(
@@ -165,7 +165,7 @@ def _stop(workers: list[_KeptWorker]) -> None:
             process.terminate()
         for process in processes:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=HAND_BACK_SECONDS + embedded.STOP_SECONDS)
+                process.communicate(timeout=HAND_BACK_SECONDS + children.STOP_SECONDS)
     finally:
         for process in processes:
             _signal_group(process, signal.SIGKILL)

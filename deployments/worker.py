@@ -25,7 +25,7 @@ from prefect.states import AwaitingRetry
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from ..errors import BadInputError, TransientError
-from ..flows import connection, embedded
+from ..flows import children, connection
 from ..tasks.runs import CONVERT, POOLS, QUICK_PAUSE_SECONDS, QUICK_TRIES, WORKER_LABEL, Kind, deployment
 from .gpus import NO_GPU, VISIBLE, find_gpus
 from .register import COMMAND
@@ -106,10 +106,14 @@ def _job_of(run: FlowRun) -> str:
 
 def work(kind: Kind, name: str | None, limit: int | None, say: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM. Runs get this process's environment, and with it the machine's settings."""
-    workers = make_workers(kind, name or f"{socket.gethostname()}-{kind}-{os.getpid()}", limit, say)
+    workers = make_workers(kind, name or default_name(kind), limit, say)
     with connection.connect() as client:
         _check_pool(client, kind, say)
         anyio.run(_serve, workers, say)
+
+
+def default_name(kind: Kind) -> str:
+    return f"{socket.gethostname()}-{kind}-{os.getpid()}"
 
 
 def make_workers(kind: Kind, name: str, limit: int | None, say: Callable[[str], None]) -> list[Worker]:
@@ -160,5 +164,5 @@ async def _drain(workers: list[Worker]) -> None:
 
 
 if __name__ == "__main__":  # as a child of `ckptflow up`
-    embedded.when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    children.when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGTERM))
     work(cast(Any, sys.argv[1]), sys.argv[2], None, print)

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from ..errors import BadInputError, some
 from ..pipeline.locations import absolute, comparable
 from ..pipeline.recipe import Recipe
-from ..tasks.runs import WORKER_LABEL, Notes, failure_of, find_runs
+from ..tasks.runs import WORKER_LABEL, Notes, failure_of, find_runs, recipe_fields
 from . import embedded
 
 LOST = "Lost"
@@ -42,7 +42,7 @@ class Entry(BaseModel):
 
     @classmethod
     def of(cls, run: FlowRun) -> "Entry":
-        notes, recipe, state = Notes.of(run), _fields(run), state_of(run)
+        notes, recipe, state = Notes.of(run), recipe_fields(run), state_of(run)
         failure = f"Its process on {notes.host} is gone." if state == LOST else failure_of(run)
         finished = bool(run.state and run.state.is_completed())
         return cls(
@@ -62,17 +62,12 @@ class Entry(BaseModel):
 
 def job_runs(client: SyncPrefectClient) -> Iterator[FlowRun]:
     """Newest first. Another project on the same server may have a flow called convert too."""
-    return (run for run in find_runs(client, "convert") if {"source", "destination"} <= _fields(run).keys())
+    return (run for run in find_runs(client, "convert") if {"source", "destination"} <= recipe_fields(run).keys())
 
 
 def entries(client: SyncPrefectClient, limit: int, *, failed: bool) -> list[Entry]:
     wanted = (run for run in job_runs(client) if not failed or state_of(run) in FAILED_STATES)
     return [Entry.of(run) for run in islice(wanted, limit)]
-
-
-def _fields(run: FlowRun) -> dict[str, Any]:
-    recipe = run.parameters.get("recipe")
-    return recipe if isinstance(recipe, dict) else {}
 
 
 def state_of(run: FlowRun) -> str:
@@ -107,8 +102,8 @@ def failed_runs(client: SyncPrefectClient) -> list[FlowRun]:
     """Oldest first. A run that a later one for the same destination has overtaken must not undo that one's work."""
     newest: dict[str, FlowRun] = {}
     for run in job_runs(client):
-        if not _fields(run).get("dry_run"):
-            destination = str(_fields(run)["destination"])
+        if not recipe_fields(run).get("dry_run"):
+            destination = str(recipe_fields(run)["destination"])
             place = destination if "://" in destination else os.path.join(Notes.of(run).directory, destination)
             newest.setdefault(comparable(place), run)
     return [run for run in reversed(newest.values()) if state_of(run) in FAILED_STATES]
@@ -124,7 +119,7 @@ def recipe_to_retry(run: FlowRun) -> Recipe:
     if run.deployment_id and embedded.is_in_use():
         raise BadInputError(f"The run {run.name} needs the workers. Start them with ckptflow up, and retry it then.")
     try:
-        recipe = Recipe.model_validate(_fields(run))
+        recipe = Recipe.model_validate(recipe_fields(run))
     except ValidationError as error:
         fault = error.errors()[0]
         raise BadInputError(f"The recipe of {run.name} can never run: {fault['loc'][0]}: {fault['msg']}.") from None

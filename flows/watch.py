@@ -10,7 +10,7 @@ from ..pipeline.recipe import Recipe
 from ..pipeline.tick import Finding, Tick
 from ..pipeline.watch import Watch
 from ..tasks.ledger import Ledger
-from ..tasks.runs import CONVERT, deployment, find_runs, in_state
+from ..tasks.runs import CONVERT, deployment, find_runs, in_state, recipe_fields
 from . import remote
 from .schedules import drop_overdue_runs
 
@@ -43,7 +43,7 @@ def tick(client: SyncPrefectClient, watch: Watch, *, dry_run: bool = False) -> l
     def busy() -> list[str]:
         unfinished = in_state("SCHEDULED", "PENDING", "RUNNING", "PAUSED", "CRASHED", "CANCELLING")
         runs = find_runs(client, deployment_id={"any_": [deployment(client, CONVERT).id]}, state=unfinished)
-        return [str(run.parameters.get("recipe", {}).get("destination")) for run in runs]
+        return [str(recipe_fields(run).get("destination")) for run in runs]
 
     earlier = ledger.read()
     look = Tick(watch, earlier, find_cache_dir(), None if dry_run else submit, busy)

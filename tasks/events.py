@@ -6,14 +6,15 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.events import emit_event
 from prefect.utilities.urls import url_for
 
+from .runs import recipe_fields
+
 COMPLETED = "ckptflow.job.completed"
 FAILED = "ckptflow.job.failed"
 PREFECT_PREAMBLE = "Flow run encountered an exception: "
 
 
 def announce(run: FlowRun, state: State[Any]) -> None:
-    recipe = run.parameters.get("recipe")
-    recipe = recipe if isinstance(recipe, dict) else {}
+    recipe = recipe_fields(run)
     emit_event(
         COMPLETED if state.is_completed() else FAILED,
         resource={"prefect.resource.id": f"ckptflow.job.{run.id}", "prefect.resource.name": run.name},

@@ -29,7 +29,6 @@ CONVERT = "convert/default"
 WRITE_SHARE = "write-share/default"
 GPU_PREFLIGHT = "gpu-preflight/default"
 GPU_VALIDATE = "gpu-validate/default"
-RECOVER = "recover/default"
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 PAGE = 200  # the most that Prefect allows
 # On SQLite a change of labels often meets another writer and gets a 503, after which the client would sleep for 2 s.
@@ -86,6 +85,12 @@ class Notes(BaseModel):
 def _error_kinds() -> dict[str, type[CkptflowError]]:
     kinds = [NoWorkerError, *(value for value in vars(errors).values() if isinstance(value, type))]
     return {kind.__name__: kind for kind in kinds if issubclass(kind, CkptflowError)}
+
+
+def recipe_fields(run: FlowRun) -> dict[str, Any]:
+    """As they were given, which may be no valid recipe."""
+    recipe = run.parameters.get("recipe")
+    return recipe if isinstance(recipe, dict) else {}
 
 
 def failure_of(run: FlowRun) -> CkptflowError | None:

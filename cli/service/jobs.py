@@ -1,15 +1,14 @@
 """`ckptflow jobs` and `retry`."""
 
-import json as json_text
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
 from ...errors import BadInputError
-from ..terminal import ProgressBars
-from .options import DEFAULT_MACHINE, Machine
-from .outcomes import Outcome, print_table, show_outcomes
+from ..options import DEFAULT_MACHINE, Machine
+from ..terminal import ProgressBars, print_json, print_table
+from .outcomes import Outcome, show_outcomes
 
 if TYPE_CHECKING:
     from ...flows.history import Entry
@@ -37,7 +36,7 @@ def jobs(
     with connection.connect(or_embedded=True) as client:
         entries = history.entries(client, limit, failed=failed)
     if json:
-        print(json_text.dumps({"jobs": [entry.model_dump(mode="json") for entry in entries]}, indent=2))
+        print_json({"jobs": [entry.model_dump(mode="json") for entry in entries]})
     elif entries:
         print_table(("Run", "Created", "State", "Progress", "Name", "Cause"), [_row(entry) for entry in entries])
     else:

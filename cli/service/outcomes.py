@@ -1,6 +1,5 @@
 """The table that ends a command which ran several jobs."""
 
-import json as json_text
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from ...errors import CkptflowError, StoppedError, human_size
 from ...pipeline.recipe import Recipe
 from ...pipeline.result import Result
-from ..terminal import printable
+from ..terminal import print_json, print_table
 
 
 @dataclass(frozen=True)
@@ -59,17 +58,9 @@ class Outcome:
 def show_outcomes(outcomes: Sequence[Outcome], *, json: bool) -> int:
     """Returns the exit status: that of the first job that failed."""
     if json:
-        print(json_text.dumps({"jobs": [outcome.as_json() for outcome in outcomes]}, indent=2))
+        print_json({"jobs": [outcome.as_json() for outcome in outcomes]})
     else:
         rows = [(item.status, item.recipe.source, item.recipe.destination, item.detail) for item in outcomes]
         print_table(("Outcome", "Source", "Destination", "Detail"), rows)
         print(f"{sum(not item.exit_code for item in outcomes)} of {len(outcomes)} jobs succeeded.")
     return next((item.exit_code for item in outcomes if item.exit_code), 0)
-
-
-def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Plain lines that are never wrapped, so that ids and paths can be copied."""
-    lines = [[printable(cell) for cell in row] for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -10,8 +10,8 @@ from ...flows.launch import launch, require_one_way
 from ...pipeline.job import Job, Progress
 from ...pipeline.locations import hub_name
 from ...pipeline.recipe import Recipe
+from ..options import DEFAULT_MACHINE, Machine
 from ..terminal import ProgressBars
-from .options import DEFAULT_MACHINE, Machine
 from .outcomes import Outcome, show_outcomes
 
 

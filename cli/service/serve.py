@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter, validators
 
 from ...errors import BadInputError
+from ..options import DEFAULT_MACHINE, Machine
 from ..terminal import print_rows
-from .options import DEFAULT_MACHINE, Machine
 
 if TYPE_CHECKING:
     from ...deployments.register import Changes

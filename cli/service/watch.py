@@ -1,6 +1,5 @@
 """`ckptflow watch`."""
 
-import json as json_text
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,9 +7,9 @@ from cyclopts import App, Parameter, validators
 from pydantic import BaseModel, create_model
 
 from ...errors import BadInputError
-from ...pipeline.recipe import Recipe, parse_size
-from ..terminal import printable
-from .outcomes import print_table
+from ...pipeline.recipe import Recipe
+from ..options import size_given
+from ..terminal import print_json, print_table, printable
 
 if TYPE_CHECKING:
     from ...pipeline.tick import Finding
@@ -69,11 +68,7 @@ def add(
     templates = [fields | given for _, fields in read_jobs(recipes)] if recipes else [given]
     if not all("destination" in fields for fields in templates):
         raise BadInputError("Say where each release goes: --destination 's3://models/{name}/{revision}'.")
-    try:
-        if max_size is not None:
-            parse_size(max_size)
-    except ValueError as error:
-        raise BadInputError(f"--max-size {max_size}: {error}.") from None
+    size_given("--max-size", max_size)
     watch = make_watch(name, list(sources), templates, max_size=max_size, backfill=backfill, settle=settle)
     from ...deployments import watches
     from ...flows.connection import connect
@@ -104,7 +99,7 @@ def list_watches(*, json: bool = False) -> None:
             cron = ", ".join(str(getattr(schedule, "cron", schedule)) for schedule in active) or None
             found.append(watches.watch_of(stored).model_dump(exclude={"format_version"}) | {"cron": cron})
     if json:
-        print(json_text.dumps({"watches": found}, indent=2))
+        print_json({"watches": found})
     elif found:
         print_table(("Watch", "Schedule", "Cap", "Sources", "Destinations"), [_row(watch) for watch in found])
     else:
@@ -147,7 +142,7 @@ def check(*names: str, dry_run: bool = False, json: bool = False) -> int:
         for stored in [watches.find(client, name) for name in names] or watches.watch_deployments(client):
             findings += [(stored.name, found) for found in tick(client, watches.watch_of(stored), dry_run=dry_run)]
     if json:
-        print(json_text.dumps({"findings": [{"watch": name, **dict(found)} for name, found in findings]}, indent=2))
+        print_json({"findings": [{"watch": name, **dict(found)} for name, found in findings]})
     elif findings:
         rows = [(name, found.status, found.source, found.detail) for name, found in findings]
         print_table(("Watch", "Status", "Source", "Detail"), rows)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from cyclopts import Parameter
 
-from ...errors import BadInputError
-from ...pipeline.job import (
+from ..errors import BadInputError
+from ..pipeline.job import (
     CACHE_DIR_VARIABLE,
     NATIVE_PYTHON_VARIABLE,
     REMOTE_CODE_VARIABLE,
@@ -16,7 +16,7 @@ from ...pipeline.job import (
     Trust,
     find_cache_dir,
 )
-from ...pipeline.recipe import Recipe
+from ..pipeline.recipe import Recipe, parse_size
 
 
 @Parameter(name="*")
@@ -57,3 +57,10 @@ class Machine:
 
 
 DEFAULT_MACHINE = Machine()
+
+
+def size_given(flag: str, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise BadInputError(f"{flag} {text}: {error}.") from None
