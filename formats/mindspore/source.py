@@ -19,20 +19,17 @@ from ..meta import params_json
 from ..nemo.lightning import is_from_torch
 from ..plain_llama import Statement, matrix_shape
 from . import model_yaml
-from .names import (
-    COMPANIONS,
-    EMBEDDING,
-    LAYERS,
-    NAMING,
-    YAML,
-    Tensors,
-    with_crc,
-)
+from .names import COMPANIONS, EMBEDDING, FUSED_MLP, FUSED_QKV, LAYERS, NAMING, YAML, Tensors, with_crc
 
 FIRST_RANK = "rank_0"
 ROTATED = re.compile(r"\.attention\.w[qk]\.(weight|bias)$")
 OPTIMIZER_STATE = re.compile(r"(adam_[mv]|moments?[12]?|exp_avg(_sq)?|vhat|accu_grads|fp32)\.(model|lm_head)\.")
 CACHE = re.compile(r"\.(key|value)_(cache|past)$")
+FUSED_ORDER = (
+    "w_qkv and w_gate_hidden are read in the interleaved order of MindFormers 1.9. Release 1.3 stacks their rows under "
+    "the same names, and the file does not say which it has. If it is from such a release, the output is wrong: "
+    "convert a checkpoint that was saved without qkv_concat."
+)
 
 
 def detect(folder: Folder) -> bool:
@@ -42,6 +39,8 @@ def detect(folder: Folder) -> bool:
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     name = _choose(folder, options.checkpoint_name)
     checkpoint = _without_training_state(_read_file(folder, folder.listing.files[name]))
+    if any(FUSED_QKV.fullmatch(key) or FUSED_MLP.fullmatch(key) for key in checkpoint.tensors):
+        checkpoint = checkpoint.warn(FUSED_ORDER)
     directory, carried = folder.directory, COMPANIONS.format(name)
     if carried in directory.listing.folders:
         files, left = side_files.collect(directory / carried)

@@ -42,7 +42,8 @@ def record(name, sizes, dtype, content):
 @pytest.mark.parametrize("case", [*DTYPES, "qkv-concat"])
 def test_the_samples_become_their_hugging_face_twins(samples, out, case):
     twin = samples / case / "hf"
-    run(samples / case / "checkpoint" / "model.ckpt", out, to="hf", config=twin / "config.json", memory="4KB")
+    result = run(samples / case / "checkpoint" / "model.ckpt", out, to="hf", config=twin / "config.json", memory="4KB")
+    assert ("Release 1.3 stacks their rows" in str(result.report.warnings)) == (case == "qkv-concat")
     assert_same_weights(out, twin)
     assert read_json(out / "config.json") == read_json(twin / "config.json")
 
