@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..errors import BadInputError, CheckFailedError, human_size, some
+from ..formats import open_checkpoint
 from ..pipeline import inspection
 from ..pipeline.inspection import Inspection, Provenance, Verification
 from ..pipeline.job import find_cache_dir
@@ -43,7 +44,7 @@ def inspect(
     # A verification is about the files where they lie, and not about copies in the cache.
     storage, verification = Storage(find_cache_dir(cache_dir), stream=STREAM_MEMORY if verify else None), None
     if verify:
-        folder = storage.open(source)
+        folder = open_checkpoint(storage, source)
         with ProgressBars() as progress:
             source, verification = folder.location, inspection.verify(folder, progress)
     try:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import BadInputError
 from ..storage import File, Storage
-from . import signatures
+from . import limits, signatures
 
 
 def parse_object(content: bytes, where: str, *, unique_keys: bool = False) -> dict[str, Any]:
@@ -19,18 +19,33 @@ def parse_object(content: bytes, where: str, *, unique_keys: bool = False) -> di
             built[key] = value
         return built
 
+    limits.INDEX.require(len(content), where)
+    limits.require_few_json_values(content, where)
     try:
         parsed = json.loads(content, object_pairs_hook=build)
-    except (ValueError, RecursionError) as error:
-        cause = f"it is {kind}" if (kind := signatures.recognise(content)) else error
-        raise BadInputError(f"{where} is not valid JSON: {cause}.") from None
+    except RecursionError:
+        raise limits.NESTING.exceeded(where) from None
+    except ValueError as error:
+        raise BadInputError(f"{where} is not valid JSON: {_cause(error, content)}.") from None
     if not isinstance(parsed, dict):
         raise BadInputError(f"{where} must hold a JSON object, not {type(parsed).__name__}.")
+    limits.require_bounded([parsed], len(content), where)
     return parsed
 
 
+def parse_config(content: bytes, where: str) -> dict[str, Any]:
+    limits.CONFIG.require(len(content), where)
+    config = parse_object(content, where)
+    limits.require_counts(config, where)
+    return config
+
+
 def read(storage: Storage, file: File) -> dict[str, Any]:
-    return parse_object(storage.read(file), file.location)
+    return parse_object(limits.INDEX.read(storage, file.whole), file.location)
+
+
+def read_config(storage: Storage, file: File) -> dict[str, Any]:
+    return parse_config(limits.CONFIG.read(storage, file.whole), file.location)
 
 
 def decode(content: bytes) -> str:
@@ -40,3 +55,12 @@ def decode(content: bytes) -> str:
 
 def render(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def _cause(error: ValueError, content: bytes) -> str:
+    if kind := signatures.recognise(content):
+        return f"it is {kind}"
+    if isinstance(error, UnicodeDecodeError):
+        line = content.count(b"\n", 0, error.start) + 1
+        return f"line {line} is not in {error.encoding.upper()}. Save the file as UTF-8"
+    return str(error)

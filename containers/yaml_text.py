@@ -6,16 +6,19 @@ from typing import Any
 import yaml
 
 from ..errors import BadInputError
+from ..storage import File, Storage
+from . import limits, signatures
 
 EXPONENT = re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$")  # YAML 1.1 takes 1e-5 for a string
-MOST_VALUES = 1_000_000
 
 
 class _Loader(yaml.SafeLoader):
     def construct_tagged(self, _suffix: str, node: yaml.Node) -> Any:
         if isinstance(node, yaml.MappingNode):
             return self.construct_mapping(node, deep=True)
-        return self.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return self.construct_sequence(node, deep=True)
+        return node.value or node.tag  # `!!python/name:a.b ''` has only its tag
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen: dict[str, str] = {}
@@ -37,20 +40,33 @@ for _kind in (_Loader, _Dumper):
 
 
 def parse_mapping(content: bytes, where: str) -> dict[str, Any]:
+    limits.YAML.require(len(content), where)
+    if (kind := signatures.recognise(content)) in signatures.STAND_INS:
+        raise BadInputError(f"{where} is {kind}.")
     try:
-        parsed = yaml.load(content, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise BadInputError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
+        loader = _Loader(content)
+        node = loader.get_single_node()
+        limits.require_bounded([node], len(content), where)  # merge keys would multiply while the values are built
+        parsed = node and loader.construct_document(node)
+    except RecursionError:
+        raise limits.NESTING.exceeded(where) from None
+    except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:  # as for `!!bool x`
+        raise BadInputError(f"{where} is not valid YAML: {_cause(error)}") from None
     if not isinstance(parsed, dict):
         raise BadInputError(f"{where} must hold a mapping, not {type(parsed).__name__}.")
-    pending, count = [parsed], 0
-    while pending:  # aliases can make a small file endless
-        value, count = pending.pop(), count + 1
-        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if count + len(pending) > MOST_VALUES:
-            raise BadInputError(f"{where} is not a config: its aliases repeat without end.")
+    limits.require_counts(parsed, where)
     return parsed
+
+
+def read(storage: Storage, file: File) -> dict[str, Any]:
+    return parse_mapping(limits.YAML.read(storage, file.whole), file.location)
 
 
 def render(value: object) -> bytes:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"it is not UTF-8 text at byte {error.position}. Save the file as UTF-8."
+    return " ".join(str(error).replace('in "<byte string>", ', "at ").split())

@@ -2,26 +2,24 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ..containers import Segment, json_text, safetensors, torch_layout, torch_save
 from ..errors import BadInputError, some
-from ..models import Checkpoint, Config
-from ..models.families import check_field_types, family_named, follows_family, read_architecture
-from ..models.naming import HUGGING_FACE, require_shapes, resolve_tied_head
-from ..models.precision import is_packed
+from ..models import Checkpoint, Config, fit
+from ..models.families import check_field_types, family_named
+from ..models.naming import HUGGING_FACE
 from ..models.tensor_names import natural_order
+from ..models.wrappers import unwrapped
 from ..storage import File, Folder, Storage
 from ..tensors import Tensor
-from . import side_files
+from . import hf_shards, side_files
 from .base import Files, Format, Output, SourceOptions, TargetOptions
 
 EXPLICIT_WEIGHTS = "transformers_weights"
 ANY_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
-# Releases of other families often have tensors of their own, and are held to the family's only when they are renamed.
-STRICT_FAMILIES = ("llama",)
 
 Tensors = dict[str, Tensor]
 
@@ -46,7 +44,7 @@ class Container:
         return f"{self.single}.index.json"
 
 
-def _read_state_dict(storage: Storage, file: File) -> Tensors:
+def read_state_dict(storage: Storage, file: File) -> Tensors:
     saved = torch_save.read(storage, file)
     if not isinstance(saved, dict):
         raise BadInputError(f"{file.location} holds a pickled object, and not a dictionary of tensors.")
@@ -61,7 +59,7 @@ SAFETENSORS = Container(
 BIN = Container(
     "pytorch_model",
     ".bin",
-    _read_state_dict,
+    read_state_dict,
     partial(torch_layout.layout, keep_ties=True),
     lambda name, tensor, _limit: torch_layout.size_bound(name, tensor),
     torch_layout.EMPTY_FILE_BOUND,
@@ -75,6 +73,7 @@ def _container_of(folder: Folder) -> Container | None:
         if container.single in names or container.index in names:
             return container
     near = [name for name in names if side_files.CONFIG in names or ANY_WEIGHTS.fullmatch(name)]
+    near = [name for name in near if not (name.startswith(".") or side_files.ADAPTER_WEIGHTS.fullmatch(name))]
     if any(name.endswith(SAFETENSORS.suffix) for name in near):
         return SAFETENSORS
     return BIN if any(map(ANY_WEIGHTS.fullmatch, near)) else None
@@ -91,29 +90,18 @@ def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
 def read(container: Container, folder: Folder, options: SourceOptions) -> Checkpoint:
     config = _read_config(folder, options)
     explicit = config.pop(EXPLICIT_WEIGHTS, None)
-    container = SAFETENSORS if explicit else container
-    entry = str(explicit or _entry_file(folder, container))
-    weight_map = _read_weight_map(folder, entry) if entry.endswith(".json") else None
-    names = sorted(set(weight_map.values())) if weight_map else [entry]
-    files = [folder.require(name, f"{entry if weight_map else side_files.CONFIG} names it") for name in names]
-    shards = folder.read_headers(partial(container.read, folder.storage), files)
-    if weight_map:
-        _check_index(weight_map, dict(zip(names, shards, strict=True)), f"{folder}/{entry}")
-    tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
-    if not tensors:
-        raise BadInputError(f"{folder}/{entry} holds no tensors.")
-
-    carried, left = side_files.collect(folder, used=[entry, *names])
-    checkpoint = Checkpoint(HUGGING_FACE, tensors, config, carried, dropped=left)
-    try:
-        if follows_family(config) and not is_packed(checkpoint):
-            architecture = read_architecture(config)
-            require_shapes(resolve_tied_head(checkpoint, architecture).tensors, HUGGING_FACE.shapes(architecture))
-    except BadInputError as error:
-        if config["model_type"] in STRICT_FAMILIES:
-            return replace(checkpoint, obstacle=str(error))
-        return checkpoint.warn(f"{error} The tensors can stay as they are in hf or hf-bin, but fit no other format.")
-    return checkpoint
+    if folder.chosen:
+        shards = hf_shards.around(folder, folder.chosen)
+    elif explicit:
+        container, shards = SAFETENSORS, hf_shards.at(folder, str(explicit))
+    else:
+        shards = hf_shards.usual(folder, container.stem, container.suffix)
+    why = f"{shards.entry if shards.weight_map else side_files.CONFIG} names it"
+    files = [folder.require(name, why) for name in shards.names]
+    tensors = hf_shards.join(folder, shards, folder.read_headers(partial(container.read, folder.storage), files))
+    carried, left = side_files.collect(folder, used=[shards.entry, *shards.names])
+    checkpoint = Checkpoint(HUGGING_FACE, unwrapped(tensors, folder), config, carried, dropped=left)
+    return fit.checked(checkpoint.warn(*shards.warnings))
 
 
 def plan(container: Container, checkpoint: Checkpoint, options: TargetOptions) -> Output:
@@ -151,12 +139,9 @@ def _warnings(checkpoint: Checkpoint) -> tuple[str, ...]:
     return (f"The source has no Hugging Face tokenizer files, so the output has none.{ids}",)
 
 
-def _read_json(folder: Folder, name: str, why: str) -> Config:
-    return json_text.read(folder.storage, folder.require(name, why))
-
-
 def _read_config(folder: Folder, options: SourceOptions) -> Config:
-    config = options.config or _read_json(folder, side_files.CONFIG, "it says what the model is (or give --config)")
+    why = "it says what the model is (or give --config)"
+    config = options.config or json_text.read_config(folder.storage, folder.require(side_files.CONFIG, why))
     check_field_types(config)
     stated = config.get("model_type")
     if options.model_type not in (None, stated) and family_named(str(options.model_type)).model_type != stated:
@@ -165,39 +150,6 @@ def _read_config(folder: Folder, options: SourceOptions) -> Config:
             "Leave the option out, or give another config with --config."
         )
     return dict(config)
-
-
-def _entry_file(folder: Folder, container: Container) -> str:
-    """The file that transformers would open first."""
-    single, index = container.single, container.index
-    present = [name for name in (single, index) if folder.find(name)]
-    if len(present) == 2 and set(_read_weight_map(folder, index).values()) != {single}:
-        raise BadInputError(f"{folder} has both {single} and an index of other shards. Remove the one that is stale.")
-    if present:
-        return present[0]
-    if broken := sorted(name for name in folder.listing.unreadable if container.suffix in name):
-        raise BadInputError(f"{folder}/{broken[0]} is a dangling link. Copy the files that the links point to.")
-    found = sorted(name for name in folder.listing.files if container.suffix in name)
-    variant = re.compile(rf"{container.stem}\.\w+\{container.suffix}|{re.escape(single)}\.index\.\w+\.json")
-    if len(variants := list(filter(variant.fullmatch, found))) == 1:  # such as model.fp16.safetensors
-        return variants[0]
-    raise BadInputError(f"{folder} has {some(found)}, but neither {single} nor {index}.")
-
-
-def _read_weight_map(folder: Folder, index: str) -> dict[str, str]:
-    weight_map = _read_json(folder, index, f"{side_files.CONFIG} names it").get("weight_map")
-    if not (isinstance(weight_map, dict) and weight_map and all(isinstance(name, str) for name in weight_map.values())):
-        raise BadInputError(f"{folder}/{index} has no weight_map from tensor names to file names.")
-    return weight_map
-
-
-def _check_index(weight_map: dict[str, str], shards: dict[str, dict[str, Tensor]], index: str) -> None:
-    for name, shard in weight_map.items():
-        if name not in shards[shard]:
-            raise BadInputError(f"{index} puts {name} in {shard}, which does not hold it.")
-    for shard, tensors in shards.items():
-        if strays := [name for name in tensors if weight_map.get(name) != shard]:
-            raise BadInputError(f"{shard} holds {some(strays)}, which {index} does not list there.")
 
 
 def _fill_shards(container: Container, tensors: Tensors, limit: int) -> list[Tensors]:

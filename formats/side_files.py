@@ -3,9 +3,11 @@
 Everything is carried unless a rule here leaves it behind, because a list of known names always misses one.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from ..containers import json_text
 from ..errors import BadInputError, human_size, some
@@ -28,6 +30,17 @@ TRAINING_FOLDER = re.compile(r"^(runs|logs|wandb|__pycache__|checkpoint-\d+|glob
 TOKENIZER = re.compile(r"^(tokenizer.*|spiece\.model|vocab\.(json|txt)|.*tiktoken.*|tekken\.json)$")
 RAW_TOKENIZER = re.compile(r"tokenizer\.model(\.v\w+)?|tokenizer_checklist\.chk|tekken\.json")
 PARAMS = "params.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = re.compile(r"adapter_model\.(safetensors|bin)")
+ADAPTER_RULE = "adapter beside the weights"
+# As browsers, wget, aria2, rclone, gsutil, the AWS CLI and huggingface_hub name a file until it is whole.
+UNFINISHED = re.compile(
+    r"(?P<name>.+?)(\.(incomplete|part|crdownload|download|aria2)|(\.[0-9a-f]{8})?\.partial|_\.gstmp"
+    r"|(?:(?<=\.safetensors)|(?<=\.bin)|(?<=\.pth)|(?<=\.distcp)|(?<=\.nemo)|(?<=\.ckpt))\.([0-9A-Fa-f]{8}|tmp))"
+)
+SPARE_COPY = re.compile(r"(?P<name>.+)(\.(\d+|bak|old|orig)|~)")
+SETTINGS = re.compile(r"(.*_config|special_tokens_map|added_tokens|chat_template|tokenizer|vocab)\.json")
+LARGEST_SETTINGS = 2_000_000
 
 
 def collect(folder: Folder, used: Collection[str] = ()) -> tuple[dict[str, File], tuple[Dropped, ...]]:
@@ -64,6 +77,20 @@ def plan(checkpoint: Checkpoint, prefix: str = "", *, with_config: bool = True) 
     return [{prefix + name: segments} for name, segments in sorted(files.items())]
 
 
+def without_byte_order_marks(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
+    """transformers reads JSON only as plain UTF-8, and would drop a generation config that Notepad has saved."""
+    files = checkpoint.side_files
+    names = [name for name, file in files.items() if SETTINGS.fullmatch(name) and file.size <= LARGEST_SETTINGS]
+    plain = {}
+    for name, content in zip(
+        names, folder.read_headers(folder.storage.read, [files[name] for name in names]), strict=True
+    ):
+        if (encoding := json.detect_encoding(content)) != "utf-8":
+            with suppress(UnicodeError):
+                plain[name] = folder.storage.hold(name, content.decode(encoding).encode())
+    return replace(checkpoint, side_files=files | plain) if plain else checkpoint
+
+
 def has_tokenizer(files: Mapping[str, File]) -> bool:
     return any(map(TOKENIZER.match, files))
 
@@ -95,7 +122,12 @@ def _describes_other_weights(folder: Folder, file: File) -> bool:
 def _file_rule(name: str, file: File) -> str | None:
     if TRAINING_STATE.match(name):
         return "training state"
-    if WEIGHTS.search(name) and not TOKENIZER.match(name):
+    if UNFINISHED.fullmatch(name):
+        return "unfinished download"
+    if name == ADAPTER_CONFIG:  # without its weights, transformers would fail on it
+        return ADAPTER_RULE
+    original = copy["name"] if (copy := SPARE_COPY.fullmatch(name)) else name
+    if WEIGHTS.search(original) and not TOKENIZER.match(name):
         return "file of other weights or of training state"
     return f"side file above {human_size(LARGEST)}" if file.size > LARGEST else None
 

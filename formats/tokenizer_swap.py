@@ -1,6 +1,5 @@
 """--tokenizer: finding the files of a tokenizer, and putting them in place of a checkpoint's own."""
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,12 +8,13 @@ from ..containers import json_text
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Dropped
 from ..storage import File, Folder, Storage
-from . import hf_tokenizer, sentencepiece, side_files
+from . import causes, hf_tokenizer, sentencepiece, side_files
 
 SENTENCEPIECE = "tokenizer.model"
+TEMPLATES = "additional_chat_templates"
 REPLACED = "tokenizer that --tokenizer replaces"
 MODEL_FILE = re.compile(r".*\.(model(\.v\d+)?|spm)")
-ONE_FILE = re.compile(rf"{MODEL_FILE.pattern}|.*/(tokenizer\.json|vocab\.(json|txt))")
+STANDS_FOR_FOLDER = re.compile(r"(config|special_tokens_map)\.json$|\.safetensors$")
 
 
 def belongs(name: str) -> bool:
@@ -25,12 +25,17 @@ def belongs(name: str) -> bool:
 
 def collect(storage: Storage, location: str) -> dict[str, File]:
     """The tokenizer in a folder or repository, or the one whose main file `location` is."""
-    path = os.path.expanduser(location)
-    if not (os.path.isfile(path) or ("://" in location and ONE_FILE.fullmatch(location))):
-        files = {name: file for name, file in storage.open(location).listing.files.items() if belongs(name)}
+    try:
+        folder = storage.open(location)
+    except BadInputError as error:
+        raise BadInputError(f"--tokenizer: {error}") from None
+    named = folder.location.rpartition("/")[2]
+    if folder.directory is folder or STANDS_FOR_FOLDER.search(named):
+        files = {name: file for name, file in folder.directory.listing.files.items() if belongs(name)}
+        if TEMPLATES in folder.directory.listing.folders:
+            files |= {f"{TEMPLATES}/{name}": file for name, file in (folder.directory / TEMPLATES).walk().items()}
     else:
-        parent, name = os.path.split(path if "://" in path else os.path.abspath(path))
-        files = _from_file(storage.open(parent), name)
+        files = _from_file(folder.directory, named)
     models = [name for name in files if MODEL_FILE.fullmatch(name)]
     if not side_files.has_tokenizer(files) and len(models) == 1:
         files[SENTENCEPIECE] = files.pop(models[0])
@@ -38,6 +43,8 @@ def collect(storage: Storage, location: str) -> dict[str, File]:
         raise BadInputError(
             f"--tokenizer {location} has no tokenizer.json, tokenizer.model, spiece.model, vocab.json or vocab.txt."
         )
+    if pointer := causes.missing_tokenizer(storage, files):
+        raise BadInputError(pointer)
     return files
 
 

@@ -1,10 +1,18 @@
 """Tied weights, which a .bin file stores under each of their names and a safetensors file under one."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
-from .checkpoint import Checkpoint, Dropped
+from ..errors import BadInputError
+from ..storage import Storage
+from ..tensors import Stored, Tensor
+from .checkpoint import Checkpoint, Copy, Dropped
+from .families import follows_family, read_architecture
+from .naming import HUGGING_FACE
 
+SAMPLE = 1 << 18
+RULE = "copy of the tied embedding"
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$")
 
 
@@ -16,5 +24,52 @@ def without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     others = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in heads}
     if len(heads) != 1 or next(iter(heads.values())) not in others.values():
         return checkpoint
-    dropped = (Dropped(name, "copy of the tied embedding") for name in heads)
+    dropped = (Dropped(name, RULE) for name in heads)
     return replace(checkpoint, tensors=others, dropped=(*checkpoint.dropped, *dropped))
+
+
+def settle_stored_head(checkpoint: Checkpoint, storage: Storage, *, may_keep_both: bool) -> Checkpoint:
+    """For a Hugging Face checkpoint that stores a tied head with bytes of its own.
+
+    Samples tell a copy from a head that was trained apart. A copy is dropped, and validation compares all of it.
+    """
+    if checkpoint.naming != HUGGING_FACE or not (names := _tied_pair(checkpoint)):
+        return checkpoint
+    embedding, head = names
+    kept, other = checkpoint.tensors[embedding], checkpoint.tensors[head]
+    samples = [_samples(tensor, storage) for tensor in (kept, other)] if _are_alike(kept, other) else []
+    if not (samples and all(samples)):
+        return checkpoint
+    if samples[0] == samples[1]:
+        tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != head}
+        copies = (*checkpoint.copies, Copy(embedding, f"{head}, which tie_word_embeddings ties to it", kept, other))
+        return replace(checkpoint, tensors=tensors, copies=copies, dropped=(*checkpoint.dropped, Dropped(head, RULE)))
+    found = (
+        f"The source's {embedding} is not equal to {head}, which tie_word_embeddings ties to it. "
+        "transformers 5 uses both, while a loader that trusts the config uses only one."
+    )
+    advice = "If the head is not really tied, set tie_word_embeddings to false in the config."
+    if may_keep_both:
+        return checkpoint.warn(f"{found} Both are kept. {advice}")
+    raise BadInputError(f"{found} {advice} If it is, remove the head.")
+
+
+def _tied_pair(checkpoint: Checkpoint) -> tuple[str, str] | None:
+    with suppress(BadInputError):
+        if follows_family(checkpoint.config) and (model := read_architecture(checkpoint.config)).tie_word_embeddings:
+            embedding, head = (HUGGING_FACE.name_of(module, model) for module in ("embedding", "head"))
+            return (embedding, head) if {embedding, head} <= checkpoint.tensors.keys() else None
+    return None
+
+
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    return first != second and (first.dtype, first.shape) == (second.dtype, second.shape) and first.dtype.is_plain_float
+
+
+def _samples(tensor: Tensor, storage: Storage) -> list[bytes]:
+    """The first rows, some in the middle, and the last, where added tokens are. None unless it is stored plainly."""
+    if not isinstance(tensor, Stored) or tensor != Stored.dense(tensor.dtype, tensor.shape, tensor.file, tensor.offset):
+        return []
+    size = min(SAMPLE, tensor.nbytes)
+    starts = sorted({0, (tensor.nbytes - size) // 2, tensor.nbytes - size})
+    return [storage.read(tensor.file, tensor.offset + start, size) for start in starts]

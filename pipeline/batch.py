@@ -1,16 +1,20 @@
 """Job files: many recipes, from defaults, a matrix and a list of jobs."""
 
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.reader import ReaderError
 
+from ..containers import limits
 from ..errors import BadInputError
 from ..storage.local import disk_errors
-from .locations import comparable, hub_name, short_name
-from .recipe import Recipe
+from ..storage.spelling import hub_name, normalise
+from .locations import comparable, short_name
+from .recipe import Recipe, usual_spelling
 from .templates import checked_keys, make_recipe
 
 FORMAT_VERSION = 1
@@ -61,11 +65,17 @@ def read_jobs(path: Path) -> list[tuple[str, Fields]]:
 
 
 def _load(path: Path) -> Any:
-    with disk_errors("read", path):
-        content = path.read_bytes()
+    with disk_errors("read", path), open(os.path.expanduser(path), "rb") as stream:
+        content = stream.read(limits.YAML.most + 1)
+    limits.YAML.require(len(content), path)
     try:
+        limits.require_bounded([YAML(typ="safe", pure=True).compose(content)], len(content), path)
         return YAML(typ="safe", pure=True).load(content)
-    except (YAMLError, ValueError, TypeError) as error:  # the last two for a date that is none, or an odd key
+    except RecursionError:
+        raise limits.NESTING.exceeded(path) from None
+    except ReaderError as error:
+        raise BadInputError(f"{path} is not UTF-8 text at byte {error.position}. Save the file as UTF-8.") from None
+    except (YAMLError, ValueError, LookupError, TypeError) as error:  # as for a date that is none, or an odd key
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise BadInputError(
@@ -91,8 +101,12 @@ def _exclusions(section: Fields, where: str) -> list[Fields]:
 def _combinations(base: Fields, axes: dict[str, list[Any]], unwanted: list[Fields]) -> Iterator[Fields]:
     for values in itertools.product(*axes.values()):
         fields = base | dict(zip(axes, values, strict=True))
-        if not any(all(str(fields.get(name)) == str(value) for name, value in item.items()) for item in unwanted):
+        if not any(all(_are_same(name, fields.get(name), value) for name, value in item.items()) for item in unwanted):
             yield fields
+
+
+def _are_same(option: str, *values: Any) -> bool:
+    return len({normalise(str(usual_spelling(option, value))) for value in values}) == 1
 
 
 def _facts(source: str) -> dict[str, str | None]:

@@ -10,7 +10,7 @@ from ..checks.alignment import Side, align, config_differences
 from ..checks.comparison import Comparer, Difference, Pair
 from ..checks.mistakes import Diagnosis, Mistake
 from ..errors import BadInputError, some
-from ..formats import SourceOptions
+from ..formats import SourceOptions, open_checkpoint
 from ..storage import Storage
 from .job import Progress
 from .pairing import Reading, read_both
@@ -53,7 +53,7 @@ def diff(
     storage: Storage, locations: tuple[str, str], options: SourceOptions, atol: float | None, progress: Progress
 ) -> Diff:
     """With `atol`, values that close are equal, whatever their dtypes."""
-    folders = [storage.open(location) for location in locations]
+    folders = [open_checkpoint(storage, location) for location in locations]
     readings = read_both(folders, options)
     first, second = (reading.checkpoint for reading in readings)
     a, b = align(first, second)

@@ -7,22 +7,18 @@ from collections.abc import Iterable
 
 from ..errors import BadInputError
 from ..storage.folder import HUB_SCHEME
-from ..storage.opening import HUB_NAME
+from ..storage.spelling import hub_name, normalise
 from .recipe import Recipe
 
-FIELDS = ("source", "destination", "config", "staging", "tokenizer")
-MAY_BE_HUB_NAMES = ("source", "tokenizer")
+FIELDS = ("source", "destination", "config", "staging", "tokenizer", "lora")
+MAY_BE_HUB_NAMES = ("source", "tokenizer", "lora")
 WITH_PASSWORD = re.compile(r"\w+://[^/]*:")
-
-
-def hub_name(source: str, base: str = "") -> str | None:
-    """`org/name[@revision]` if the source is on the Hub. A bare name is, unless it is a path under `base`."""
-    if source.startswith(HUB_SCHEME):
-        return source.removeprefix(HUB_SCHEME)
-    return source if HUB_NAME.fullmatch(source) and not os.path.exists(os.path.join(base, source)) else None
+CACHED_MODEL = re.compile(r"/models--[^/]*--([^/]+)$")
+FILE_OF_FOLDER = re.compile(r"(model|pytorch_model|consolidated)\b.*\.(safetensors|bin|pth|json)|(config|params)\.json")
 
 
 def absolute_location(field: str, location: str, base: str) -> str:
+    location = normalise(location)
     if field in MAY_BE_HUB_NAMES and (name := hub_name(location, base)):
         return HUB_SCHEME + name
     return location if "://" in location else os.path.join(base, os.path.expanduser(location).removeprefix("./"))
@@ -48,20 +44,23 @@ def require_absolute(recipe: Recipe) -> None:
 
 def require_no_password(locations: Iterable[object]) -> None:
     """Prefect stores parameters in clear, so this comes before it sees them."""
-    if any(WITH_PASSWORD.match(str(location)) for location in locations):
+    if any(WITH_PASSWORD.match(normalise(str(location))) for location in locations):
         raise BadInputError("A location cannot hold user:password@ or a port. Set AWS_* or HF_* variables instead.")
 
 
 def comparable(location: str) -> str:
     """One spelling for each place, as far as the text shows."""
-    scheme, separator, rest = location.rpartition("://")
+    scheme, separator, rest = normalise(location).rpartition("://")
     return scheme + separator + posixpath.normpath(rest) if separator else os.path.abspath(os.path.expanduser(rest))
 
 
 def short_name(location: str) -> str:
-    """The last part of a location, without its revision."""
-    repository = location.partition("@")[0] if hub_name(location) else location
-    return comparable(repository).rpartition("/")[2]
+    """The last part of a location that names the model, without its revision."""
+    place = name.partition("@")[0] if (name := hub_name(location)) else location
+    *_, folder, name = comparable(place).split("/")
+    if cached := CACHED_MODEL.search(comparable(place)):
+        return cached[1]
+    return folder if FILE_OF_FOLDER.fullmatch(name) else name
 
 
 def run_name(recipe: Recipe) -> str:

@@ -78,6 +78,6 @@ def _described(folder: Folder, options: SourceOptions) -> Checkpoint | None:
 
 def _read(folder: Folder, options: SourceOptions) -> Checkpoint | BadInputError:
     try:
-        return formats.detect(folder).read(folder, options)
+        return formats.read(formats.detect(folder), folder, options)
     except BadInputError as error:
         return error

@@ -2,21 +2,23 @@
 
 import re
 import warnings
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     StrictInt,
-    TypeAdapter,
+    ValidationInfo,
+    field_validator,
 )
 
 from ..checks import Level
 from ..models.layers import parse_selection
+from ..storage.spelling import normalise
 from ..tensors import DType
 
 FormatName = Literal["hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2", "nemo", "meta", "mindspore"]
@@ -25,21 +27,50 @@ DTypeName = Literal["bf16", "fp16", "fp32"]
 
 DTYPES: dict[DTypeName, DType] = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
 DEFAULT_SHARD_SIZE = "5GB"
-SIZE = re.compile(r"\d+(\.\d+)? ?([KMGT](i?B)?|B)?", re.ASCII | re.IGNORECASE)  # pydantic would ignore what follows
-_BYTE_SIZE = TypeAdapter(ByteSize)
+SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?)B?|B)?", re.ASCII | re.IGNORECASE)
+# Other spellings of the choices, in lower case and with hyphens.
+ALIASES: dict[str, dict[str, str]] = {
+    "dtype": {"bfloat16": "bf16"}
+    | dict.fromkeys(("float16", "f16", "half"), "fp16")
+    | dict.fromkeys(("float32", "f32", "float"), "fp32"),
+    "to": dict.fromkeys(("huggingface", "hugging-face", "safetensors"), "hf")
+    | {"megatron-bridge": "bridge", "nemo-2": "nemo2", "nemo1": "nemo", "mindformers": "mindspore"},
+    "fill": {},
+    "validate": {},
+}
 
 
 def parse_size(text: str) -> int:
     """`5GB` is decimal and `5GiB` is binary. A bare number counts bytes."""
-    size = int(_BYTE_SIZE.validate_python(text)) if SIZE.fullmatch(text) else 0
+    number, prefix, binary = _size_parts(text)
+    size = int(Decimal(number) * (1024 if binary else 1000) ** ("", *"KMGT").index(prefix))
     if size < 1:
         raise ValueError("give a positive size such as 500MB or 2GiB")
     return size
 
 
+def _size_parts(text: str) -> tuple[str, str, str]:
+    match = SIZE.fullmatch(" ".join(text.split()))
+    return (match[1], (match[2] or "").upper(), (match[3] or "").lower()) if match else ("0", "", "")
+
+
 def _checked_size(text: str) -> str:
     parse_size(text)
-    return text
+    number, prefix, binary = _size_parts(text)
+    return f"{number}{prefix}{binary}B" if prefix else number
+
+
+def _size_as_text(size: Any) -> Any:
+    """YAML takes 5e9 for a float."""
+    return str(int(size)) if type(size) is int or (type(size) is float and size.is_integer()) else size
+
+
+def usual_spelling(option: str, value: Any) -> Any:
+    """`bf16` for `BF16`, `bfloat16` or `torch.bfloat16`, and so on for each option that is a choice."""
+    if option not in ALIASES or not (isinstance(value, str) or type(value).__name__ == "dtype"):
+        return value
+    spelled = re.sub(r"[_ ]", "-", str(value).strip().lower().removeprefix("torch."))
+    return ALIASES[option].get(spelled, spelled)
 
 
 def _checked_layers(selection: int | str) -> int | str:
@@ -51,10 +82,14 @@ def _path_as_text(value: Any) -> Any:
     return value.__fspath__() if hasattr(value, "__fspath__") else value
 
 
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
-Size = Annotated[
-    str, BeforeValidator(lambda size: str(size) if type(size) is int else size), AfterValidator(_checked_size)
-]
+def _checked_location(location: str) -> str:
+    if "\0" in location:
+        raise ValueError("a location cannot hold a NUL character")
+    return normalise(location)
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text), AfterValidator(_checked_location)]
+Size = Annotated[str, BeforeValidator(_size_as_text), AfterValidator(_checked_size)]
 Layers = Annotated[StrictInt | str, AfterValidator(_checked_layers)]
 Count = Annotated[int, Field(ge=1)]
 
@@ -73,7 +108,7 @@ class Recipe(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     source: Location = Field(
-        description="A folder, a .nemo or .ckpt file, s3://bucket/key, hf://org/name@revision or org/name."
+        description="A folder or weight file, s3://bucket/key, hf://org/name@revision, org/name or its Hub address."
     )
     destination: Location = Field(
         description="A folder (a file for nemo and mindspore), s3://bucket/key or hf://org/name@branch."
@@ -112,3 +147,8 @@ class Recipe(BaseModel):
     workers: Count = _option(1, "Share the writing among this many workers, in a deployed job.")
     overwrite: bool = _option(False, "Replace a destination that holds something else, once the new one is checked.")
     dry_run: bool = _option(False, "Check the job and say what it would write, but move no weights.")
+
+    @field_validator(*ALIASES, mode="before")
+    @classmethod
+    def _spelled_as_usual(cls, value: Any, info: ValidationInfo) -> Any:
+        return usual_spelling(str(info.field_name), value)

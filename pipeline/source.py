@@ -2,17 +2,16 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from .. import formats
-from ..containers import json_text, yaml_text
 from ..errors import BadInputError, some
-from ..formats import Format, SourceOptions, hf, megatron, meta, nemo, tokenizer_swap
-from ..models import Checkpoint
+from ..formats import Format, SourceOptions, causes, hf, megatron, meta, nemo, side_files, tokenizer_swap
+from ..models import Checkpoint, Dropped
 from ..models.blank import UnknownShapesError, blank_from_config, blank_from_headers
+from ..models.ties import settle_stored_head
 from ..storage import Folder, Storage
 from ..storage.folder import HUB_SCHEME
-from ..storage.local import disk_errors
+from .given_config import read_config
 from .job import Job
 from .recipe import DTYPES, Recipe
 
@@ -42,7 +41,9 @@ def open_source(
     old_rotary_layout: bool = False,
 ) -> Source:
     options = source_options(config, model_type, checkpoint_name, megatron_legacy, old_rotary_layout)
-    return _read(storage.open(location), options)
+    source = _read(formats.open_checkpoint(storage, location), options)
+    obstacle = source.checkpoint.obstacle or causes.missing_tokenizer(storage, source.checkpoint.side_files)
+    return replace(source, checkpoint=replace(source.checkpoint, obstacle=obstacle))
 
 
 def open_job_source(job: Job) -> Source:
@@ -53,13 +54,28 @@ def open_job_source(job: Job) -> Source:
     )
     if recipe.tokenizer:
         options = replace(options, tokenizer=tokenizer_swap.collect(job.storage, recipe.tokenizer))
-    folder = job.storage.open(job.source)
+    folder = formats.open_checkpoint(job.storage, job.source)
     source = _exported(job, _read(folder, options)) if recipe.fill == "real" else _blank(job, folder, options)
     if options.tokenizer and "tokenizer" not in source.format.takes:
         if choose_target(recipe, source.format) == nemo.NEMO:
             nemo.tokenizer_files.pack(job.storage, options.tokenizer, {})  # refuses one that NeMo cannot use
-        return replace(source, checkpoint=tokenizer_swap.swap(source.checkpoint, options.tokenizer, job.storage))
-    return source
+        source = replace(source, checkpoint=tokenizer_swap.swap(source.checkpoint, options.tokenizer, job.storage))
+    return replace(source, checkpoint=_tidied(job, source))
+
+
+def _tidied(job: Job, source: Source) -> Checkpoint:
+    """What takes a look at the content of files, and matters only to a job."""
+    checkpoint = source.checkpoint
+    if pointer := causes.missing_tokenizer(job.storage, checkpoint.side_files):
+        raise BadInputError(pointer)
+    if not job.recipe.lora and Dropped(side_files.ADAPTER_CONFIG, side_files.ADAPTER_RULE) in checkpoint.dropped:
+        checkpoint = checkpoint.warn(
+            "The source also holds a PEFT adapter, which transformers would apply on loading. The output is the base "
+            "model alone: to merge the adapter, give the same folder as --lora."
+        )
+    stays = choose_target(job.recipe, source.format) in hf.FORMATS
+    checkpoint = settle_stored_head(checkpoint, job.storage, may_keep_both=stays)
+    return side_files.without_byte_order_marks(checkpoint, source.folder)
 
 
 def choose_target(recipe: Recipe, source: Format) -> Format:
@@ -80,7 +96,7 @@ def _exported(job: Job, source: Source) -> Source:
 def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
     """A Hugging Face folder's weight files are opened only if its config does not give the shapes."""
     dtype = DTYPES[job.recipe.dtype] if job.recipe.dtype else None
-    found = [known for known in formats.READABLE if known.detect(folder)]
+    found = formats.candidates(folder)
     if any(known not in hf.FORMATS for known in found):
         source = _exported(job, _read(folder, options))
         blank = blank_from_headers if source.checkpoint.naming == nemo.NEMO.naming else blank_from_config
@@ -90,6 +106,10 @@ def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
         source = _exported(job, Source(folder, meta.META, meta.describe(folder, options)))
         return replace(source, checkpoint=blank_from_config(source.checkpoint, dtype))
     _refuse_unheeded(options, hf.HF)
+    if not (found or options.config or folder.find(side_files.CONFIG)) and causes.of_other_kind(
+        folder, folder.listing.files
+    ):
+        formats.detect(folder)  # says what is there
     try:
         return Source(folder, found[0] if found else hf.HF, blank_from_config(hf.describe(folder, options), dtype))
     except UnknownShapesError:
@@ -104,7 +124,7 @@ def _read(folder: Folder, options: SourceOptions) -> Source:
     try:
         found = formats.detect(folder)
         _refuse_unheeded(options, found)
-        checkpoint = found.read(folder, options)
+        checkpoint = formats.read(found, folder, options)
     except BadInputError:
         storage.distrust(folder)  # a header that was damaged on its way must not fail every later job too
         raise
@@ -127,21 +147,6 @@ def source_options(
     megatron_legacy: bool = False,
     old_rotary_layout: bool = False,
 ) -> SourceOptions:
-    options = _read_config(Path(config).expanduser()) if config else SourceOptions()
+    options = read_config(config) if config else SourceOptions()
     options = replace(options, model_type=model_type, checkpoint_name=checkpoint_name or None)
     return replace(options, megatron_legacy=bool(megatron_legacy), old_rotary_layout=bool(old_rotary_layout))
-
-
-def _read_config(path: Path) -> SourceOptions:
-    with disk_errors("read the config", path):
-        content = path.read_bytes()
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return SourceOptions(hparams=yaml_text.parse_mapping(content, str(path)))
-    config = json_text.parse_object(content, str(path))
-    if "model_type" in config:
-        return SourceOptions(config)
-    if "dim" in config:
-        return SourceOptions(params=config)
-    raise BadInputError(
-        f"{path} has no model_type, so it is not a Hugging Face config.json, and no dim, so it is not a params.json."
-    )

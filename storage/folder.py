@@ -1,6 +1,6 @@
 """A folder at a pinned revision, on any storage."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -16,6 +16,7 @@ S3_SCHEME = "s3://"
 FILE_SUFFIXES = (".nemo", ".ckpt")  # of checkpoints that are one file
 STREAM_MEMORY = 64 << 20
 HEADER_READERS = 8
+DEEPEST = 16
 
 Item = TypeVar("Item")
 Header = TypeVar("Header")
@@ -29,21 +30,36 @@ class Folder:
         self.location = location
         self.revision = revision
         self.directory = self  # for a checkpoint that is one file, the folder around it
+        self.chosen: str | None = None  # the file that the user named, of those that the folder holds
+        self._path = location
         self._children: dict[str, Folder] = {}
 
     def __str__(self) -> str:
-        return self.location
+        return self._path
 
     def __truediv__(self, name: str) -> "Folder":
         if name not in self._children:
-            self._children[name] = Folder(self.storage, f"{self.location}/{name}", self.revision)
+            self._children[name] = Folder(self.storage, f"{self}/{name}", self.revision)
         return self._children[name]
 
     def only(self, name: str) -> "Folder":
         """One file of this folder as a source: it has the file's location, and lists nothing else."""
-        single = Folder(self.storage, f"{self.location.removesuffix('/')}/{name}", self.revision)
+        single = Folder(self.storage, f"{self._path.removesuffix('/')}/{name}", self.revision)
         single.listing, single.directory = Listing({name: self.listing.files[name]}), self
         return single
+
+    def choosing(self, name: str) -> "Folder":
+        """The same folder, with one file singled out. Its location is that file's, so that it opens the same again."""
+        whole = Folder(self.storage, self.only(name).location, self.revision)
+        whole.listing, whole.chosen, whole._path = self.listing, name, self._path
+        return whole
+
+    def listed(self) -> Iterator["Folder"]:
+        """This folder and those below it, as far as they were looked into."""
+        if "listing" in vars(self):
+            yield self
+        for child in [*self._children.values()]:
+            yield from child.listed()
 
     @property
     def is_local(self) -> bool:
@@ -59,11 +75,13 @@ class Folder:
         first, _, rest = path.partition("/")
         return (self / first).find(rest) if rest else self.listing.files.get(first)
 
-    def walk(self) -> dict[str, File]:
+    def walk(self, levels: int = DEEPEST) -> dict[str, File]:
         """Every file below this folder, by its path."""
+        if levels < 0:
+            raise BadInputError(f"{self} lies more than {DEEPEST} folders deep. A link may point to a folder above it.")
         files = dict(self.listing.files)
         for name in sorted(self.listing.folders):
-            files |= {f"{name}/{path}": file for path, file in (self / name).walk().items()}
+            files |= {f"{name}/{path}": file for path, file in (self / name).walk(levels - 1).items()}
         return files
 
     def path_of(self, file: File) -> str:
@@ -74,6 +92,12 @@ class Folder:
         """The file at `path`; `why` completes the sentence 'X is missing, but ...'."""
         if file := self.find(path):
             return file
+        parent, _, name = path.rpartition("/")
+        if name in (self / parent if parent else self).listing.unreadable:
+            raise BadInputError(
+                f"{self}/{path} is a dangling link, or cannot be read. Download the checkpoint again, "
+                "or copy the files that its links point to, as with cp -L."
+            )
         raise BadInputError(f"{self}/{path} is missing, but {why}. Download or copy the checkpoint again.")
 
     def read_headers(self, read: Callable[[Item], Header], items: Iterable[Item]) -> list[Header]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from ...errors import CkptflowError
 from ...flows.launch import launch, require_one_way
 from ...pipeline.job import Job, Progress
-from ...pipeline.locations import hub_name
 from ...pipeline.recipe import Recipe
+from ...storage.spelling import hub_name
 from ..options import DEFAULT_MACHINE, Machine
 from ..terminal import ProgressBars
 from .outcomes import Outcome, show_outcomes

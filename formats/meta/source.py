@@ -4,14 +4,15 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from ...containers import json_text, safetensors, torch_save
+from ...containers import json_text, safetensors
 from ...errors import BadInputError, some
 from ...models import Architecture, Checkpoint, Config, Copy, Dropped, Layout
 from ...models.families import portable_architecture, read_architecture
 from ...models.naming import canonical
-from ...storage import File, Folder, Storage
+from ...models.wrappers import unwrapped
+from ...storage import Folder
 from ...tensors import DType, Tensor, Zeros
-from .. import plain_llama, sentencepiece, side_files
+from .. import hf, plain_llama, sentencepiece, side_files
 from ..base import SourceOptions
 from ..carried import CARRIED, find_config
 from ..plain_llama import matrix_shape
@@ -77,6 +78,8 @@ def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
 def _read_shards(folder: Folder) -> tuple[list[str], list[Tensors]]:
     """The names of the weight files, and each rank's tensors."""
     names = sorted([*folder.listing.files, *folder.listing.unreadable])
+    if folder.chosen:  # of two kinds of weights, the one that was named
+        names = [name for name in names if name.endswith(".pth") == folder.chosen.endswith(".pth")]
     numbered = sorted((int(match[1]), match[0]) for match in map(SHARD.fullmatch, names) if match)
     if whole := [match for match in map(MISTRAL_FILE.fullmatch, names) if match]:
         if numbered:
@@ -88,16 +91,8 @@ def _read_shards(folder: Folder) -> tuple[list[str], list[Tensors]]:
             "Download or copy the checkpoint again."
         )
     files = [folder.require(name, "a link to it is there") for _, name in numbered]
-    return [name for _, name in numbered], folder.read_headers(partial(_read_shard, folder.storage), files)
-
-
-def _read_shard(storage: Storage, file: File) -> Tensors:
-    saved = torch_save.read(storage, file)
-    if not (isinstance(saved, dict) and saved):
-        raise BadInputError(f"{file.location} does not hold a dictionary of tensors.")
-    if others := [name for name, value in saved.items() if not (isinstance(name, str) and isinstance(value, Tensor))]:
-        raise BadInputError(f"{file.location} is not a flat dictionary of tensors: it holds {some(others)}.")
-    return dict(saved)
+    shards = folder.read_headers(partial(hf.read_state_dict, folder.storage), files)
+    return [name for _, name in numbered], [unwrapped(shard, folder) for shard in shards]
 
 
 def _read_safetensors(folder: Folder, matches: list[re.Match[str]]) -> Tensors:
@@ -112,7 +107,7 @@ def _read_safetensors(folder: Folder, matches: list[re.Match[str]]) -> Tensors:
         if repeated := tensors.keys() & part.keys():
             raise BadInputError(f"{file.location} holds {some(sorted(repeated))}, and so does an earlier file.")
         tensors |= part
-    return tensors
+    return unwrapped(tensors, folder)
 
 
 def _check_alike(files: list[str], shards: list[Tensors]) -> None:

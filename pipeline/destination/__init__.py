@@ -10,7 +10,9 @@ import xxhash
 from ...errors import BadInputError
 from ...formats import Output
 from ...storage.folder import HUB_SCHEME, S3_SCHEME
+from ...storage.spelling import hub_name
 from ..job import Job
+from ..recipe import Recipe
 from ..staging import Staging, open_staging
 from ..staging.base import SUFFIX
 from .base import Destination
@@ -43,6 +45,7 @@ def open_destination(job: Job, output: Output, inputs: Collection[str]) -> tuple
     else:
         destination = DiskDestination(job, resolve(location, job.storage.cache_dir), file_name)
     _require_apart("destination", destination.location, "source", inputs)
+    _require_apart_as_spelled(job.recipe, destination.location)
     return destination, _staging_in(job, chosen, destination.location, inputs) if chosen else destination.home
 
 
@@ -72,4 +75,32 @@ def _require_apart(what: str, location: str, other: str, places: Collection[str]
     for place in sorted(place if "://" in place else os.path.realpath(place) for place in places):
         if Path(place).is_relative_to(location) or Path(location).is_relative_to(place):
             why = ", which is never written to" if other == "source" else ""
-            raise BadInputError(f"The {what} {location} overlaps the {other} {place}{why}.")
+            raise BadInputError(f"The {what} {location} overlaps the {other} {place}{why}. Choose a place beside it.")
+
+
+def _require_apart_as_spelled(recipe: Recipe, destination: str) -> None:
+    """One may be reached through a link that lies in the other. What only an option reads must not be replaced."""
+    for option in ("source", "tokenizer", "lora", "config"):
+        given = getattr(recipe, option)
+        if given and not hub_name(given) and any(Path(place).is_relative_to(destination) for place in _route(given)):
+            raise BadInputError(
+                f"The destination {destination} overlaps the {option} {given}, which is never written to. "
+                "Choose a place beside it."
+            )
+    source = os.path.expanduser(recipe.source)
+    if os.path.isdir(source) and os.path.realpath(source) in _route(recipe.destination):
+        raise BadInputError(
+            f"The destination {recipe.destination} overlaps the source {recipe.source}, which is never written to. "
+            "Choose a place beside it."
+        )
+
+
+def _route(location: str) -> list[str]:
+    """The real folders that a path leads through, and its end."""
+    if "://" in location:
+        return [location]
+    path = os.path.expanduser(location)
+    plain, real = Path(os.path.abspath(path)), os.path.realpath(path)
+    if os.path.realpath(plain) != real:  # a .. that follows a link
+        plain = Path(real)
+    return [os.path.realpath(place) for place in (plain, *plain.parents)]

@@ -9,7 +9,7 @@ from ...formats.side_files import RECORD, TOKENIZER, WEIGHTS
 from ...storage import File, Range
 from ...storage.folder import HUB_SCHEME
 from ...storage.hub_upload import Addition, BranchMovedError, Repository, sha256_of
-from ...storage.opening import parse_hub_name
+from ...storage.spelling import hub_name, parse_hub_name
 from ...storage.threads import map_in_threads
 from ..job import Job
 from ..model_card import CARD, LICENCE_FILE, with_model_card
@@ -55,8 +55,9 @@ class HubDestination(Destination):
 
     def _require_other_than_source(self, pinned: str) -> None:
         if pinned.lower().startswith(f"{HUB_SCHEME}{self._repository.name}@".lower()):
-            revision = self._job.recipe.source.partition("@")[2].rstrip("/") or "main"
-            if revision == (self._repository.branch or "main") or revision.partition("/")[0] == self._repository.head():
+            revision = (hub_name(self._job.recipe.source) or "").partition("@")[2] or "main"  # a path may follow it
+            is_branch = f"{revision}/".removeprefix("refs/heads/").startswith(f"{self._repository.branch or 'main'}/")
+            if is_branch or revision.partition("/")[0] == self._repository.head():
                 raise BadInputError(f"The destination {self} is the source, which is never written to. Name a branch.")
 
     def _read(self) -> tuple[Record | None, Content]:

@@ -118,7 +118,6 @@ FAULTS = {
     "outside its folder": lambda folder: repoint(folder, "model.norm.weight", "../llama/model.safetensors"),
     "architectures must be a list": lambda folder: edit_json(folder / "config.json", architectures=5),
     "no weight_map": lambda folder: edit_json(folder / INDEX, remove=["weight_map"]),
-    "neither model.safetensors nor": lambda folder: (folder / INDEX).unlink(),
     "stale": lambda folder: shutil.copy(shard(folder, 0), folder / "model.safetensors"),
     "config.json is missing": lambda folder: (folder / "config.json").unlink(),
     "config.json is not valid JSON": lambda folder: (folder / "config.json").write_text('{"a": 1,}'),

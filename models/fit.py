@@ -1,0 +1,101 @@
+"""Holds a Hugging Face checkpoint's tensors against its config. transformers would ignore or invent the difference."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..errors import BadInputError, some
+from ..tensors import Tensor
+from ..tensors.expressions import Shape
+from .architecture import Config
+from .checkpoint import Checkpoint, Dropped
+from .config_parts import language_parts
+from .families import family_of, follows_family, read_architecture
+from .layers import stated_layer_count
+from .layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
+from .naming import DERIVED_BUFFER, HUGGING_FACE, require_shapes, resolve_tied_head
+from .precision import is_packed
+from .tensor_names import PREDICTION_MODULE, first_index
+
+# Releases of other families often have tensors of their own, and are held to the family's only when they are renamed.
+STRICT_FAMILIES = ("llama",)
+# Where the count of these lists is known to be the config's.
+STACKS = (
+    *("model.layers.", "layers.", "transformer.h.", "h.", "gpt_neox.layers.", "transformer.encoder.layers."),
+    *("model.language_model.layers.", "language_model.model.layers."),
+)
+FREQUENCIES = "rotary_emb.inv_freq"
+ONLY_HERE = "The tensors can stay as they are in hf or hf-bin, but fit no other format."
+
+
+def checked(checkpoint: Checkpoint) -> Checkpoint:
+    """With an obstacle where the two contradict each other, and a warning where the model may just be unusual."""
+    config = checkpoint.config
+    try:
+        if not follows_family(config) or is_packed(checkpoint):
+            fault = _miscount(config, checkpoint.tensors)
+            return checkpoint.warn(fault) if fault else checkpoint
+        architecture = read_architecture(config)
+        if not (family_of(config).needs_code or config.get("auto_map")):
+            checkpoint = _without_frequencies(checkpoint)
+        tensors, expected = resolve_tied_head(checkpoint, architecture).tensors, HUGGING_FACE.shapes(architecture)
+        if len(tensors) == len(expected) and all(expected.get(name) == own.shape for name, own in tensors.items()):
+            return checkpoint
+        if fault := _miscount(config, tensors) or _misshapen(tensors, expected):
+            return replace(checkpoint, obstacle=fault)
+        require_shapes(tensors, expected)
+    except BadInputError as error:
+        if config.get("model_type") in STRICT_FAMILIES:
+            return replace(checkpoint, obstacle=str(error))
+        return checkpoint.warn(f"{error} {ONLY_HERE}")
+    if spare := _spare(tensors.keys() - expected.keys(), architecture.num_hidden_layers):
+        return checkpoint.warn(f"The model that the config describes does not use {some(spare)}. {ONLY_HERE}")
+    return checkpoint
+
+
+def _without_frequencies(checkpoint: Checkpoint) -> Checkpoint:
+    """Old releases of transformers saved them. It works them out from the config, and never reads them."""
+    if not (buffers := [name for name in checkpoint.tensors if name.endswith(FREQUENCIES)]):
+        return checkpoint
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.endswith(FREQUENCIES)}
+    dropped = (Dropped(name, "buffer that is derived from the config") for name in buffers)
+    return replace(checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *dropped))
+
+
+def _miscount(config: Config, names: Iterable[str]) -> str | None:
+    if not (count := stated_layer_count(config)):
+        return None
+    stacks: dict[str, set[int]] = defaultdict(set)
+    predicting = set()
+    for prefix, layer, rest in filter(None, (first_index(name) for name in names if name.startswith(STACKS))):
+        stacks[prefix].add(layer)
+        if layer >= count and PREDICTION_TENSOR.match(rest):
+            predicting.add(layer)
+    if len(stacks) != 1:
+        return None
+    ((prefix, layers),) = stacks.items()
+    stated = (part.fields.get(name) for part in language_parts(config) for name in PREDICTION_COUNTS)
+    most = count + max((extra for extra in stated if type(extra) is int), default=0)
+    found = f"The config counts {count} layers, but the tensors under {prefix} have {len(layers - predicting)}"
+    if max(layers - predicting, default=0) >= most:
+        return f"{found}. Correct the config. To keep only the first {count}, then give --layers {count}."
+    if (absent := next((layer for layer in range(count) if layer not in layers), None)) is not None:
+        return f"{found}: the checkpoint lacks {prefix}{absent}. Check that the config belongs to these weights."
+    return None
+
+
+def _misshapen(tensors: dict[str, Tensor], expected: dict[str, Shape]) -> str | None:
+    """transformers refuses these too. A tensor of integers may be packed in a way that the config does not state."""
+    floats = {name: shape for name, shape in expected.items() if name in tensors and tensors[name].dtype.is_plain_float}
+    try:
+        require_shapes(tensors, floats)
+    except BadInputError as error:
+        return str(error)
+    return None
+
+
+def _spare(names: Iterable[str], count: int) -> list[str]:
+    def predicts(name: str) -> bool:
+        return bool(PREDICTION_MODULE.search(name) or ((found := first_index(name)) and found[1] >= count))
+
+    return sorted(name for name in names if not (DERIVED_BUFFER.search(name) or predicts(name)))
