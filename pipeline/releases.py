@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from ..containers import limits
 from ..formats import READABLE
 from ..formats.megatron.directory import TRACKER
 from ..storage import File, Folder, Storage
@@ -130,7 +131,8 @@ def _is_single(name: str) -> bool:
 
 def _latest_iteration(folder: Folder) -> int | None:
     """Megatron-LM moves its tracker only when every rank has saved."""
-    text = folder.storage.read(tracker).strip() if (tracker := folder.find(TRACKER)) else b""
+    tracker = folder.find(TRACKER)
+    text = limits.INDEX.read(folder.storage, tracker.whole).strip() if tracker else b""
     return int(text) if text.isdigit() else None
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ...containers import json_text, torch_layout
+from ...containers import json_text, limits, torch_layout
 from ...containers.pickle_reader import fields_of
 from ...models import Checkpoint
 from ...models.architecture import TANH_GELU
@@ -48,7 +48,7 @@ def detect(folder: Folder) -> bool:
     iteration = iteration_folder(folder)
     if not (file := iteration.find(RUN_CONFIG)) or not torch_dist.is_present(iteration):
         return False
-    text = json_text.decode(folder.storage.read(file))
+    text = json_text.decode(limits.YAML.read(folder.storage, file.whole))
     return PACKAGE in text or "megatron.training." not in text
 
 

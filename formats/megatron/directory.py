@@ -2,7 +2,7 @@
 
 import re
 
-from ...containers import json_text, torch_save
+from ...containers import json_text, limits, torch_save
 from ...errors import BadInputError
 from ...storage import Folder
 from ...tensors import DType, Stored
@@ -35,7 +35,7 @@ def is_trained(iteration: Folder) -> bool:
 
 def _named_by_tracker(folder: Folder) -> str:
     tracker = folder.require(TRACKER, "it was just listed")
-    text = json_text.decode(folder.storage.read(tracker)).strip()
+    text = json_text.decode(limits.INDEX.read(folder.storage, tracker.whole)).strip()
     if text != RELEASE and not (text.isascii() and text.isdigit()):
         raise BadInputError(f"{tracker.location} must hold an iteration number or the word release, not {text!r:.60}.")
     return text if text == RELEASE else f"iter_{int(text):07d}"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...containers import json_text
+from ...containers import json_text, limits
 from ...errors import BadInputError, some
 from ...models import Config
 from ...storage import File, Storage
@@ -64,7 +64,9 @@ def pack(storage: Storage, files: Mapping[str, File], old: Config) -> Packed:
         return Packed({"library": library, "type": kind} | NO_FILES | named, members)
 
     models = {
-        name: storage.read(file) for name, file in files.items() if MODEL_FILE.fullmatch(name) and "/" not in name
+        name: limits.SENTENCEPIECE.read(storage, file.whole)
+        for name, file in files.items()
+        if MODEL_FILE.fullmatch(name) and "/" not in name
     }
     if len(models := {name: content for name, content in models.items() if sentencepiece.parse(content)}) == 1:
         return packed("sentencepiece", None, model=models.popitem())
@@ -96,8 +98,12 @@ def _is_cased(tokenizer_type: str) -> bool:
 
 def _byte_pairs(storage: Storage, files: Mapping[str, File], fast: Config) -> tuple[bytes, bytes] | None:
     if "vocab.json" in files and "merges.txt" in files:
-        vocabulary = storage.read(files["vocab.json"])
-        return (vocabulary, storage.read(files["merges.txt"])) if tokens.byte_pairs(vocabulary) else None
+        vocabulary = limits.INDEX.read(storage, files["vocab.json"].whole)
+        return (
+            (vocabulary, limits.INDEX.read(storage, files["merges.txt"].whole))
+            if tokens.byte_pairs(vocabulary)
+            else None
+        )
     with suppress(LookupError, TypeError):
         if fast["model"]["type"] == "BPE" and "ByteLevel" in str(fast["pre_tokenizer"]):
             merges = (pair if isinstance(pair, str) else " ".join(pair) for pair in fast["model"]["merges"])
@@ -107,7 +113,7 @@ def _byte_pairs(storage: Storage, files: Mapping[str, File], fast: Config) -> tu
 
 def _word_pieces(storage: Storage, files: Mapping[str, File], fast: Config) -> bytes | None:
     if "vocab.txt" in files:
-        return storage.read(files["vocab.txt"])
+        return limits.INDEX.read(storage, files["vocab.txt"].whole)
     with suppress(LookupError, TypeError):
         ids = _fast_vocabulary(fast)
         if fast["model"]["type"] == "WordPiece" and sorted(ids.values()) == [*range(len(ids))]:

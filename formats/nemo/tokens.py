@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ...containers import json_text
+from ...containers import json_text, limits
 from ...errors import BadInputError
 from ...storage import File, Storage
 from .. import sentencepiece
@@ -44,7 +44,7 @@ def _stored(storage: Storage, section: Section, files: Mapping[str, File]) -> To
         stock = None if value or is_sentencepiece else STOCK_SIZES.get(section.get("type", ""))
         is_bert = section.get("type", "").startswith("Bert")
         return Tokens({}, stock, {"pad": 0} if is_bert else {"bos": stock - 1, "eos": stock - 1}) if stock else None
-    content = storage.read(file)
+    content = (limits.SENTENCEPIECE if is_sentencepiece else limits.INDEX).read(storage, file.whole)
     if is_sentencepiece:
         return sentencepiece.parse(content)
     if section.get("merge_file", ""):
