@@ -12,6 +12,7 @@ SIZE = r"^[0-9]+(\.[0-9]+)? ?([KMGTkmgt]([Ii]?[Bb])?|[Bb])?$"
 PATTERNS = {
     "source": READABLE,
     "tokenizer": READABLE,
+    "lora": READABLE,
     "destination": WHOLE_LOCATION,
     "config": WHOLE_LOCATION,
     "staging": WHOLE_LOCATION,
@@ -27,6 +28,7 @@ TITLES = {
     "pp_split_rank": "PP split rank",
     "dtype": "Data type",
     "crc": "CRC",
+    "lora": "LoRA adapter",
 }
 
 

@@ -75,8 +75,12 @@ def _plan(attempt: Attempt) -> Handle[Workload]:
     asked = str(attempt.run.parameters["recipe"]["source"])
     if notes.pinned and notes.asked == asked:
         job.source = notes.pinned
+    asked_lora = str(attempt.run.parameters["recipe"].get("lora") or "")
+    if notes.pinned_lora and notes.asked_lora == asked_lora:
+        job.lora = notes.pinned_lora
     draft = call(steps.download, job)
-    attempt.pin(asked, draft.value.source.folder.location)
+    adapter = draft.value.adapter
+    attempt.pin(asked, draft.value.source.folder.location, asked_lora, adapter.location if adapter else "")
     for step in (steps.truncate, steps.convert):
         draft = call(step, job, draft)
     patience = LOCK_PATIENCE_SECONDS if attempt.is_retry else 0

@@ -5,12 +5,12 @@ from dataclasses import replace
 from ..errors import BadInputError
 from ..tensors import DType, Tensor, Zeros
 from .architecture import Config
-from .checkpoint import Checkpoint, Dropped
-from .families import QUANTISATION, follows_family, read_architecture
+from .checkpoint import Checkpoint
+from .families import follows_family, read_architecture
 from .layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
-from .module_lists import LISTING_FIELDS, LISTING_FILES
 from .naming import HUGGING_FACE
 from .precision import is_quantised, state_dtype, stated_dtype
+from .quantisation import without_statements
 from .tensor_names import PREDICTION_MODULE
 
 QUANTISATION_RULE = "quantisation config of the weights that --fill replaces"
@@ -57,22 +57,9 @@ def blank_from_headers(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoin
 
 
 def _without_quantisation(checkpoint: Checkpoint) -> Checkpoint:
-    config = _unquantised(checkpoint.config)
-    files = {name: file for name, file in checkpoint.side_files.items() if name not in LISTING_FILES}
-    left = [Dropped(name, QUANTISATION_RULE) for name in checkpoint.side_files if name not in files]
-    if config == checkpoint.config and not left:
+    if (plain := without_statements(checkpoint, QUANTISATION_RULE)) is checkpoint:
         return checkpoint
-    return replace(checkpoint, config=config, side_files=files, dropped=(*checkpoint.dropped, *left)).warn(
-        "--fill makes unquantised weights, so the output has no quantisation config."
-    )
-
-
-def _unquantised(config: Config) -> Config:
-    return {
-        name: _unquantised(value) if isinstance(value, dict) else value
-        for name, value in config.items()
-        if not (name in (*QUANTISATION, *LISTING_FIELDS) and value)
-    }
+    return plain.warn("--fill makes unquantised weights, so the output has no quantisation config.")
 
 
 def _without_prediction_layers(config: Config) -> Config:

@@ -39,12 +39,12 @@ KEPT = {model_type: names for types, names in KEPT_BY_TYPES.items() for model_ty
 
 def too_fine_for_float16(config: Config) -> re.Pattern[str] | None:
     """A pattern to search tensor names with."""
-    patterns = [KEPT[model_type] for model_type in _types(config) if model_type in KEPT]
+    patterns = [KEPT[model_type] for model_type in model_types(config) if model_type in KEPT]
     return re.compile("|".join(patterns)) if patterns else None
 
 
-def _types(config: Config) -> Iterator[str]:
+def model_types(config: Config) -> Iterator[str]:
     yield str(config.get("model_type"))
     for value in config.values():
         if isinstance(value, dict):
-            yield from _types(value)
+            yield from model_types(value)

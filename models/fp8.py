@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from ..errors import BadInputError, some
 from ..storage import Storage
-from ..tensors import DType, Tensor, computed
+from ..tensors import DType, Tensor
+from ..tensors.computed import Compute
 from ..tensors.expressions import Shape
 from ..tensors.floats import EXPONENT_KINDS, FP8_KINDS
 from ..tensors.scaled import Scaled
@@ -27,7 +28,7 @@ LEFTOVER = re.compile(
 )
 
 
-def dequantise(checkpoint: Checkpoint, dtype_of: DTypeOf, storage: Storage) -> Checkpoint:
+def dequantise(checkpoint: Checkpoint, dtype_of: DTypeOf, storage: Storage, compute: Compute) -> Checkpoint:
     """Returns the same checkpoint if it is not quantised. `dtype_of` gives what an FP8 weight is rounded to."""
     stored, scheme = checkpoint.tensors, fp8_scheme(checkpoint, storage)
     weights = [name for name, tensor in stored.items() if tensor.dtype in FP8_KINDS]
@@ -42,7 +43,9 @@ def dequantise(checkpoint: Checkpoint, dtype_of: DTypeOf, storage: Storage) -> C
     tensors, dropped = dict(stored), []
     for name in weights:
         scale = _scale_name(name, stored)
-        tensors[name] = _scaled(name, stored[name], scale, tensors.pop(scale), scheme, dtype_of(name, stored[name]))
+        weight = stored[name]
+        scaled = _scaled(name, weight, scale, tensors.pop(scale), scheme)
+        tensors[name] = compute(scaled, dtype_of(name, weight), weight.shape)
         dropped.append(Dropped(scale, SCALE_RULE))
     others = [name for name, tensor in tensors.items() if tensor is stored[name]]
     for name in others:
@@ -79,7 +82,7 @@ def _scales_activations(name: str, tensors: Mapping[str, Tensor]) -> bool:
     return bool(CACHE_SCALE.fullmatch(name)) and all(length == 1 for length in tensors[name].shape[1:])
 
 
-def _scaled(name: str, weight: Tensor, scale_name: str, scale: Tensor, scheme: Fp8Scheme, dtype: DType) -> Tensor:
+def _scaled(name: str, weight: Tensor, scale_name: str, scale: Tensor, scheme: Fp8Scheme) -> Scaled:
     if scale.dtype not in SCALE_DTYPES:
         raise BadInputError(f"{scale_name} is {scale.dtype}, and an FP8 scale must be a float or an E8M0 exponent.")
     blocks = _blocks(weight.shape, scale.shape, scheme)
@@ -92,7 +95,7 @@ def _scaled(name: str, weight: Tensor, scale_name: str, scale: Tensor, scheme: F
             f"{scale_name} has the shape {list(scale.shape)}, but {name}, of shape {list(weight.shape)}, calls for "
             f"{' or '.join(fitting) or 'none'}. Check that the quantization_config belongs to these weights."
         )
-    return computed(Scaled(weight, scale, blocks, name), dtype, weight.shape)
+    return Scaled(weight, scale, blocks, name)
 
 
 @lru_cache(maxsize=256)

@@ -74,7 +74,13 @@ def _facts(job: Job, blueprint: Blueprint) -> list[str]:
     if draft.target.has_ranks:
         facts.append(f"Parallel layout: TP {layout.tp}, PP {layout.pp}, EP {layout.ep}")
     before, after = (main_dtype(side.tensors.values()) for side in (draft.source.checkpoint, draft.converted))
-    facts.append(f"Dtype: {after}" + (f", cast from {before}" if before != after else ""))
+    facts.append(
+        f"Dtype: {after}" + (f", {'dequantised' if before.is_fp8 else 'cast'} from {before}" if before != after else "")
+    )
+    if adapter := draft.adapter:
+        facts.append(
+            f"**Merged with** the LoRA adapter {_named(adapter.location, adapter.revision)}, whose licence applies too"
+        )
     if recipe.layers is not None:
         count = stated_layer_count(draft.source.checkpoint.config)
         facts.append(f"**Cut down** with `--layers {recipe.layers}`" + (f", from {count} layers" if count else ""))
@@ -83,6 +89,13 @@ def _facts(job: Job, blueprint: Blueprint) -> list[str]:
     if recipe.fill != "real":
         facts.append(f"**The weights are test values** (`--fill {recipe.fill}`), and not the source's")
     return facts
+
+
+def _named(location: str, revision: str | None) -> str:
+    """A path or a bucket is not told to the Hub."""
+    if not location.startswith(HUB_SCHEME):
+        return f"`{location.rpartition('/')[2]}`"
+    return f"`{location.removeprefix(HUB_SCHEME).replace(f'@{revision}', '')}` at commit `{revision}`"
 
 
 def _split(card: str) -> tuple[dict[str, Any], str]:

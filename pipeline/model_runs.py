@@ -13,6 +13,7 @@ from ..checks.comparison import Comparer
 from ..checks.forward import RunError, Setting, best_device, needs_remote_code
 from ..checks.megatron_loads import megatron_load
 from ..checks.runner import TRANSFORMERS, Runner
+from ..checks.torch_arithmetic import by_torch
 from ..errors import BadInputError, human_size, some
 from ..formats import Format, megatron, portable
 from ..models import Checkpoint, rename
@@ -22,7 +23,7 @@ from ..models.precision import cast_checkpoint
 from ..storage import Folder, Range
 from ..storage.folder import S3_SCHEME
 from ..storage.local import disk_errors
-from . import planning
+from . import arithmetic, planning
 from .job import Job
 from .planning import Blueprint, Draft
 from .recipe import DTYPES
@@ -66,11 +67,7 @@ def run(job: Job, work: Workload) -> Evidence:
         rounded = {name: dtype for name, dtype in rounded.items() if dtype != source.tensors[name].dtype}
         kept = _kept_layers(job, draft)
         is_comparable = kept and not job.recipe.experts and job.recipe.fill == "real"
-        cut = (
-            logits.Cut(_cast(job, draft, _for_transformers(draft.source.checkpoint)), kept)
-            if kept and is_comparable
-            else None
-        )
+        cut = logits.Cut(_cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
         passes = 2 + bool(rounded) + bool(cut)
         job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
 
@@ -115,6 +112,8 @@ def _check_source_natively(job: Job, draft: Draft, reference: logits.Reference, 
             raise RunError("The framework that owns it is not run.")
         if not job.trust.remote_code:
             raise RunError("Megatron-Core would run the source's pickles, which takes --trust-remote-code.")
+        if draft.adapter:
+            raise RunError("Megatron-Core would run it without the adapter.")
         if job.recipe.experts or not source.folder.is_local:
             raise RunError("Megatron-Core is given only a local source, with all its experts.")
         load = megatron_load(source.checkpoint, source.checkpoint.layout, source.format, is_ours=False)
@@ -131,6 +130,8 @@ def _limits(job: Job, draft: Draft, *, is_cut_unchecked: bool) -> list[str]:
         limits += [_through_our_mapping(side, kind) for side, kind in sides.items() if not _is_hugging_face(kind)]
         if _is_hugging_face(draft.target):
             limits.append("transformers was handed the output's tensors by ckptflow's reader, and opened no file.")
+    if draft.adapter:
+        limits.append("torch merged the adapter again, but peft was not run: the places and scales are ckptflow's.")
     if job.recipe.fill != "real":
         blind = " Constant weights cannot show a wrong order of rows." if job.recipe.fill == "constant" else ""
         limits.append(f"The output was compared with the weights of --fill, and not with the source's.{blind}")
@@ -181,8 +182,20 @@ def _for_transformers(checkpoint: Checkpoint) -> Checkpoint:
 
 def _source_as_cut(job: Job, draft: Draft) -> Checkpoint:
     """Cut and filled as the job asks, but neither cast nor converted."""
-    whole = draft.source.checkpoint
-    return _for_transformers(planning.truncate(job, Draft(draft.source, draft.target, whole, whole)).expected)
+    if draft.adapter:
+        return planning.cut(job, _whole_source(job, draft))
+    return _dequantised(job, draft, _for_transformers(planning.cut(job, draft.source.checkpoint)))
+
+
+def _whole_source(job: Job, draft: Draft) -> Checkpoint:
+    """torch, and not our own arithmetic, dequantises it and merges the adapter."""
+    if draft.adapter:
+        return arithmetic.merged(job, draft.source, draft.target, draft.adapter, by_torch)
+    return _dequantised(job, draft, _for_transformers(draft.source.checkpoint))
+
+
+def _dequantised(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
+    return arithmetic.dequantised(job, draft.target, checkpoint, by_torch) if job.recipe.dtype else checkpoint
 
 
 def _cast(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from ..errors import BadInputError
 from ..formats import Format, TargetOptions, hf, mindspore
 from ..models import Checkpoint, Layout, rename
+from ..models.adapter import Adapter
 from ..models.experts import keep_experts
 from ..models.families import portable_architecture
 from ..models.fill import fill_constant, fill_random
-from ..models.fp8 import dequantise
 from ..models.head import with_head_for
 from ..models.layers import keep_layers
 from ..models.naming import canonical
-from ..models.precision import cast_checkpoint, cast_rule
-from ..models.quantisation import fp8_scheme
+from ..models.precision import cast_checkpoint
 from ..models.ties import without_tied_head
+from . import arithmetic
 from .job import Job, timed
 from .layout import choose_layout
 from .plan import Plan, make_plan
@@ -30,6 +30,7 @@ class Draft:
     target: Format
     expected: Checkpoint
     converted: Checkpoint
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -47,22 +48,32 @@ class Blueprint:
 
 @timed("download")
 def download(job: Job) -> Draft:
-    """Pin the source, and fetch its config and tensor headers."""
+    """Pin the source and the adapter, and fetch their configs and tensor headers."""
     source = open_job_source(job)
-    return Draft(source, choose_target(job.recipe, source.format), source.checkpoint, source.checkpoint)
+    target = choose_target(job.recipe, source.format)
+    return Draft(source, target, source.checkpoint, source.checkpoint, arithmetic.open_adapter(job))
 
 
 @timed("truncate")
 def truncate(job: Job, draft: Draft) -> Draft:
-    """Drop experts and layers, and fill what is left. Returns the same draft if there is nothing to do."""
-    kept = draft.expected
+    """Merge the adapter, while layers have the numbers that it knows, and cut. Returns the same draft if idle."""
+    whole = draft.expected
+    if draft.adapter:
+        whole = arithmetic.merged(job, draft.source, draft.target, draft.adapter)
+        whole = arithmetic.under_own_names(job, draft.source, draft.target, whole)
+    kept = cut(job, whole)
+    return draft if kept is draft.expected else replace(draft, expected=kept, converted=kept)
+
+
+def cut(job: Job, kept: Checkpoint) -> Checkpoint:
+    """Drop experts and layers, and fill what is left."""
     if job.recipe.experts is not None:  # first, since the layers that are kept may all be dense
         kept = keep_experts(kept, job.recipe.experts, job.storage)
     if job.recipe.layers is not None:
         kept = keep_layers(kept, job.recipe.layers, job.storage)
     if job.recipe.fill != "real":
         kept = fill_constant(kept) if job.recipe.fill == "constant" else fill_random(kept)
-    return draft if kept is draft.expected else replace(draft, expected=kept, converted=kept)
+    return kept
 
 
 @timed("convert")
@@ -70,7 +81,7 @@ def convert(job: Job, draft: Draft) -> Draft:
     """Dequantise, cast, rename and fuse for the target. Returns the same draft if there is nothing to do."""
     expected = draft.expected
     if job.recipe.dtype or expected.naming != draft.target.naming:
-        expected = dequantised(job, draft.target, expected)
+        expected = arithmetic.dequantised(job, draft.target, expected)
     expected = draft.target.adopt(expected, job.storage)
     if expected.naming != draft.target.naming:
         expected = canonical(expected, portable_architecture(expected.config))
@@ -82,20 +93,6 @@ def convert(job: Job, draft: Draft) -> Draft:
     if expected is draft.expected:
         return draft
     return replace(draft, expected=expected, converted=rename(expected, draft.target.naming))
-
-
-def dequantised(job: Job, target: Format, checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint in plain floats. One that is quantised must be FP8, and the recipe must say what it becomes."""
-    if job.recipe.dtype:
-        dtype_of = cast_rule(checkpoint.config, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
-        return dequantise(checkpoint, dtype_of, job.storage)
-    if fp8_scheme(checkpoint, job.storage):
-        needer = "--lora" if job.recipe.lora else f"the format {target.name}"
-        raise BadInputError(
-            f"The source is quantised to FP8 (see its quantization_config), and {needer} needs plain floats. "
-            "Dequantise it with --dtype bf16."
-        )
-    return checkpoint
 
 
 @timed("reshard")

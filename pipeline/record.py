@@ -42,6 +42,7 @@ class Record(BaseModel):
     ckptflow_version: str
     fingerprint: str
     source: RecordedSource
+    adapter: RecordedSource | None = None
     recipe: dict[str, Any]
     format: str
     files: dict[str, RecordedFile]

@@ -18,20 +18,23 @@ class Ticket(BaseModel):
     fingerprint: str
     unit_size: int
     reused: list[str]
+    lora: str | None = None
 
 
 def ticket_for(job: Job, work: Workload) -> Ticket:
+    draft = work.blueprint.draft
     return Ticket(
-        source=work.blueprint.draft.source.folder.location,
+        source=draft.source.folder.location,
         fingerprint=work.blueprint.plan.fingerprint,
         unit_size=job.unit_size,
         reused=sorted(work.reused),
+        lora=draft.adapter.location if draft.adapter else None,
     )
 
 
 def join(job: Job, ticket: Ticket) -> Workload:
     """The ticket's workload; this creates nothing. The job that gave the ticket keeps the lock, and alone publishes."""
-    job.source, job.unit_size = ticket.source, ticket.unit_size
+    job.source, job.lora, job.unit_size = ticket.source, ticket.lora, ticket.unit_size
     work = open_workload(job, plan_job(job))
     plan = work.blueprint.plan
     if plan.fingerprint != ticket.fingerprint:

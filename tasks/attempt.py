@@ -54,6 +54,7 @@ class Attempt(Progress):
         if self.is_retry:
             self.notes.directory = earlier.directory or self.notes.directory
             self.notes.asked, self.notes.pinned = earlier.asked, earlier.pinned
+            self.notes.asked_lora, self.notes.pinned_lora = earlier.asked_lora, earlier.pinned_lora
         self._parent, self._terminal = parent, job.progress
         self._counts: dict[Phase, list[int]] = {}  # done and total
         self._bars: dict[Phase, tuple[UUID, str]] = {}
@@ -92,9 +93,10 @@ class Attempt(Progress):
             with suppress(httpx.HTTPError, ObjectNotFound):
                 self._tell()
 
-    def pin(self, asked: str, pinned: str) -> None:
+    def pin(self, asked: str, pinned: str, asked_lora: str = "", pinned_lora: str = "") -> None:
         """Stored at once, since the process may be killed before the next tick."""
         self.notes.asked, self.notes.pinned = asked, pinned
+        self.notes.asked_lora, self.notes.pinned_lora = asked_lora, pinned_lora
         with suppress(httpx.HTTPError):
             self._tell()
 

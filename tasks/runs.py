@@ -51,6 +51,8 @@ class Notes(BaseModel):
     format_version: int = 1
     asked: str = ""
     pinned: str = ""  # what the source `asked` was when the first attempt opened it
+    asked_lora: str = ""
+    pinned_lora: str = ""
     host: str = ""
     pid: int = 0
     directory: str = ""

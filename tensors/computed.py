@@ -1,7 +1,7 @@
 """Tensors whose values are worked out. A new kind is a subclass of `Operation`, in a file of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -26,6 +26,9 @@ class Operation(ABC):
 
     scratch: ClassVar[int] = 0  # bytes that it allocates per value of its region or its largest input
     is_elementwise: ClassVar[bool] = False  # one value needs few inputs, so they can be read with the rest of a block
+    rows_share_inputs: ClassVar[bool] = (
+        False  # every row needs the same large input, which no cut by rows makes smaller
+    )
 
     def inputs(self, region: Region) -> Sequence[Tensor]:
         """The parts of other tensors that this region needs. Only these are downloaded and read."""
@@ -70,7 +73,10 @@ class Computed(Tensor):
         self.operation.write(self.region, inputs, self.dtype, in_region_order)
 
     def first_value(self) -> "Computed":
-        return self._showing(tuple(positions[:1] for positions in self.region), self.axes)
+        """The least that is worth computing alone. What it needs is not charged to a block."""
+        cut = self.axes[:-1] if self.operation.rows_share_inputs else range(len(self.region))
+        region = tuple(positions[:1] if axis in cut else positions for axis, positions in enumerate(self.region))
+        return self._showing(region, self.axes)
 
     def _slice(self, axis: int, picked: range) -> Tensor:
         region = list(self.region)
@@ -87,6 +93,9 @@ class Computed(Tensor):
 def computed(operation: Operation, dtype: DType, shape: Shape) -> Tensor:
     """The whole result of an operation. It can be sliced, joined, permuted and cast like any other tensor."""
     return Computed(dtype, shape, operation, tuple(map(range, shape)), tuple(range(len(shape))))
+
+
+Compute = Callable[[Operation, DType, Shape], Tensor]  # `computed`, or a stand-in that does the arithmetic another way
 
 
 def within(tensor: Tensor, region: Region) -> Tensor:

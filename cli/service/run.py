@@ -55,7 +55,7 @@ def _run_here(recipes: list[Recipe], machine: Machine, direct: bool) -> Iterator
         with ProgressBars() as progress:
             progress.say(f"Job {number} of {len(recipes)}: {recipe.source} to {recipe.destination}")
             job = machine.job(recipe, progress)
-            job.source = _pinned(job, pins)
+            _pin(job, pins)
             yield Outcome.of(recipe, partial(launch, job, direct=direct, quiet=True))
 
 
@@ -65,19 +65,24 @@ def _submit(recipes: list[Recipe]) -> Iterator[Outcome]:
     connection.silence_console()
     pins: dict[str, str] = {}
     with connection.connect() as client:
-        sources = [_pinned(DEFAULT_MACHINE.job(recipe, Progress()), pins) for recipe in recipes]
+        jobs = [_pin(DEFAULT_MACHINE.job(recipe, Progress()), pins) for recipe in recipes]
         runs = [
-            remote.submit(client, recipe.model_copy(update={"source": source}))
-            for recipe, source in zip(recipes, sources, strict=True)
+            remote.submit(client, job.recipe.model_copy(update={"source": job.source, "lora": job.lora}))
+            for job in jobs
         ]
         for recipe, submitted in zip(recipes, runs, strict=True):
             with ProgressBars() as progress:
                 yield Outcome.of(recipe, partial(remote.follow, client, submitted, progress))
 
 
-def _pinned(job: Job, pins: dict[str, str]) -> str:
-    """All jobs of one Hub source read the same commit, even if its branch moves meanwhile."""
-    if (name := hub_name(job.source)) and name not in pins:
+def _pin(job: Job, pins: dict[str, str]) -> Job:
+    """All jobs of one Hub source or adapter read the same commit, even if its branch moves meanwhile."""
+    job.source, job.lora = _pinned(job, job.source, pins), job.lora and _pinned(job, job.lora, pins)
+    return job
+
+
+def _pinned(job: Job, location: str, pins: dict[str, str]) -> str:
+    if (name := hub_name(location)) and name not in pins:
         with suppress(CkptflowError):  # the job will say what is wrong
-            pins[name] = job.storage.open(job.source).location
-    return pins.get(name or "", job.source)
+            pins[name] = job.storage.open(location).location
+    return pins.get(name or "", location)
