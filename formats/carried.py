@@ -21,7 +21,7 @@ class FoundConfig(NamedTuple):
 def find_config(folder: Folder, carried: str, options: SourceOptions) -> FoundConfig:
     """The config that the user gives, or else the one that ckptflow left in the folder `carried`."""
     if options.config is None and (file := folder.find(f"{carried}/{CONFIG}")):
-        return FoundConfig(json_text.read(folder.storage, file), file.location)
+        return FoundConfig(json_text.read_config(folder.storage, file), file.location)
     return FoundConfig(options.config, "--config")
 
 

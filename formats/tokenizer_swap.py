@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..containers import json_text
+from ..containers import json_text, limits
 from ..errors import BadInputError, some
 from ..models import Checkpoint, Dropped
 from ..storage import File, Folder, Storage
@@ -64,7 +64,8 @@ def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) ->
     size, count = checkpoint.config.get("vocab_size"), hf_tokenizer.vocab_size(storage, files)
     if count is None and "vocab.json" in files:
         count = len(json_text.read(storage, files["vocab.json"]))
-    models = (sentencepiece.parse(storage.read(file)) for name, file in files.items() if MODEL_FILE.fullmatch(name))
+    contents = (limits.SENTENCEPIECE.read(storage, files[name].whole) for name in filter(MODEL_FILE.fullmatch, files))
+    models = map(sentencepiece.parse, contents)
     count = count or next((model.count for model in models if model), None)
     if count and type(size) is int and count > size:
         found = f"--tokenizer has {count} tokens, but the model has embeddings for only {size}."

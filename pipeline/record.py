@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from ..checks import Report
+from ..containers import limits
 from ..formats.side_files import RECORD
 from ..storage import File, Folder
 from .manifest import Part, parts_match
@@ -67,7 +68,7 @@ class Record(BaseModel):
     def read(cls, folder: Folder) -> "Record | None":
         is_file = folder.directory is not folder
         file = folder.directory.find(record_name(next(iter(folder.listing.files)) if is_file else None))
-        return cls.parse(folder.storage.read(file)) if file else None
+        return cls.parse(limits.INDEX.read(folder.storage, file.whole)) if file else None
 
     def render(self) -> bytes:
         return (self.model_dump_json(indent=2) + "\n").encode()

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ...containers import json_text, limits, torch_layout
+from ...containers import json_text, limits, torch_layout, yaml_text
 from ...containers.pickle_reader import fields_of
 from ...models import Checkpoint
 from ...models.architecture import TANH_GELU
@@ -86,7 +86,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
 
 def _statement(iteration: Folder) -> Statement:
     file = iteration.require(RUN_CONFIG, "it describes the model")
-    content = providers.read_yaml(iteration.storage, file)
+    content = yaml_text.read(iteration.storage, file)
     fields = providers.section(content, "model", file)
     if isinstance(content["model"].get("transformer"), dict):
         fields = providers.section(content["model"], "transformer", file) | fields

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ...containers import json_text
+from ...containers import json_text, yaml_text
 from ...errors import BadInputError
 from ...models import Architecture, Checkpoint
 from ...models.architecture import TANH_GELU
@@ -118,7 +118,7 @@ def _statement(context: Folder) -> Statement:
     defaults = nemo2_defaults.of(config_class.removeprefix(MODELS))
     listed: Fields = {}
     if listing := context.find(LISTING):
-        listed = providers.section(providers.read_yaml(context.storage, listing), "config", listing)
+        listed = providers.section(yaml_text.read(context.storage, listing), "config", listing)
     fields = (defaults or {}) | listed | stated
 
     modules = [name.removeprefix(MODELS).rpartition(".")[0] for name in (config_class, model_class)]

@@ -1,6 +1,5 @@
 """What the config classes of NeMo 2 and of Megatron-Bridge have in common, where they depart from Core's settings."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +8,7 @@ import yaml
 from ...errors import BadInputError
 from ...models import Architecture
 from ...models.families import FAMILIES
-from ...storage import File, Storage
+from ...storage import File
 from ...tensors import DType
 from .. import side_files
 from ..settings import typed
@@ -57,8 +56,9 @@ def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> S
         fields |= _read_gemma3(stored)
     facts = core.read_facts(fields) | (coded_traits(family or "llama") if not doubt else {})
     spec = stored.get("transformer_layer_spec")
-    if isinstance(spec, str) and not spec.endswith(USUAL_SPECS) and "transformer_engine" not in spec:
-        doubt = doubt or f"its layers were built by {spec}"
+    is_other = isinstance(spec, str) and not spec.endswith(USUAL_SPECS) and "transformer_engine" not in spec
+    if is_other or isinstance(spec, dict):  # a mapping is a spec that was written out whole
+        doubt = doubt or f"its layers were built by {spec!s:.200}"
 
     # Unless it is to be padded, vocab_size counts the rows, and a config may know that some of them are padding.
     layout, assumed = core.read_layout(fields), {}
@@ -113,16 +113,6 @@ def warnings(target: Target) -> tuple[str, ...]:
     return (*found, *side_files.tokenizer_warnings(target.checkpoint.side_files))
 
 
-def read_yaml(storage: Storage, file: File) -> Fields:
-    try:
-        content = yaml.load(storage.read(file), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BadInputError(f"{file.location} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict):
-        raise BadInputError(f"{file.location} must hold a mapping, not {type(content).__name__}.")
-    return content
-
-
 def section(content: Fields, name: str, file: File) -> Fields:
     """A mapping of a YAML file, in which each function or dtype has become its dotted name."""
     if not isinstance(found := content.get(name), dict):
@@ -142,26 +132,6 @@ def render_yaml(content: Fields) -> bytes:
         return list(value) if isinstance(value, tuple) else value
 
     return yaml.safe_dump(plain(content)).encode()
-
-
-class _Loader(yaml.SafeLoader):
-    """Runs nothing: Python's tags become plain data. `1e-5` is a number, as in OmegaConf."""
-
-    def construct_tagged(self, _suffix: str, node: yaml.Node) -> Any:
-        return self.construct_sequence(node) if isinstance(node, yaml.SequenceNode) else node.tag
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen: dict[Any, Any] = {}
-        for key, value in node.value:
-            if isinstance(value, yaml.ScalarNode) and seen.setdefault(str(key.value), value.value) != value.value:
-                raise yaml.YAMLError(f"it gives {key.value} twice")
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_tagged)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 def _read_gemma3(stored: Fields) -> Fields:

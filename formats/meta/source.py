@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from ...containers import json_text, safetensors
+from ...containers import json_text, limits, safetensors
 from ...errors import BadInputError, some
 from ...models import Architecture, Checkpoint, Config, Copy, Dropped, Layout
 from ...models.families import portable_architecture, read_architecture
@@ -64,7 +64,7 @@ def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
     facts = params_json.stated(params or {}, where).facts
     rows = facts.get("vocab_size") or (find_config(folder, CARRIED, options).config or {}).get("vocab_size")
     if not rows and (file := (options.tokenizer or checkpoint.side_files).get(TOKENIZER)):
-        tokens = sentencepiece.parse(folder.storage.read(file))
+        tokens = sentencepiece.parse(limits.SENTENCEPIECE.read(folder.storage, file.whole))
         rows = tokens and tokens.count
     if type(rows) is not int or "num_hidden_layers" not in facts:
         raise BadInputError(
@@ -147,7 +147,7 @@ def _with_side_files(checkpoint: Checkpoint, folder: Folder, weights: list[str])
 
 def _find_params(folder: Folder, options: SourceOptions) -> tuple[Config | None, str]:
     if options.params is None and (file := folder.find(PARAMS)):
-        return json_text.read(folder.storage, file), file.location
+        return json_text.read_config(folder.storage, file), file.location
     return options.params, "--config"
 
 

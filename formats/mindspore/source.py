@@ -141,7 +141,7 @@ def _statement(tensors: Tensors, companion: File | None, folder: Folder, options
     elif options.hparams is not None:
         statement = model_yaml.stated(options.hparams, "--config")
     elif companion:
-        settings = yaml_text.parse_mapping(folder.storage.read(companion), companion.location)
+        settings = yaml_text.read(folder.storage, companion)
         statement = model_yaml.stated(settings, companion.location)
     else:
         return Statement()

@@ -117,7 +117,7 @@ def _config(root: Folder, saved: Saved, where: str, options: SourceOptions) -> C
             raise
         own = {}
     if not own and (beside := root.find(HPARAMS)):
-        own = hyperparameters.from_yaml(yaml_text.parse_mapping(root.storage.read(beside), beside.location))
+        own = hyperparameters.from_yaml(yaml_text.read(root.storage, beside))
     if not hyperparameters.is_complete(fields := hyperparameters.overridden(own, options.hparams)):
         raise BadInputError(f"{where} has no config of a NeMo Megatron model. Give the run's {HPARAMS} with --config.")
     return fields

@@ -60,7 +60,7 @@ def complete(found: Found, options: SourceOptions) -> Checkpoint:
         return equivalents.with_config(checkpoint, options.config, "--config")
     try:
         if carried and not family:
-            return equivalents.with_config(checkpoint, json_text.read(found.storage, carried), CARRIED_CONFIG)
+            return equivalents.with_config(checkpoint, json_text.read_config(found.storage, carried), CARRIED_CONFIG)
     except BadInputError as error:
         return checkpoint.warn(f"{error} That file is left out.")
     return checkpoint
