@@ -4,10 +4,11 @@ from copy import deepcopy
 from typing import Any
 
 from ..flows.convert import convert
+from ..storage.spelling import HUB_HOST, REPOSITORY
 
 # The server checks these at once. The recipe's own validators, which are stricter, run only on the worker.
-WHOLE_LOCATION = r"^(/|~|s3://|hf://)"
-READABLE = rf"{WHOLE_LOCATION}|^\w[\w.-]*/\w[\w.-]*(@.+)?$"
+WHOLE_LOCATION = rf"^(/|~|s3://|hf://|https://{HUB_HOST}/)"
+READABLE = rf"{WHOLE_LOCATION}|^{REPOSITORY}([/@].*)?$"
 SIZE = r"^[0-9]+(\.[0-9]+)? ?([KMGTkmgt]([Ii]?[Bb])?|[Bb])?$"
 PATTERNS = {
     "source": READABLE,

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..errors import BadInputError
 from ..storage.folder import HUB_SCHEME
+from ..storage.spelling import normalise
 from .locations import FIELDS, absolute_location, comparable, require_no_password
 from .recipe import Recipe, Size
 from .templates import SOURCE_FACTS, make_recipe, placeholders
@@ -39,8 +40,9 @@ class Watch(BaseModel):
 
 def spell_source(source: str) -> str:
     """As a watch stores it: `hf://org` becomes a pattern, and a folder gets its whole path."""
+    source = normalise(source)
     is_bare_name = "://" not in source and "/" in source and not os.path.exists(source.partition("/")[0] or "/")
-    match = HUB_SOURCE.fullmatch(source.removeprefix(HUB_SCHEME).rstrip("/"))
+    match = HUB_SOURCE.fullmatch(source.removeprefix(HUB_SCHEME))
     if source.startswith(HUB_SCHEME) or (is_bare_name and match):
         if not match or (match["branch"] and is_pattern(match["name"])):
             raise BadInputError(f"{source} is not of the form hf://org/name[@branch], hf://org/pattern* or hf://org.")

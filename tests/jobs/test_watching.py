@@ -62,6 +62,14 @@ def test_only_a_change_of_the_model_is_a_new_revision(hub, llama):
     assert watcher.tick() == watcher.tick() == watcher.findings == []
 
 
+def test_a_pasted_address_is_watched_as_its_repository():
+    pasted = ["https://huggingface.co/org/model/tree/dev", "hf://org/"]
+    assert make_watch("w", pasted, [{"destination": "/o/{name}/{revision}"}]).sources == [
+        "hf://org/model@dev",
+        "hf://org/*",
+    ]
+
+
 def test_the_back_catalogue_is_converted_only_when_asked(hub, llama):
     commit = hub.publish("org/Model-7B", llama)
     hub.publish("org/other", llama)

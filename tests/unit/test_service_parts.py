@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import socket
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from prefect.utilities.templating import apply_values, find_placeholders
 
 from ckptflow import BadInputError, CheckFailedError, Recipe
 from ckptflow.cli.app import app, run
-from ckptflow.deployments import worker
+from ckptflow.deployments import form, worker
 from ckptflow.deployments.gpus import find_gpus
 from ckptflow.flows.writing import divide
 from ckptflow.pipeline.locations import absolute, require_absolute, run_name
@@ -116,3 +117,17 @@ def test_only_the_kubernetes_gpu_pool_requests_a_gpu(pool, gpus):
     job = apply_values(template["job_configuration"], defaults)["job_manifest"]
     assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") == gpus
     assert "{{" not in json.dumps(job)
+
+
+@pytest.mark.parametrize(
+    ("location", "is_readable", "is_whole"),
+    [
+        ("https://huggingface.co/org/name/tree/dev", True, True),
+        ("org/name/sub@dev", True, False),
+        ("https://example.com/org/name", False, False),
+        ("./name", False, False),
+    ],
+)
+def test_the_form_takes_the_locations_that_a_worker_does(location, is_readable, is_whole):
+    matches = [bool(re.search(form.PATTERNS[name], location)) for name in ("source", "destination")]
+    assert matches == [is_readable, is_whole]
