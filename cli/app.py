@@ -89,7 +89,7 @@ def run(arguments: Sequence[str]) -> int:
         failure = StoppedError("Interrupted. The same command continues from the finished work.")
     else:
         return status if isinstance(status, int) else 0
-    from .terminal import printable
+    from ..pipeline.wording import printable
 
     print(f"Error: {printable(str(failure))}", file=sys.stderr)
     if "--json" in arguments:

@@ -10,8 +10,8 @@ from ..errors import BadInputError
 from ..formats.nemo.model import NEMO_NAMES, TARGETS, Model, model_of
 from ..pipeline.job import find_cache_dir
 from ..pipeline.source import open_source
+from ..pipeline.wording import printable
 from ..storage import Storage
-from .terminal import printable
 
 MODEL_CLASS = re.compile(r"Megatron(GPT|T5|Bert|BART|NMT|Retrieval)\w*Model")
 WEIGHT_SUFFIXES = (".bin", ".pth", ".pt", ".safetensors")

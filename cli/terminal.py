@@ -11,13 +11,9 @@ from rich.console import Console
 
 from ..errors import human_size
 from ..pipeline.job import Phase, Progress
+from ..pipeline.wording import printable
 
 LOG_EVERY_SECONDS = 15
-
-
-def printable(text: str) -> str:
-    """Names come from other people's files, and must not be able to steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def print_rows(headline: str, rows: list[tuple[str, str]]) -> None:

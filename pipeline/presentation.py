@@ -4,19 +4,9 @@ from ..checks import plot
 from ..errors import human_size, some
 from ..formats import FORMATS
 from .result import Result
+from .wording import counted, human_count
 
 Rows = list[tuple[str, str]]
-
-
-def human_count(count: int) -> str:
-    for size, suffix in ((10**9, "B"), (10**6, "M")):
-        if count >= size:
-            return f"{count / size:.1f}{suffix}"
-    return f"{count:,}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def headline(result: Result) -> str:

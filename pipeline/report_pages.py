@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ..checks import plot
 from ..errors import human_size, some
-from .presentation import counted, headline, overview
+from .presentation import headline, overview
 from .result import Result
+from .wording import counted, printable
 
 NAMES_IN_MARKDOWN = 50
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -98,14 +99,10 @@ def _html_rows(section: Section) -> str:
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
 
 
-def _visible(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def _html(text: str) -> str:
-    return escape(_visible(text))
+    return escape(printable(text))
 
 
 def _markdown(text: str) -> str:
     """A backslash makes any ASCII punctuation literal."""
-    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", _visible(text))
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", printable(text))

@@ -8,8 +8,9 @@ from pydantic import BaseModel, create_model
 
 from ...errors import BadInputError
 from ...pipeline.recipe import Recipe
+from ...pipeline.wording import printable
 from ..options import size_given
-from ..terminal import print_json, print_table, printable
+from ..terminal import print_json, print_table
 
 if TYPE_CHECKING:
     from ...pipeline.tick import Finding
