@@ -64,7 +64,7 @@ def test_paths_are_made_whole_for_a_worker(tmp_path):
     assert absolute(recipe, str(tmp_path / "runs")).source == "hf://runs/a"
     assert run_name(whole) == "a to out (hf)"
     require_absolute(whole)
-    with pytest.raises(BadInputError, match=r"destination \./out/ is a relative path"):
+    with pytest.raises(BadInputError, match=r"destination \./out is a relative path"):
         require_absolute(recipe)
 
 
