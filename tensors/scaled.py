@@ -13,6 +13,7 @@ import numpy as np
 from .computed import Operation, Region, within
 from .dtypes import DType
 from .expressions import Shape, Tensor
+from .finite import all_finite
 from .floats import Array, byte_values, is_infinite, narrow, overflow, widen
 
 CHUNK = 1 << 17  # values per call: few enough for the processor's cache, and enough to make the GIL cheap
@@ -61,39 +62,44 @@ class Scaled(Operation):
     def _write_matrix(self, weight: Array, grid: Array, rows: Array, columns: Array, dtype: DType, out: Array) -> None:
         """`rows` and `columns` say where in the grid each one's scale is."""
         step = max(1, min(CHUNK, weight.size // 2) // len(columns))
-        meanings = byte_values(self.weight.dtype)
-        if 2 * TABLE * grid.size > weight.size:
+        if 4 * TABLE * grid.size <= weight.size and grid.shape[1] <= TABLE:
+            tables = narrow(grid[..., None] * byte_values(self.weight.dtype), dtype)
+            _look_up(tables, weight, rows, columns, step, out)
+            may_overflow = bool(is_infinite(tables, dtype).any())
+        else:
             for chunk in _chunks(0, len(rows), step):
-                bits = narrow(widen(weight[chunk], self.weight.dtype) * grid[rows[chunk]].take(columns, 1), dtype)
-                self._refuse_overflow(weight[chunk], grid, rows[chunk], columns, dtype, bits)
-                out[chunk] = bits
-            return
-        # The low byte of an index is the weight's. The others choose its table, and are the same for every chunk.
-        by_row = self.blocks[-2] == 1
-        index = np.empty((step, len(columns)), "<i8")
-        index[...] = columns * TABLE
-        if by_row:
-            index += np.arange(step)[:, None] * (grid.shape[1] * TABLE)
-        low_bytes = index.view(np.uint8)[:, ::8]
-        starts = range(0, len(rows), step) if by_row else np.flatnonzero(np.diff(rows, prepend=-1)).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
-            tables = narrow(grid[rows[start:stop] if by_row else rows[start]][..., None] * meanings, dtype)
-            for chunk in _chunks(start, stop, step):
-                count = chunk.stop - chunk.start
-                low_bytes[:count] = weight[chunk]
-                tables.take(index[:count], out=out[chunk], mode="wrap")
-            if is_infinite(tables, dtype).any():
-                self._refuse_overflow(weight[start:stop], grid, rows[start:stop], columns, dtype, out[start:stop])
+                values = widen(weight[chunk], self.weight.dtype)
+                values *= grid[rows[chunk]].take(columns, 1)
+                out[chunk] = narrow(values, dtype)
+            may_overflow = True
+        if may_overflow and not all_finite(out, dtype):
+            self._refuse_overflow(weight, grid, rows, columns, dtype, out)
 
     def _refuse_overflow(
         self, weight: Array, grid: Array, rows: Array, columns: Array, dtype: DType, out: Array
     ) -> None:
-        if not (infinite := is_infinite(out, dtype)).any():
-            return
-        row, column = np.nonzero(infinite)
+        row, column = np.nonzero(is_infinite(out, dtype))
         products = widen(weight[row, column], self.weight.dtype).astype(np.float64) * grid[rows[row], columns[column]]
         if (finite := products[np.isfinite(products)]).size:
             raise overflow(self.name, float(finite[0]), dtype)
+
+
+def _look_up(tables: Array, weight: Array, rows: Array, columns: Array, step: int, out: Array) -> None:
+    """An index has 16 bits: the low byte is the weight's, and the high one chooses among the next 256 tables."""
+    across = tables.shape[1]
+    if len(tables) == len(rows) and rows[-1] == len(rows) - 1:  # a row of scales for each row
+        step = min(step, TABLE // across)
+        high = (np.arange(step, dtype=np.uint16)[:, None] * across + columns.astype(np.uint16)) * TABLE
+        starts = [0]
+    else:
+        high = (columns * TABLE).astype(np.uint16)[None]
+        starts = np.flatnonzero(np.diff(rows, prepend=-1)).tolist()
+    index = np.empty((step, len(columns)), np.uint16)
+    for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
+        for chunk in _chunks(start, stop, step):
+            count = chunk.stop - chunk.start
+            np.add(weight[chunk], high[:count], out=index[:count])
+            tables[rows[chunk.start] :].take(index[:count], out=out[chunk], mode="wrap")
 
 
 def _chunks(start: int, stop: int, step: int) -> Iterator[slice]:
