@@ -53,8 +53,8 @@ format: .venv/installed-dev
 	"$(BIN)/ruff" check --fix-only .
 	"$(BIN)/ruff" format .
 
-bench: .venv/installed-dev
-	"$(BIN)/python" benchmarks/convert.py $(BENCH_OPTIONS)
+bench: .venv/installed-dev $(MINIO)
+	TEST_MINIO="$(MINIO)" PYTHONPATH=tests "$(BIN)/python" benchmarks/run.py $(BENCH_OPTIONS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ckptflow needs Python 3.11 or newer: make PYTHON=python3.11")'

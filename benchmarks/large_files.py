@@ -5,11 +5,12 @@ It needs 14 GB of disk and, for MindSpore's loader, 14 GB of memory.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from measuring import convert, measure
 
 CONFIG = {
     "model_type": "llama",
@@ -41,26 +42,17 @@ IN_MINDSPORE = COMPARE.format(
 )
 
 
-def convert(source: Path, destination: Path, *options: str) -> int:
-    """Returns the job's peak resident memory, in MB."""
-    command = [sys.executable, "-m", "ckptflow", "convert", str(source), str(destination), "--direct", *options]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit(f"{' '.join(command)} failed")
-    return usage.ru_maxrss * 1024 // 10**6
-
-
-def measure(folder: Path, vocab_size: int, mindspore_python: str) -> None:
+def check(folder: Path, vocab_size: int, mindspore_python: str) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": vocab_size}))
-    convert(folder, source := folder.with_name("hf"), "--fill", "random", "--validate", "none")
+    measure(convert(folder, source := folder.with_name("hf"), "--fill random --validate none"))
     for to, file, python, script, options in [
-        ("meta", "consolidated.00.pth", sys.executable, IN_TORCH, []),
-        ("mindspore", "model.ckpt", mindspore_python, IN_MINDSPORE, ["--crc"]),
+        ("meta", "consolidated.00.pth", sys.executable, IN_TORCH, ""),
+        ("mindspore", "model.ckpt", mindspore_python, IN_MINDSPORE, "--crc"),
     ]:
-        peak = convert(source, output := folder.with_name(to), "--to", to, *options)
+        peak = measure(convert(source, output := folder.with_name(to), f"--to {to} {options}")).peak_mb
         subprocess.run([python, "-c", script, output / file, source / "model.safetensors"], check=True)
         size = (output / file).stat().st_size
-        print(f"{to}: a file of {size / 1e9:.2f} GB in {peak} MB of memory, and it loads", flush=True)
+        print(f"{to}: a file of {size / 1e9:.2f} GB in {peak:.0f} MB of memory, and it loads", flush=True)
 
 
 def main() -> None:
@@ -71,7 +63,7 @@ def main() -> None:
     for vocab_size in VOCABULARIES:
         with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
             (folder := Path(scratch, "config")).mkdir()
-            measure(folder, vocab_size, args.mindspore_python)
+            check(folder, vocab_size, args.mindspore_python)
 
 
 if __name__ == "__main__":

@@ -1,33 +1,179 @@
-"""Writes a bfloat16 Llama of Llama-3-8B's width, with random weights, through transformers' own code."""
+"""Writes the Hugging Face checkpoints that the benchmarks convert, with none of ckptflow's code."""
 
+import json
+import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+import ml_dtypes
+import numpy as np
+
+Config = dict[str, Any]
+
+BLOCK = 128
+POOL = 1 << 24  # weights are stretches of this many random values
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+KINDS = {"F32": (np.float32, 1e-4), "BF16": (ml_dtypes.bfloat16, 0.02), "F8_E4M3": (ml_dtypes.float8_e4m3fn, 70.0)}
+WIDE = {  # Llama-3-8B, but with a vocabulary that does not outweigh a few layers
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+}
+NARROW = WIDE | {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 1024}
+THIN = WIDE | {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 1024}
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "num_nextn_predict_layers": 1,
+    "first_k_dense_replace": 3,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "quantization_config": FP8,
+}
 
 
-def write_checkpoint(folder: Path, layers: int) -> None:
-    config = LlamaConfig.from_dict(
-        {
-            "num_hidden_layers": layers,
-            "hidden_size": 4096,
-            "intermediate_size": 14336,
-            "num_attention_heads": 32,
-            "num_key_value_heads": 8,
-            "vocab_size": 128256,
-            "max_position_embeddings": 8192,
-            "rms_norm_eps": 1e-5,
-            "rope_theta": 500000.0,
-        }
-    )
-    torch.manual_seed(0)
-    with torch.device("meta"):
-        model = LlamaForCausalLM(config).to(torch.bfloat16)
-    weights = {name: torch.empty(meta.shape, dtype=meta.dtype) for name, meta in model.state_dict().items()}
-    model.load_state_dict({name: weight.uniform_(-0.04, 0.04) for name, weight in weights.items()}, assign=True)
-    model.save_pretrained(folder, max_shard_size="5GB")
+class Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * np.dtype(KINDS[self.dtype][0]).itemsize
+
+
+def entries(config: Config) -> Iterator[Entry]:
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    table = (config["vocab_size"], hidden)
+    yield Entry("model.embed_tokens.weight", "BF16", table)
+    for layer in range(layers + config.get("num_nextn_predict_layers", 0)):
+        prefix = f"model.layers.{layer}."
+        plain, linear = _deepseek_layer(config, layer) if "kv_lora_rank" in config else ({}, _llama_layer(config))
+        plain |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+        if layer == layers:
+            plain |= dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), (hidden,))
+            plain |= {"embed_tokens": table, "shared_head.head": table, "eh_proj": (hidden, 2 * hidden)}
+        if "mlp.gate" in plain:
+            yield Entry(f"{prefix}mlp.gate.e_score_correction_bias", "F32", plain["mlp.gate"][:1])
+        yield from (Entry(f"{prefix}{name}.weight", "BF16", shape) for name, shape in plain.items())
+        for name, shape in linear.items():
+            yield Entry(f"{prefix}{name}.weight", "F8_E4M3" if "quantization_config" in config else "BF16", shape)
+            if "quantization_config" in config:
+                yield Entry(f"{prefix}{name}.weight_scale_inv", "F32", tuple(-(-size // BLOCK) for size in shape))
+    yield Entry("model.norm.weight", "BF16", (hidden,))
+    yield Entry("lm_head.weight", "BF16", table)
+
+
+def _mlp(prefix: str, hidden: int, width: int) -> Config:
+    shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    return {f"{prefix}.{name}_proj": shape for name, shape in shapes.items()}
+
+
+def _llama_layer(config: Config) -> Config:
+    hidden = config["hidden_size"]
+    grouped = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
+    rows = {"q": hidden, "k": grouped, "v": grouped, "o": hidden}
+    attention = {f"self_attn.{name}_proj": (count, hidden) for name, count in rows.items()}
+    return attention | _mlp("mlp", hidden, config["intermediate_size"])
+
+
+def _deepseek_layer(config: Config, layer: int) -> tuple[Config, Config]:
+    """The shapes of the weights that are never quantised, and those of the linear layers."""
+    hidden, heads, experts = config["hidden_size"], config["num_attention_heads"], config["n_routed_experts"]
+    query, latent, value = config["q_lora_rank"], config["kv_lora_rank"], config["v_head_dim"]
+    unrotated, rotated = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    plain: Config = {"self_attn.q_a_layernorm": (query,), "self_attn.kv_a_layernorm": (latent,)}
+    linear = {
+        "self_attn.q_a_proj": (query, hidden),
+        "self_attn.q_b_proj": (heads * (unrotated + rotated), query),
+        "self_attn.kv_a_proj_with_mqa": (latent + rotated, hidden),
+        "self_attn.kv_b_proj": (heads * (unrotated + value), latent),
+        "self_attn.o_proj": (hidden, heads * value),
+    }
+    if layer < config["first_k_dense_replace"]:
+        return plain, linear | _mlp("mlp", hidden, config["intermediate_size"])
+    for name in ("shared_experts", *(f"experts.{expert}" for expert in range(experts))):
+        linear |= _mlp(f"mlp.{name}", hidden, config["moe_intermediate_size"])
+    return plain | {"mlp.gate": (experts, hidden)}, linear
+
+
+def write_checkpoint(folder: Path, config: Config, shards: int = 1, *, sparse: bool = False) -> None:
+    """A `sparse` checkpoint is all zeros, and takes no room on disk."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    listed = list(entries(config))
+    total, position = sum(entry.size for entry in listed), 0
+    files: dict[str, list[Entry]] = {}
+    for entry in listed:
+        name = f"model-{position * shards // total + 1:05}-of-{shards:05}" if shards > 1 else "model"
+        files.setdefault(f"{name}.safetensors", []).append(entry)
+        position += entry.size
+    for name, own in files.items():
+        _write_file(folder / name, sorted(own, key=lambda entry: ([*KINDS].index(entry.dtype), entry.name)), sparse)
+    if shards > 1:
+        weight_map = {entry.name: name for name, own in files.items() for entry in own}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _write_file(path: Path, own: list[Entry], sparse: bool) -> None:
+    header: Config = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for entry in own:
+        header[entry.name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.size]}
+        end += entry.size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        if sparse:
+            stream.truncate(stream.tell() + end)
+            return
+        chance = np.random.default_rng(0)
+        noise = chance.standard_normal(POOL, np.float32).clip(-6, 6)
+        pools = {name: (noise * spread).astype(kind) for name, (kind, spread) in KINDS.items()}
+        pools["F32"] = abs(pools["F32"]) + 1e-4  # scales
+        for entry in own:
+            left = math.prod(entry.shape)
+            while left:
+                stretch = pools[entry.dtype][chance.integers(POOL // 2) :][:left]
+                stream.write(stretch.view(np.uint8).data)
+                left -= len(stretch)
+
+
+def main(folder: str, kind: str, layers: str) -> None:
+    if kind == "deepseek":
+        write_checkpoint(Path(folder), DEEPSEEK_V3, 163, sparse=True)
+        return
+    widths = {"wide": WIDE, "fp8": WIDE | {"quantization_config": FP8}, "narrow": NARROW, "thin": THIN}
+    write_checkpoint(Path(folder), widths[kind] | {"num_hidden_layers": int(layers)})
 
 
 if __name__ == "__main__":
-    write_checkpoint(Path(sys.argv[1]), int(sys.argv[2]))
+    main(*sys.argv[1:])

@@ -1,0 +1,46 @@
+"""Measures ckptflow against its targets, and prints the tables of docs/performance.md."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import scale
+import speed
+import traffic
+from measuring import ckptflow, measure, print_table
+
+from support.environment import QUIET
+
+
+def main() -> None:
+    parts = {
+        "speed": lambda: speed.run(folder, options.layers, options.rounds, options.row),
+        "depth": lambda: scale.depth(folder, options.rounds),
+        "prefect": lambda: scale.prefect(folder, options.rounds),
+        "deepseek": lambda: scale.deepseek(folder, options.rounds),
+        "traffic": lambda: traffic.run(folder),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("out"), help="on the disk to measure, without spaces")
+    parser.add_argument("--layers", type=int, default=6, help="an even number; 6 make 3.1 GB")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=parts, nargs="+", default=[*parts])
+    parser.add_argument("--row", default="", help="of the speed table, the rows whose names hold this")
+    options = parser.parse_args()
+
+    os.environ.update(QUIET)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    measure(ckptflow("convert", "--help"))  # compiles the bytecode, as an install does
+    print(f"{os.cpu_count()} cores; medians of {options.rounds} rounds, with their ranges")
+    findings = []
+    for name in options.only:
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=options.folder) as scratch:
+            folder = Path(scratch).resolve()
+            findings += parts[name]()
+    rows = [[item.what, item.target, item.measured, "yes" if item.is_met else "**no**"] for item in findings]
+    print_table(["", "Target", "Measured", "Met"], rows)
+
+
+if __name__ == "__main__":
+    main()

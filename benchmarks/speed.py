@@ -1,0 +1,186 @@
+"""Each path through ckptflow, beside a copy of as many bytes and the tools that people use in its place."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from measuring import (
+    Command,
+    Finding,
+    Run,
+    alternate,
+    convert,
+    gigabytes,
+    measure,
+    peak_mb,
+    print_table,
+    remove,
+    script,
+    set_page_cache,
+    synthetic,
+)
+from servers import Minio
+
+COPY, PLAIN, VALIDATED, PEER = "copy", "plain", "validated", "peer"
+UNCHECKED = "--validate none"
+RANKS = "--to megatron-ranks --tp 4 --pp 2"
+CACHES = {"warm": True, "cold": False}
+
+
+@dataclass
+class Row:
+    """`contenders` take whether the page cache is warm. `runs` are by the state of that cache."""
+
+    name: str
+    size: float
+    contenders: dict[str, Callable[[bool], Run]]
+    peer: str = ""
+    computes: bool = False
+    runs: dict[str, dict[str, list[Run]]] = field(default_factory=dict)
+
+    def time(self, rounds: int) -> None:
+        for cache, warm in CACHES.items():
+            self.runs[cache] = alternate({name: partial(run, warm) for name, run in self.contenders.items()}, rounds)
+
+    def ratios(self, cache: str, name: str, to: str = COPY) -> list[float]:
+        runs = self.runs[cache]
+        return [own.seconds / other.seconds for own, other in zip(runs[name], runs[to], strict=True)]
+
+    def shown(self, cache: str, name: str) -> str:
+        if name not in self.contenders:
+            return ""
+        ratios = self.ratios(cache, name)
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+    def peak(self, *names: str) -> float:
+        return peak_mb(run for runs in self.runs.values() for name in names for run in runs.get(name, ()))
+
+
+class Paths:
+    """Makes each row's source when its turn comes, so that the disk holds few at once."""
+
+    def __init__(self, folder: Path, layers: int) -> None:
+        self._folder, self._layers = folder, layers
+        self._model = synthetic(folder / "model", "wide", layers)
+        self._other, self._output = folder / "other", folder / "output"
+
+    def rows(self) -> Iterator[Row]:
+        model, kept = self._model, self._layers * 2 // 3
+        cut = f"--layers {kept}"
+        yield self._row("truncate", model, cut, self._made(cut), ("safetensors", str(kept)))
+        yield self._row("HF to HF", model, "", peer=("transformers",))
+        yield self._row("HF to `megatron`", model, "--to megatron", peer=("distributed_checkpoint",))
+        yield self._row("HF to `megatron-ranks`, TP 4, PP 2", model, RANKS)
+        yield self._row("HF to `nemo`", model, self._to_nemo())
+        yield self._row("HF to `meta`", model, "--to meta")
+        yield self._row("HF to `mindspore`", model, "--to mindspore")
+        yield self._row("`megatron-ranks` to HF", self._made(RANKS), "--to hf", self._other)
+        yield self._row("`.nemo`, TP 2 to TP 4", self._made(f"{self._to_nemo()} --tp 2"), "--tp 4", self._other)
+        yield self._row("bf16 to fp16", model, "--dtype fp16")
+        remove(self._other)
+        yield self._row("FP8 to bf16", synthetic(self._other, "fp8", self._layers), "--dtype bf16")
+        remove(self._other, self._output)
+
+    def s3_rows(self) -> Iterator[Row]:
+        cache, scratch = self._folder / "cache", self._folder / "scratch"
+        with Minio(self._folder / "minio") as minio:
+            source, output = minio.upload(self._model, "source"), minio.url("output")
+
+            def timed(command: Command, warm: bool) -> Run:
+                minio.remove("output")
+                remove(cache, scratch)
+                set_page_cache(minio.data / "source", warm=warm)
+                return measure(command, minio.settings | {"CKPTFLOW_CACHE_DIR": str(cache)})
+
+            commands = {COPY: script("peers.py", "s3fs", source, output, scratch)}
+            commands |= _both_levels(source, output, "--to megatron --stream")
+            contenders = {name: partial(timed, command) for name, command in commands.items()}
+            yield Row("S3 to S3, `megatron`, `--stream`", gigabytes(self._model), {**contenders})
+
+    def _made(self, options: str) -> Path:
+        remove(self._other)
+        measure(convert(self._model, self._other, f"{options} {UNCHECKED}"))
+        return self._other
+
+    def _to_nemo(self) -> str:
+        """NeMo needs a tokenizer, so one with as many tokens as the model is made up."""
+        count = json.loads((self._model / "config.json").read_text())["vocab_size"]
+        tokens = ["[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]", *map(str, range(5, count))]
+        (self._folder / "vocab.txt").write_text("\n".join(tokens))
+        return f"--to nemo --tokenizer {self._folder / 'vocab.txt'}"
+
+    def _row(
+        self, name: str, source: Path, options: str, copied: Path | None = None, peer: tuple[str, ...] = ()
+    ) -> Row:
+        """`copied` is a folder of the output's size, if the model is not."""
+        copied, output = copied or self._model, self._output
+
+        def timed(read: Path, command: Command, warm: bool) -> Run:
+            remove(output)
+            set_page_cache(read, warm=warm)
+            return measure(command)
+
+        commands = _both_levels(source, output, options)
+        commands |= {PEER: script("peers.py", peer[0], source, output, *peer[1:])} if peer else {}
+        contenders = {COPY: partial(timed, copied, ["cp", "-r", copied, output])}
+        contenders |= {kind: partial(timed, source, command) for kind, command in commands.items()}
+        return Row(name, gigabytes(copied), {**contenders}, "".join(peer[:1]), computes="--dtype" in options)
+
+
+def _both_levels(source: str | Path, output: str | Path, options: str) -> dict[str, Command]:
+    return {PLAIN: convert(source, output, f"{options} {UNCHECKED}"), VALIDATED: convert(source, output, options)}
+
+
+def run(folder: Path, layers: int, rounds: int, only: str) -> list[Finding]:
+    """`only` is a part of the names of the rows to time."""
+    paths, rows = Paths(folder, layers), list[Row]()
+
+    def lines() -> Iterator[list[str]]:
+        for make in (paths.rows, paths.s3_rows):
+            for row in make():
+                if only in row.name:
+                    row.time(rounds)
+                    rows.append(row)
+                    yield _line(row)
+
+    levels = [f"{level}, {cache}" for level in ("Unvalidated", "Validated") for cache in CACHES]
+    print_table(["Path", "GB", "Copy: warm, cold", *levels, "Peak MB"], lines())
+    peers = [
+        [row.peer, row.name, *(row.shown(cache, PEER) for cache in CACHES), f"{row.peak(PEER):,.0f}"]
+        for row in rows
+        if row.peer
+    ]
+    print_table(["Peer", "Beside", "Warm", "Cold", "Peak MB"], peers)
+    return list(_findings(rows))
+
+
+def _line(row: Row) -> list[str]:
+    copy = ", ".join(f"{statistics.median(run.seconds for run in runs[COPY]):.1f} s" for runs in row.runs.values())
+    ratios = [row.shown(cache, level) for level in (PLAIN, VALIDATED) for cache in CACHES]
+    return [row.name, f"{row.size:.1f}", copy, *ratios, f"{row.peak(PLAIN, VALIDATED):.0f}"]
+
+
+def _findings(rows: list[Row]) -> Iterator[Finding]:
+    moving, computing = ([row for row in rows if row.computes == computes] for computes in (False, True))
+    for what, chosen, level, limit in (
+        ("Byte-moving rows, `--validate none`", moving, PLAIN, 1.15),
+        ("The same, validated", moving, VALIDATED, 1.7),
+        ("Cast and FP8 rows, `--validate none`", computing, PLAIN, 1.5),
+    ):
+        medians = [(statistics.median(row.ratios(cache, level)), row.name) for row in chosen for cache in CACHES]
+        if medians:
+            over = "; ".join(dict.fromkeys(name for ratio, name in medians if ratio > limit))
+            measured = f"{min(medians)[0]:.2f} to {max(medians)[0]:.2f}" + (f". Over: {over}" if over else "")
+            yield Finding(what, f"{limit} times the copy", measured, not over)
+    for row in (row for row in rows if row.peer == "transformers"):
+        faster = min(statistics.median(row.ratios(cache, PEER, to=PLAIN)) for cache in CACHES)
+        smaller = row.peak(PEER) / row.peak(PLAIN)
+        measured = f"{faster:.1f} times as fast, in 1/{smaller:.0f}"
+        target = "twice as fast, in 1/10 of the memory"
+        yield Finding("Against transformers' load and save", target, measured, faster >= 2 and smaller >= 10)
+    if rows:
+        peak = max(row.peak(PLAIN, VALIDATED) for row in rows)
+        yield Finding("Peak memory of any row", "300 MB", f"{peak:.0f} MB", peak <= 300)
