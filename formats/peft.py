@@ -22,6 +22,7 @@ def read(folder: Folder) -> Adapter:
     file = folder.require(name, f"{CONFIG} describes it")
     if not (tensors := WEIGHTS[name].read(folder.storage, file)):
         raise BadInputError(f"{file.location} holds no tensors, as when ZeRO-3 or FSDP saves without gathering.")
+    folder.storage.expect_revisits(file)
     tokenizer = {name: file for name, file in folder.listing.files.items() if tokenizer_swap.belongs(name)}
     return Adapter(
         folder.location,

@@ -53,7 +53,7 @@ def upload(job: Job, work: Workload, report: Report) -> Result:
 
 
 def _record(job: Job, work: Workload, report: Report) -> Record:
-    source, plan = work.blueprint.draft.source, work.blueprint.plan
+    source, adapter, plan = work.blueprint.draft.source, work.blueprint.draft.adapter, work.blueprint.plan
     parts: dict[str, list[Part]] = {name: [] for name in plan.files}
     for entry in work.finished.values():
         for name, written in entry.files.items():
@@ -69,6 +69,9 @@ def _record(job: Job, work: Workload, report: Report) -> Record:
         source=RecordedSource(
             location=source.folder.location, revision=source.folder.revision, format=source.format.name
         ),
+        adapter=RecordedSource(location=adapter.location, revision=adapter.revision, format="peft")
+        if adapter
+        else None,
         recipe=job.recipe.model_dump(mode="json"),
         format=work.blueprint.draft.target.name,
         files=files,

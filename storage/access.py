@@ -14,6 +14,7 @@ from .local import LocalDisk
 from .opening import open_location
 from .remote import CachedRemote, Origin, StreamedRemote
 from .retries import Retrier
+from .revisited import Revisited
 from .threads import map_in_threads
 
 if TYPE_CHECKING:
@@ -47,6 +48,9 @@ class Storage:
         self._stream, self._output_memory = stream, output_memory
         self._parent: Storage | None = None
         self._disk = LocalDisk()
+        self._revisited = Revisited(
+            lambda file, *at: self._backend(file.location).read_into(file, *at), (stream or 0) // 2
+        )
 
     @cached_property
     def outputs(self) -> "Storage":
@@ -111,6 +115,11 @@ class Storage:
         """A file whose bytes `read` works out from another's, as by decompressing it."""
         return self._views.derive(original, kind, size, read)
 
+    def expect_revisits(self, file: File) -> None:
+        """Keep what was last read of a streamed file, so that reading it again downloads nothing."""
+        if self.is_streaming and "://" in file.location:
+            self._revisited.files.add(file)
+
     def open(self, location: str) -> Folder:
         """Pin the folder or file that a user names."""
         return open_location(self, location)
@@ -124,7 +133,9 @@ class Storage:
                 f"{file.location} is cut off or damaged: it has {file.size} bytes, "
                 f"but bytes {offset} to {offset + len(buffer)} are needed. Download or copy it again."
             )
-        if len(buffer):
+        if self._revisited.files and file in self._revisited.files:
+            self._revisited.read_into(file, offset, buffer)
+        elif len(buffer):
             self._backend(file.location).read_into(file, offset, buffer)
 
     def read(self, file: File, offset: int = 0, size: int | None = None) -> bytes:

@@ -33,7 +33,7 @@ def _temporaries(tensor: Tensor) -> int:
     if isinstance(tensor, Taken):
         return 2 * footprint(tensor.source.slice(tensor.axis, 0, 1)) * len(tensor.indices)
     if isinstance(tensor, Computed) and tensor.count:
-        if tensor.operation.is_elementwise:
+        if tensor.operation.is_elementwise and not tensor.operation.rows_share_inputs:
             return _needs(tensor)
         # What a single value needs, such as its whole row, cannot be cut away, so it is not charged.
         return _needs(tensor) - _needs(tensor.first_value())
