@@ -97,7 +97,7 @@ def _refuse_other_kinds(fields: dict[str, Any], where: str) -> None:
     if not (kind := fields.get("peft_type")):
         raise BadInputError(f"{where} has no peft_type, so it is not the config of a PEFT adapter.")
     if kind != "LORA":
-        raise BadInputError(f"{where} is of a {kind!s:.40} adapter, and --lora merges only LORA. Merge it with peft.")
+        raise BadInputError(f"{where} has the peft_type {kind!r:.40}, and --lora merges only 'LORA'.")
     if str(start := fields.get("init_lora_weights") or False).lower() not in KEEP_THE_BASE:
         raise BadInputError(
             f"{where} has init_lora_weights = {start!s:.40}, so the adapter was trained on changed base weights. Save "

@@ -52,10 +52,10 @@ def dequantise(checkpoint: Checkpoint, dtype_of: DTypeOf, storage: Storage, comp
         if _scales_activations(name, stored):
             del tensors[name]
             dropped.append(Dropped(name, ACTIVATION_RULE))
-    if spare := [name for name in others if name in tensors and (LEFTOVER.search(name) or stored[name].dtype.is_fp8)]:
+    if spare := [name for name in others if name in tensors and _is_leftover(name, stored)]:
         raise BadInputError(
-            f"The source has {some(spare)}, which is not the scale of an FP8 weight. Its weight is missing, is "
-            "dequantised already, or is quantised in another way, such as packed FP4."
+            f"The source has {some(spare)}, which is neither an FP8 weight nor the scale of one. A weight is "
+            "missing, is dequantised already, or is quantised in another way, such as packed FP4."
         )
     plain = replace(checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *dropped))
     if not weights:
@@ -80,6 +80,12 @@ def _scales_activations(name: str, tensors: Mapping[str, Tensor]) -> bool:
         owner = tensors.get(f"{match[1]}.weight") or tensors.get(match[1])
         return owner is not None and (owner.dtype in FP8_KINDS or tensors[name].count == 1)
     return bool(CACHE_SCALE.fullmatch(name)) and all(length == 1 for length in tensors[name].shape[1:])
+
+
+def _is_leftover(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    tensor, owner = tensors[name], tensors.get(name.removesuffix("_scale")) if name.endswith("_scale") else None
+    is_packed = tensor.dtype in (DType.I8, DType.U8) and len(tensor.shape) > 1 and name.endswith(("weight", "_proj"))
+    return bool(LEFTOVER.search(name) or tensor.dtype.is_fp8 or is_packed or (owner and len(owner.shape) > 1))
 
 
 def _scaled(name: str, weight: Tensor, scale_name: str, scale: Tensor, scheme: Fp8Scheme) -> Scaled:

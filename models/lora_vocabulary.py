@@ -25,7 +25,7 @@ PLAIN_EMBEDDING = re.compile(
     r"|backbone\.embeddings?\.weight"
 )
 OTHER_HEAD_TYPES = ("trocr", "blt", "csm")
-WITH_HEAD = re.compile(r"CausalLM|LMHead|ConditionalGeneration|MaskedLM|PreTraining")
+HEADLESS = re.compile(r"((?<!Head)(?<!Heads)Model|Classification|QuestionAnswering)$")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Vocabulary | No
         )
         return Vocabulary(embedding, heads[0], all(flags) if flags else by_default)
     classes = config.get("architectures") or ()
-    has_head = not classes or WITH_HEAD.search(classes[0]) or adapter.config.task_type == "CAUSAL_LM"
+    has_head = not classes or not HEADLESS.search(classes[0]) or adapter.config.task_type == "CAUSAL_LM"
     if not has_head or (flags and not any(flags)):
         return Vocabulary(embedding, None, tied=False)
     if not PLAIN_EMBEDDING.fullmatch(embedding) or config.get("model_type") in OTHER_HEAD_TYPES:

@@ -71,12 +71,14 @@ def _unquantised(config: Config) -> Config:
     }
 
 
-def _statements(config: Config) -> Iterator[tuple[str, Any]]:
+def _statements(config: Config, *, is_nested: bool = False) -> Iterator[tuple[str, Any]]:
+    """The config of a part, such as an audio codec, may use these words for a quantiser of its own."""
     for name, value in config.items():
-        if name in FIELDS and value:
+        names_method = isinstance(value, dict) and not value.keys().isdisjoint(("quant_method", "quant_algo"))
+        if name in FIELDS and value and (names_method or not is_nested):
             yield name, value
         elif isinstance(value, dict):
-            yield from _statements(value)
+            yield from _statements(value, is_nested=True)
 
 
 def _read(where: str, stated: Any) -> Fp8Scheme:
@@ -134,7 +136,7 @@ def _compressed_tensors(stated: Config) -> Fp8Scheme:
     for part in (stated, sparsity if isinstance(sparsity, dict) else {}, *groups.values()):
         if (part.get("format") or "dense") not in FLOAT_FORMATS:
             raise OtherSchemeError(f"compressed-tensors ({part['format']!s:.40})")
-    scheme = Fp8Scheme()
+    scheme = Fp8Scheme(unblocked=not groups)
     for group in groups.values():
         if isinstance(weights := group.get("weights"), dict):
             scheme |= _compressed_weights(weights)

@@ -142,6 +142,11 @@ def test_all_that_belongs_to_the_scheme_goes_by_a_named_rule(llama, out):
     assert not (out / "hf_quant_config.json").exists()
 
 
+def test_a_part_with_a_quantiser_of_its_own_is_cast(llama, out):
+    edit_json(llama / "config.json", codec_config={"quantization_config": {"codebooks": 8}})
+    assert read_json(made(llama, out, dtype="bf16") / "config.json")["codec_config"]["quantization_config"]
+
+
 def test_a_config_left_over_from_fp8_goes_with_a_warning(llama, out):
     edit_json(llama / "config.json", quantization_config=blocked())
     assert "no weight is" in str(run(llama, out, dtype="fp32").report.warnings)
@@ -152,9 +157,10 @@ def test_a_config_left_over_from_fp8_goes_with_a_warning(llama, out):
     ("changes", "match"),
     [
         ({f"{UP}_scale_inv": None}, f"{UP} is FP8, but has no scale"),
-        ({UP: None}, f"{UP}_scale_inv, which is not the scale of an FP8 weight"),
+        ({UP: None}, f"{UP}_scale_inv, which is neither an FP8 weight nor the scale of one"),
         ({UP: torch.ones(56, 40)}, "dequantised already"),
         ({UP: torch.ones(56, 20, dtype=torch.int8)}, "packed FP4"),
+        ({UP: torch.ones(56, 20, dtype=torch.int8), f"{UP}_scale_inv": None}, f"{UP}, which is neither"),
         ({f"{UP}_scale": torch.ones(1)}, "more than one scale"),
         ({f"{UP}_zero_point": torch.ones(1)}, f"{UP}_zero_point"),
         ({f"{UP}_scale_inv": torch.ones(3, 4)}, r"shape \[3, 4\].*calls for \[4, 4\] for blocks of \[16, 12\]"),

@@ -145,9 +145,9 @@ def test_logits_see_a_fault_in_our_arithmetic_which_bytes_cannot(base, adapter, 
 @pytest.mark.parametrize(
     ("fields", "match"),
     [
-        ({"peft_type": "IA3"}, "IA3 adapter"),
-        ({"peft_type": "LOHA"}, "LOHA adapter"),
-        ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING adapter"),
+        ({"peft_type": "IA3"}, "peft_type 'IA3'"),
+        ({"peft_type": "LOHA"}, "peft_type 'LOHA'"),
+        ({"peft_type": "PROMPT_TUNING"}, "peft_type 'PROMPT_TUNING'"),
         ({"peft_type": None}, "no peft_type"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4.*changed base"),
         ({"init_lora_weights": "olora"}, "olora"),
