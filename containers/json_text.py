@@ -8,13 +8,13 @@ from ..storage import File, Storage
 from . import limits, signatures
 
 
-def parse_object(content: bytes, where: str, *, unique_keys: bool = False) -> dict[str, Any]:
+def parse_object(content: bytes, where: str) -> dict[str, Any]:
     """Accepts UTF-8, -16 and -32, with or without a byte order mark. A key may repeat only with the same value."""
 
     def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         built: dict[str, Any] = {}
         for key, value in pairs:
-            if key in built and (unique_keys or built[key] != value):
+            if key in built and built[key] != value:
                 raise BadInputError(f"{where} gives {key!r} twice. Remove one of them.")
             built[key] = value
         return built
@@ -58,6 +58,8 @@ def render(value: object) -> bytes:
 
 
 def _cause(error: ValueError, content: bytes) -> str:
+    if not content.strip():
+        return "it is empty. Download or copy it again"
     if kind := signatures.recognise(content):
         return f"it is {kind}"
     if isinstance(error, UnicodeDecodeError):

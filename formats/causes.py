@@ -22,7 +22,8 @@ def explain(folder: Folder, symptom: str) -> str:
         is_lost = WEIGHTS.search(awaited) and awaited not in place.listing.files
         if is_lost or (awaited and _is_named(place, awaited, symptom)):
             return f"{symptom} {name} shows that a download was interrupted."
-        if _is_named(place, name, symptom) and (cause := _without_content(folder.storage, file)):
+        is_marker = name.endswith("-unfinished")  # NeMo's, which is meant to be empty
+        if not is_marker and _is_named(place, name, symptom) and (cause := _without_content(folder.storage, file)):
             return symptom if cause in symptom else f"{file.location} is {cause}."
     return symptom
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from ..errors import BadInputError, some
 from . import config_fields
 from .architecture import Architecture, Config
+from .config_parts import language_parts
 from .declarations import FAMILIES
 from .family import Family
 
 QUANTISATION = ("quantization_config", "compression_config", "quantization_bit")
-NO_DEQUANTISING = "ckptflow cannot dequantise: start from an unquantised release, or keep the model in hf."
+DEQUANTISE = "Dequantise an FP8 source with --dtype, or start from an unquantised release."
 
 
 def family_of(config: Config) -> Family:
@@ -37,6 +38,9 @@ def check_field_types(config: Config) -> None:
         value = config.get(name) or kind()
         if not isinstance(value, kind) or not all(isinstance(item, str) for item in value):
             raise BadInputError(f"The config's {name} must be a {kind.__name__} of names, not {value!r:.80}.")
+    for part in language_parts(config):
+        if part.fields.get("model_type") is not None:
+            config_fields.text(part.fields, "model_type")
 
 
 def follows_family(config: Config) -> bool:
@@ -60,7 +64,7 @@ def portable_architecture(config: Config) -> Architecture:
             return architecture
         unsupported = ["layer_types"]
     found = some(f"{name} = {stated[name]!r:.80}" for name in unsupported)
-    advice = f" {NO_DEQUANTISING}" if any(name in QUANTISATION for name in unsupported) else ""
+    advice = f" {DEQUANTISE}" if any(name in QUANTISATION for name in unsupported) else ""
     raise BadInputError(
         f"The config has {found}, which changes the model and cannot be carried to another format.{advice}"
     )
@@ -80,15 +84,6 @@ def read_architecture(config: Config) -> Architecture:
 
 def write_config(architecture: Architecture) -> Config:
     return FAMILIES[architecture.model_type].write(architecture)
-
-
-def with_explicit_layers(config: Config) -> Config:
-    """The same model, with what its family derives from a layer's number listed, so that layers can be renumbered."""
-    architecture = read_architecture(config)
-    written = write_config(architecture)
-    names = ["layer_types"] if architecture.sliding_window else []
-    names += ["mlp_only_layers", "decoder_sparse_step"] if architecture.has_dense_layers else []
-    return config | {name: written[name] for name in names if name in written}
 
 
 def plainest(architecture: Architecture) -> Architecture | None:

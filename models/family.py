@@ -92,6 +92,6 @@ class Family:
         given = [key for key in present if config[key] is not None]
         if not given:
             return None if present and name in NULLABLE else default
-        if any(config[key] != config[given[0]] for key in given):
+        if any(config[key] != config[given[0]] for key in given[1:]):
             raise BadInputError(f"The config's {' and '.join(given)} differ, but they are the same setting.")
         return READERS[type(default)](config, given[0])

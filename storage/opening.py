@@ -21,8 +21,8 @@ COMMIT_LENGTH = 40
 def open_location(storage: "Storage", location: str) -> Folder:
     """Pin a local path, an S3 key or prefix, or a place on the Hub."""
     location = normalise(location)
-    if "\0" in location:
-        raise BadInputError(f"{location!r} is no location: it holds a NUL character.")
+    if not location or "\0" in location:
+        raise BadInputError(f"{location!r} is no location. Give a folder, s3://bucket/prefix or hf://org/name.")
     if location.startswith(S3_SCHEME):
         return _snapshot(_open_prefix(storage, location))
     if location.startswith(HUB_SCHEME):

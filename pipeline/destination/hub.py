@@ -48,17 +48,20 @@ class HubDestination(Destination):
         self._attempted: Record | None = None
 
     def adapt(self, blueprint: Blueprint) -> Blueprint:
-        self._require_other_than_source(blueprint.draft.source.folder.location)
+        draft, recipe = blueprint.draft, self._job.recipe
+        self._require_other_than("source", recipe.source, draft.source.folder.location)
+        if draft.adapter and recipe.lora:
+            self._require_other_than("adapter", recipe.lora, draft.adapter.location)
         blueprint, self._card = with_model_card(self._job, blueprint, self._repository.name)
         self._plan, self._title = blueprint.plan, f"Add a {blueprint.draft.target.name} checkpoint made by ckptflow"
         return blueprint
 
-    def _require_other_than_source(self, pinned: str) -> None:
+    def _require_other_than(self, what: str, asked: str, pinned: str) -> None:
         if pinned.lower().startswith(f"{HUB_SCHEME}{self._repository.name}@".lower()):
-            revision = (hub_name(self._job.recipe.source) or "").partition("@")[2] or "main"  # a path may follow it
+            revision = (hub_name(asked) or "").partition("@")[2] or "main"  # a path may follow it
             is_branch = f"{revision}/".removeprefix("refs/heads/").startswith(f"{self._repository.branch or 'main'}/")
             if is_branch or revision.partition("/")[0] == self._repository.head():
-                raise BadInputError(f"The destination {self} is the source, which is never written to. Name a branch.")
+                raise BadInputError(f"The destination {self} is the {what}, which is never written to. Name a branch.")
 
     def _read(self) -> tuple[Record | None, Content]:
         if not (head := self._repository.head()):

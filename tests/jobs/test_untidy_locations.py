@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import ckptflow
 from ckptflow.formats import open_checkpoint
@@ -209,3 +210,17 @@ def test_a_sibling_is_no_overlap_but_a_given_tokenizer_is(cli, tmp_path, monkeyp
 
 def test_a_given_tokenizer_brings_its_chat_templates(cli, llama):
     assert cli.convert(clean(), "--tokenizer", llama / "tokenizer_config.json")["additional_chat_templates/tools.jinja"]
+
+
+def test_an_adapter_is_found_from_its_file_and_never_replaced(cli, hub, tmp_path):
+    (adapter := tmp_path / "adapters" / "one").mkdir(parents=True)
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
+    pair = {name.format("A"): torch.ones(2, 48), name.format("B"): torch.ones(48, 2)}
+    save_file(pair, file := adapter / "adapter_model.safetensors")
+    hub.publish("acme/tiny", adapter)
+    merged = cli.convert(clean(), "--lora", file)
+    assert merged == cli.convert(clean(), "--lora", f"{PAGE}/tree/main") != cli.convert(clean())
+    options = ["--direct", "--overwrite", "--lora"]
+    assert "is the adapter" in cli.error("convert", clean(), PAGE, *options, "acme/tiny")
+    assert "overlaps the" in cli.error("convert", clean(), adapter.parent, *options, file)
