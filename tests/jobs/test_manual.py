@@ -11,10 +11,10 @@ import transformers
 from prefect.testing.utilities import prefect_test_harness
 
 from ckptflow.cli.app import app, run
-from support import demo, families, manual, nemo
+from support import demo, families, fp8, manual, nemo
 from support.environment import ROOT
 from support.llama_formats import unpack
-from support.models import save_random
+from support.models import make_llama, save_random
 
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 SMOL = {"num_hidden_layers": 6, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -49,15 +49,28 @@ def training_run(path):
         file.rename(file.with_name("last.ckpt"))
 
 
+def quantised_qwen(path):
+    fp8.quantise(families.make("qwen3", path).folder)
+
+
+def adapter_of_llama(path):
+    from support.adapters import train  # peft is slow to import
+
+    train(path.with_name("llama")).adapter.rename(path)
+
+
 # What the examples take for granted. Each is made for a page whose examples name it.
 ON_THE_HUB = {
     demo.MODEL: model_of("llama", **SMOL),
     "openai-community/gpt2": model_of("gpt2", **families.SIZES | {"num_hidden_layers": 12}),
     "Qwen/Qwen3-30B-A3B": model_of("qwen3_moe", **families.RMS | families.EXPERTS | {"num_experts": 16}),
+    "Qwen/Qwen3-0.6B-FP8": quantised_qwen,
     "google/flan-t5-small": copy_of("nemo", "hf/t5_v11"),
     **{name: lambda path, family=family: families.make(family, path) for name, family in FAMILIES.items()},
 }
 ON_DISK = {
+    "llama": make_llama,
+    "adapter": adapter_of_llama,
     "run/checkpoints": training_run,
     "gpt.nemo": copy_of("nemo", "nemo/gpt_tp2_pp1.nemo"),
     "yi/": copy_of("mindspore", "fp16/hf"),
