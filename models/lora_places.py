@@ -61,15 +61,16 @@ class Places:
         return found[0] if found else None
 
     def require(self, name: str) -> str:
-        if found := self.find(name):
+        if found := self.find(name) or self._by_loaded_name.get(name):
             return found
         raise _no_place(name)
 
     def deltas(self, update: Update) -> Iterator[Delta]:
         weight, config = f"{update.module}.weight", self._adapter.config
-        if not (name := self.find(weight)) or update.nesting:
+        if self._stacks(update.module):
             yield from self._of_experts(update)
             return
+        name = self.require(weight)
         key = weight if config.targets(weight) else update.module
         is_turned = update.is_embedding or self._is_conv1d(update.module)
         shape, rank = self._tensors[name].shape, config.rank(key)
@@ -84,6 +85,12 @@ class Places:
         for name in self._tensors:
             names[self._essence(name)].append(name)
         return names
+
+    @cached_property
+    def _by_loaded_name(self) -> dict[str, str]:
+        from .loaded_names import stored_names  # it imports torch and transformers
+
+        return stored_names(self._config, self._tensors)
 
     def _essence(self, name: str) -> str:
         name = self._prefix.sub("", name)
@@ -118,8 +125,7 @@ class Places:
 
     def _stack_of(self, update: Update) -> tuple[str, list[list[str]]]:
         """The parameter's name in memory, and the stored tensors of each of its experts."""
-        targeted = [stack for stack in STACKS if self._adapter.config.targets(f"{update.module}.{stack}")]
-        found = [(stack, experts) for stack in targeted if (experts := self._experts(update.module, stack))]
+        found = self._stacks(update.module)
         if update.nesting >= len(found) or len(found) != len(self._updates_of[update.module]):
             raise _no_place(f"LoRA for {update.module}")
         stack, experts = found[-1 - update.nesting]
@@ -131,6 +137,10 @@ class Places:
         for update in self._adapter.updates:
             updates[update.module].append(update)
         return updates
+
+    def _stacks(self, module: str) -> list[tuple[str, list[list[str]]]]:
+        targeted = [stack for stack in STACKS if self._adapter.config.targets(f"{module}.{stack}")]
+        return [(stack, experts) for stack in targeted if (experts := self._experts(module, stack))]
 
     def _experts(self, module: str, stack: str) -> list[list[str]]:
         if (name := self.find(f"{module}.{stack}")) and len(self._tensors[name].shape) == 3:

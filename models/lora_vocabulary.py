@@ -24,7 +24,7 @@ PLAIN_EMBEDDING = re.compile(
     r"((model|language_model|decoder)\.)*embed_tokens\.weight|(transformer\.)?(wte|word_embeddings)\.weight"
     r"|backbone\.embeddings?\.weight"
 )
-OTHER_HEAD_TYPES = ("trocr", "blt", "csm")
+WITH_OTHER_TIES = ("whisper", "trocr", "blt", "csm", "zamba", "zamba2")  # despite such an embedding
 HEADLESS = re.compile(r"((?<!Head)(?<!Heads)Model|Classification|QuestionAnswering)$")
 
 
@@ -45,7 +45,8 @@ def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Vocabulary | No
         return None
     config, tensors = checkpoint.config, checkpoint.tensors
     embeddings, heads = _named(list(tensors), EMBEDDING), _named(list(tensors), HEAD)
-    if len(embeddings) != 1 or len(heads) > 1 or config.get("is_encoder_decoder"):
+    has_other_ties = config.get("is_encoder_decoder") or config.get("model_type") in WITH_OTHER_TIES
+    if len(embeddings) != 1 or len(heads) > 1 or has_other_ties:
         raise _unknown_ties(touched)
     (embedding,), flags = embeddings, {part.fields[TIED] for part in language_parts(config) if TIED in part.fields}
     if heads:
@@ -57,7 +58,7 @@ def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Vocabulary | No
     has_head = not classes or not HEADLESS.search(classes[0]) or adapter.config.task_type == "CAUSAL_LM"
     if not has_head or (flags and not any(flags)):
         return Vocabulary(embedding, None, tied=False)
-    if not PLAIN_EMBEDDING.fullmatch(embedding) or config.get("model_type") in OTHER_HEAD_TYPES:
+    if not PLAIN_EMBEDDING.fullmatch(embedding):
         raise _unknown_ties(touched)
     beside = "language_model." if embedding.startswith("language_model.model.") else ""
     return Vocabulary(embedding, f"{beside}lm_head.weight", tied=True)

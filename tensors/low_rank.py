@@ -4,6 +4,7 @@ Each row of the left factor and each column of the right one is rounded to about
 product is then exact in float64, so the order of its sums does not matter. That rounding is no coarser than float32's.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +15,12 @@ from .computed import Operation, Region, within
 from .dtypes import DType
 from .expressions import Tensor
 from .finite import all_finite
-from .floats import NAN, Array, is_infinite, overflow, widen
+from .floats import NAN, Array, is_infinite, narrow, overflow, widen
 from .rounding import cast_into
 
-TILE = 1 << 16  # values at once, of the result and of a factor
+TILE = 1 << 16  # values of the result at once
+HEIGHT = 64
+UNTHREADED = 1 << 18  # multiplications; above this OpenBLAS starts threads, which spin against the evaluator's
 LEAST_EXPONENT = -100  # a row of smaller values is as good as zero, and scaling it up would overflow
 
 
@@ -44,8 +47,9 @@ class Merged(Operation):
     def write(self, region: Region, inputs: Sequence[Array], dtype: DType, out: Array) -> None:
         base, left_bits, right_bits = inputs
         (rows, columns), rank = base.shape, len(right_bits)
-        width = min(columns, max(1, TILE // rank))
-        height = max(1, TILE // max(width, rank))
+        height = math.ceil(rows / math.ceil(rows / HEIGHT))
+        strip = max(1, min(columns, UNTHREADED // (height * rank)))
+        width = strip * max(1, min(TILE // height, 4 * TILE // rank) // strip)
         bits = (53 - (rank - 1).bit_length()) // 2
         with np.errstate(all="ignore"):
             left = _on_grid(widen(left_bits, self.left.dtype), 1, bits)
@@ -54,7 +58,7 @@ class Merged(Operation):
                 right = _on_grid(widen(right_bits[:, across], self.right.dtype), 0, bits)
                 for row in range(0, rows, height):
                     down = slice(row, row + height)
-                    values = (left[down] @ right).astype(np.float32)
+                    values = _product(left[down], right, strip).astype(np.float32)
                     values *= np.float32(self.scale)
                     values += np.float32(0)  # the sign of a sum of zeros does depend on BLAS
                     values += widen(base[down, across], self.base.dtype)
@@ -141,12 +145,26 @@ def _on_grid(values: Array, axis: int, bits: int) -> Array:
     values /= step
     np.rint(values, out=values)
     values *= step
-    return values.astype(np.float64)
+    return values.astype(np.float64, order="C")
+
+
+def _product(left: Array, right: Array, strip: int) -> Array:
+    """`left @ right` as many small products, each of `strip` columns, in one call."""
+    result = np.empty((len(left), right.shape[1]))
+    whole = right.shape[1] // strip * strip
+    strips, outs = (
+        side[:, :whole].reshape(len(side), whole // strip, strip).swapaxes(0, 1) for side in (right, result)
+    )
+    np.matmul(left, strips, out=outs)
+    np.matmul(left, right[:, whole:], out=result[:, whole:])
+    return result
 
 
 def _round_into(out: Array, dtype: DType, values: Array, name: str) -> None:
     if dtype == DType.F32:
         out[...] = values.view(np.uint32)
+    elif dtype == DType.BF16:
+        out[...] = narrow(values, dtype)  # `cast_into` would cut the tile into smaller calls
     else:
         cast_into(out, dtype, values.view(np.uint32), DType.F32)
     if not all_finite(out, dtype):

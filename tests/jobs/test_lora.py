@@ -173,6 +173,13 @@ def test_multimodal_models_whose_names_change_on_loading(tmp_path, out, model_ty
     assert_same_merge(ours, theirs)
 
 
+def test_transformers_is_asked_for_names_that_follow_no_common_rule(tmp_path, out):
+    base = save_tiny("exaone", tmp_path / "base", fields=TWO)
+    assert "transformer.h.0.mlp.c_proj.weight" in weights(base)
+    trained = train(base)
+    assert_same_merge(weights(made(base, out, lora=trained.adapter)), weights(trained.merged))
+
+
 def test_an_encoder_decoder(tmp_path, out):
     base = save_tiny("t5", tmp_path / "base", transformers.AutoModelForSeq2SeqLM, {"num_layers": 2})
     trained = train(base, auto=transformers.AutoModelForSeq2SeqLM, target_modules=["q", "v", "wo"])

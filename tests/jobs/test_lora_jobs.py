@@ -213,6 +213,10 @@ def test_what_cannot_be_told_is_refused(llama, tmp_path, out):
     adapter = train(t5, auto=transformers.AutoModelForSeq2SeqLM, target_modules=["lm_head"]).adapter
     refuses("lm_head.weight: what else shares", t5, out, lora=adapter)
 
+    for model_type, embedding in (("whisper", "embed_tokens"), ("bert-generation", "word_embeddings")):
+        tied = save_tiny(model_type, tmp_path / model_type)
+        refuses("what else shares", tied, out, lora=train(tied, target_modules=[embedding]).adapter)
+
     square = save_tiny("mixtral", tmp_path / "square", fields={"num_hidden_layers": 1, "intermediate_size": 64})
     adapter = train(square, target_modules=[], target_parameters=["experts.down_proj"]).adapter
     edit_json(adapter / "adapter_config.json", peft_version="0.18.1")
