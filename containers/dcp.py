@@ -77,6 +77,8 @@ class Reader:
                 raise BadInputError(f"{self._where} has no data for the chunk of {key} at {offsets}.")
             return found
 
+        listed = sum(len(boxes) for entry in entries.values() if type(boxes := fields_of(entry).get("chunks")) is list)
+        limits.ALIASED.require(listed - len(places), self._where)
         for key, entry in entries.items():
             if origin_of(entry).endswith(".BytesStorageMetadata"):
                 self.objects[key] = place(key, None)
@@ -84,16 +86,17 @@ class Reader:
             fields, chunks = fields_of(entry), []
             shape, boxes = self._shape(fields.get("size"), key), fields.get("chunks")
             limits.require_shape(shape, f"{key} in {self._where}")
-            if not isinstance(boxes, list):
-                raise self._damaged(f"{key} has no chunks")
+            if not (origin_of(entry).endswith(".TensorStorageMetadata") and isinstance(boxes, list)):
+                raise self._damaged(f"{key} is neither a tensor of chunks nor an object")
             for box in map(fields_of, boxes):
                 offsets = self._shape(box.get("offsets"), key)
                 chunks.append(Chunk(offsets, self._shape(box.get("sizes"), key), place(key, offsets)))
             self.tensors[key] = TensorEntry(_dtype(fields.get("properties")), shape, tuple(chunks))
 
     def _shape(self, numbers: Any, key: str) -> Shape:
-        if type(numbers) not in (tuple, list) or not all(type(number) is int and number >= 0 for number in numbers):
-            raise self._damaged(f"a size or an offset of {key} is no list of whole numbers")
+        is_listed = type(numbers) in (tuple, list) and len(numbers) <= limits.AXES.most
+        if not is_listed or not all(type(number) is int and number >= 0 for number in numbers):
+            raise self._damaged(f"a size or an offset of {key} is no short list of whole numbers")
         return tuple(numbers)
 
     def _place(self, info: dict[str, Any], key: str) -> Range:

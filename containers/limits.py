@@ -69,6 +69,17 @@ LONGEST_FIELD = 100
 CHARACTERS_PER_VALUE = 64
 
 
+class Budget:
+    """Counts the steps of a walk that follows references, which can lead to the same values again and again."""
+
+    def __init__(self, where: object) -> None:
+        self._where, self._spent = where, 0
+
+    def spend(self, value: object) -> None:
+        self._spent += 1 + (len(value) // CHARACTERS_PER_VALUE if isinstance(value, str) else 0)
+        ALIASED.require(self._spent, self._where)
+
+
 def require_shape(shape: Sequence[int], where: object) -> None:
     """An axis of length 0 does not excuse the others, since they are looped over all the same."""
     AXES.require(len(shape), where)
@@ -80,13 +91,16 @@ def require_shape(shape: Sequence[int], where: object) -> None:
 
 def require_counts(config: Mapping[Any, Any], where: object) -> None:
     """Refuse a config that claims absurdly many of the things that are then listed one by one."""
+    largest = dict.fromkeys(COUNTING_FIELDS.values(), 1)
     for name, value in config.items():
         if isinstance(value, dict):
             require_counts(value, where)
-        elif isinstance(name, str) and len(name) < LONGEST_FIELD and isinstance(value, int) and value > LAYERS.most:
+        elif isinstance(name, str) and len(name) < LONGEST_FIELD and isinstance(value, int):
             for spelling, limit in COUNTING_FIELDS.items():
                 if spelling.fullmatch(name):
                     limit.require(value, f"{where}, by its {name},")
+                    largest[limit] = max(largest[limit], value)
+    TENSORS.require(largest[LAYERS] * largest[EXPERTS], f"{where}, by its layers and experts,")
 
 
 def require_bounded(roots: list[Any], size: int, where: object) -> None:
@@ -99,7 +113,7 @@ def require_bounded(roots: list[Any], size: int, where: object) -> None:
         below: list[Any] = []
         for value in level:
             kind = type(value)
-            if kind is int:
+            if kind is int or value is None:
                 continue
             if kind is str or kind is bytes:
                 left -= len(value) // CHARACTERS_PER_VALUE

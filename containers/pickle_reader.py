@@ -94,23 +94,40 @@ class _Machine:
         self.objects = 0
 
     def run(self) -> Any:
-        stream, read, memo = self.stream, self.stream.read, self.memo
+        """The opcodes that are most of a large pickle are carried out in place, without a call."""
+        stream, read, memo, stack = self.stream, self.stream.read, self.memo, self.stack
         while True:
             for _ in range(BATCH):
-                code = read(1)
-                if code == b"\x94":  # MEMOIZE, BINGET and BININT1 are most of a large pickle
-                    memo.append(self.stack[-1])
-                elif code == b"h":
-                    self.stack.append(memo[read(1)[0]])
-                elif code == b"K":
-                    self.stack.append(read(1)[0])
+                code = read(1)[0]
+                if code == 0x94:  # MEMOIZE
+                    memo.append(stack[-1])
+                elif code == 0x68:  # BINGET
+                    stack.append(memo[read(1)[0]])
+                elif code == 0x4B:  # BININT1
+                    stack.append(read(1)[0])
+                elif code == 0x28:  # MARK
+                    self.objects += 1
+                    self.marked.append(stack)
+                    stack = self.stack = []
+                elif code == 0x74:  # TUPLE
+                    items = tuple(stack)
+                    stack = self.stack = self.marked.pop()
+                    stack.append(items)
+                elif code == 0x85:  # TUPLE1
+                    self.objects += 1
+                    stack[-1] = (stack[-1],)
+                elif code == 0x4D:  # BININT2
+                    stack.append(read(1)[0] | read(1)[0] << 8)
+                elif code == 0x29:  # EMPTY_TUPLE
+                    stack.append(())
                 elif entry := OPCODES.get(code):
                     action, argument = entry
                     action(self, argument(stream)) if argument else action(self)
-                elif code == b"." and len(self.stack) == 1 and not self.marked:
-                    return self.stack[0]
+                    stack = self.stack
+                elif code == 0x2E and len(stack) == 1 and not self.marked:  # STOP
+                    return stack[0]
                 else:
-                    raise ValueError(f"the opcode {code!r} is unknown or out of place" if code else "it does not end")
+                    raise ValueError(f"the opcode {code:#x} is unknown or out of place")
             self.count(0)
 
     def count(self, objects: int) -> None:
@@ -136,11 +153,6 @@ class _Machine:
             raise IndexError
         self.objects += 1
         stack[-length:] = [tuple(stack[-length:])]
-
-    def mark(self) -> None:
-        self.objects += 1
-        self.marked.append(self.stack)
-        self.stack = []
 
     def since_mark(self) -> list[Any]:
         items, self.stack = self.stack, self.marked.pop()
@@ -172,7 +184,7 @@ class _Machine:
 
     def update(self, items: list[Any]) -> None:
         if type(target := self.stack[-1]) is dict:
-            target.update(_pairs(items))
+            _fill(target, items)
         elif type(target) is not Inert:
             raise ValueError(f"it sets items of a {type(target).__name__}")
 
@@ -224,7 +236,7 @@ class _Machine:
         if not pairs:
             return {}
         self.count(len(pairs))
-        return dict(_pairs([member for key, value in pairs for member in (key, value)]))
+        return _fill({}, [member for key, value in pairs for member in (key, value)])
 
     def reduce(self) -> None:
         args, function = self.stack.pop(), self.stack.pop()
@@ -235,8 +247,8 @@ class _Machine:
         self.reduce()
 
     def instantiate(self, *given: _Global) -> None:
-        function, *args = [*given, *self.since_mark()]
-        self.call(function, tuple(args))
+        items = [*given, *self.since_mark()]
+        self.call(items[0], tuple(items[1:]))
 
     def find_persistent(self) -> None:
         if not self.persistent:
@@ -244,12 +256,13 @@ class _Machine:
         self.push_object(self.persistent(self.stack.pop()))
 
 
-def _pairs(items: list[Any]) -> "zip[tuple[Any, Any]]":
-    keys = items[::2]
-    for key in keys:
-        if type(key) is not str:
+def _fill(target: dict[Any, Any], items: list[Any]) -> dict[Any, Any]:
+    """`items` are keys and values in turn."""
+    for at in range(0, len(items), 2):
+        if type(key := items[at]) is not str and type(key) is not Inert:
             _check_key(key)
-    return zip(keys, items[1::2], strict=True)
+        target[key] = items[at + 1]
+    return target
 
 
 def _check_key(key: Any) -> None:
@@ -288,28 +301,24 @@ def _two_lines(stream: io.BytesIO) -> tuple[str, str]:
 # and the strings and persistent ids of protocol 0, which torch cannot save in.
 ACTIONS: dict[str, Callable[..., Any]] = {
     "PROTO FRAME": lambda machine, _number: None,
-    "BININT BININT2 FLOAT BINFLOAT SHORT_BINUNICODE BINUNICODE BINUNICODE8": _Machine.push,
+    "BININT FLOAT BINFLOAT SHORT_BINUNICODE BINUNICODE BINUNICODE8": _Machine.push,
     "SHORT_BINSTRING BINSTRING SHORT_BINBYTES BINBYTES BINBYTES8 BYTEARRAY8": _Machine.push,
     "INT LONG LONG1 LONG4": _Machine.push_integer,
     "NONE": lambda machine: machine.stack.append(None),
     "NEWTRUE": lambda machine: machine.stack.append(True),
     "NEWFALSE": lambda machine: machine.stack.append(False),
-    "EMPTY_TUPLE": lambda machine: machine.stack.append(()),
     "EMPTY_LIST": lambda machine: machine.push_object([]),
     "EMPTY_DICT": lambda machine: machine.push_object({}),
     "EMPTY_SET": lambda machine: machine.push_object(Inert(SET)),
-    "TUPLE1": lambda machine: machine.push_tuple(1),
     "TUPLE2": lambda machine: machine.push_tuple(2),
     "TUPLE3": lambda machine: machine.push_tuple(3),
-    "TUPLE": lambda machine: machine.push(tuple(machine.since_mark())),
     "LIST": lambda machine: machine.push(machine.since_mark()),
-    "DICT": lambda machine: machine.push(dict(_pairs(machine.since_mark()))),
+    "DICT": lambda machine: machine.push(_fill({}, machine.since_mark())),
     "FROZENSET": lambda machine: machine.instantiate(_Global(SET)),
     "APPEND": lambda machine: machine.extend([machine.stack.pop()]),
     "APPENDS ADDITEMS": lambda machine: machine.extend(machine.since_mark()),
     "SETITEM": _Machine.set_item,
     "SETITEMS": lambda machine: machine.update(machine.since_mark()),
-    "MARK": _Machine.mark,
     "POP": _Machine.pop,
     "POP_MARK": _Machine.since_mark,
     "DUP": lambda machine: machine.push(machine.stack[-1]),
@@ -338,8 +347,8 @@ ARGUMENTS: dict[str, Callable[[io.BytesIO], Any]] = {
     "bytearray8": _counted("<Q", bytes),
     "stringnl_noescape_pair": _two_lines,
 }
-OPCODES: dict[bytes, tuple[Callable[..., Any], Any]] = {
-    opcode.code.encode("latin-1"): (action, opcode.arg and ARGUMENTS.get(opcode.arg.name, opcode.arg.reader))
+OPCODES: dict[int, tuple[Callable[..., Any], Any]] = {
+    ord(opcode.code): (action, opcode.arg and ARGUMENTS.get(opcode.arg.name, opcode.arg.reader))
     for names, action in ACTIONS.items()
     for opcode in pickletools.opcodes
     if opcode.name in names.split()

@@ -15,6 +15,7 @@ from .segments import Segment, compact, total_size
 BLOCK = tarfile.BLOCKSIZE
 LONG_NAMES = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 EXTENSIONS = (*LONG_NAMES, tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE)
+SPARSE = "GNU.sparse."
 PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=")
 NUMBER = re.compile(r"[0-9]{1,30}")
 SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -38,7 +39,7 @@ class _Reader:
                 stated = self._extension(member) | stated
                 continue
             member.name, member.linkname = stated.get("path", member.name), stated.get("linkpath", member.linkname)
-            if member.type == tarfile.GNUTYPE_SPARSE or any(key.startswith("GNU.sparse.") for key in stated):
+            if member.type == tarfile.GNUTYPE_SPARSE or any(key.startswith(SPARSE) for key in stated):
                 raise _not_a_file(member, self._where)
             if not NUMBER.fullmatch(size := stated.get("size", str(member.size))):
                 raise _damaged(self._where, f"{member.name} has no size")
@@ -74,7 +75,7 @@ class _Reader:
             raise _damaged(self._where, f"the extended header before byte {self._position} is longer than it says")
         if header.type != tarfile.XGLTYPE:
             return stated
-        if stated.keys() & {"path", "linkpath", "size"}:
+        if any(key in ("path", "linkpath", "size") or key.startswith(SPARSE) for key in stated):
             raise _damaged(self._where, "it gives all members one name or size")
         return {}
 

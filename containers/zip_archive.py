@@ -13,6 +13,7 @@ from . import limits, signatures
 LOCAL_HEADER = b"PK\x03\x04"
 LOCAL_HEADER_SIZE = 30
 DIRECTORY_RECORD = b"PK\x01\x02"
+FOLDER = 0x10  # an attribute, for which torch reads no data
 ENCRYPTED, UTF8_NAME = 0x41, 0x800  # flags
 EDGE = 768  # a one-tensor archive's headers lie within this many bytes of its ends, so two reads are enough
 
@@ -79,7 +80,7 @@ class Archive:
         return name in self._entries
 
     def locate(self, name: str) -> Range:
-        if not (entry := self._entries.get(name)):
+        if not (entry := self._entries.get(name)) or entry.external_attr & FOLDER:
             raise self._damaged(f"it has no entry {name:.80}")
         if entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & ENCRYPTED:
             raise BadInputError(

@@ -3,8 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-CONTROL = 3
-NAMED_PIECES = {46: ("bos", "<s>"), 47: ("eos", "</s>"), 48: ("pad", "<pad>")}  # by their fields in TrainerSpec
+from ..containers import limits
+
+# A key is a field's number times eight, plus 2 if a length follows.
+PIECE = TEXT = 0x0A
+TRAINER, KIND = 0x12, 0x18
+CONTROL = b"\x03"
+NAMED_PIECES = {46 * 8 + 2: ("bos", "<s>"), 47 * 8 + 2: ("eos", "</s>"), 48 * 8 + 2: ("pad", "<pad>")}  # of the trainer
 
 
 @dataclass
@@ -23,37 +28,47 @@ class Tokens:
 
 def parse(content: bytes) -> Tokens | None:
     """None if this is no sentencepiece model."""
+    if len(content) > limits.SENTENCEPIECE.most:
+        return None
+    tokens, controls, trainer = Tokens({}, 0), set[str](), dict[int, bytes]()
     try:
-        pieces = [dict(_fields(value)) for number, value in _fields(content) if number == 1]
-        trainer = next((dict(_fields(value)) for number, value in _fields(content) if number == 2), {})
-        tokens = Tokens({piece[1].decode(errors="replace"): at for at, piece in enumerate(pieces)}, len(pieces))
-        for number, (role, default) in NAMED_PIECES.items():
-            at = tokens.ids.get(trainer[number].decode(errors="replace") if number in trainer else default)
-            if at is not None and pieces[at].get(3) == bytes([CONTROL]):
-                tokens.special[role] = at
+        for key, value in _fields(content):
+            if key == PIECE:
+                piece = dict(_fields(value))
+                text = piece[TEXT].decode(errors="replace")
+                tokens.ids[text], tokens.count = tokens.count, tokens.count + 1
+                if piece.get(KIND) == CONTROL:
+                    controls.add(text)
+            elif key == TRAINER:
+                trainer.update(_fields(value))
     except LookupError:
         return None
-    return tokens if pieces else None
+    for key, (role, default) in NAMED_PIECES.items():
+        if (text := trainer[key].decode(errors="replace") if key in trainer else default) in controls:
+            tokens.special[role] = tokens.ids[text]
+    return tokens if tokens.count else None
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """The numbers and raw values of a protobuf message's fields."""
+    """The keys and raw values of a protobuf message's fields. Raises `LookupError` if it is damaged."""
     position = 0
 
     def varint() -> int:
         nonlocal position
-        start = position
-        while message[position] & 0x80 and position - start < 9:
-            position += 1
-        position += 1
-        return sum((byte & 0x7F) << 7 * at for at, byte in enumerate(message[start:position]))
+        number = 0
+        for shift in range(0, 70, 7):
+            byte, position = message[position], position + 1
+            number |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return number
+        raise IndexError(position)
 
     while position < len(message):
-        number, kind = divmod(varint(), 8)
+        kind = (key := varint()) % 8
         size = varint() if kind == 2 else {0: 0, 1: 8, 5: 4}[kind]
         start, position = position, position + size
         if kind == 0:
             varint()
-        if position > len(message):
+        if position > len(message) or key < 8:
             raise IndexError(position)
-        yield number, message[start:position]
+        yield key, message[start:position]

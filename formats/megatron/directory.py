@@ -36,7 +36,7 @@ def is_trained(iteration: Folder) -> bool:
 def _named_by_tracker(folder: Folder) -> str:
     tracker = folder.require(TRACKER, "it was just listed")
     text = json_text.decode(limits.INDEX.read(folder.storage, tracker.whole)).strip()
-    if text != RELEASE and not (text.isascii() and text.isdigit()):
+    if text != RELEASE and not (text.isascii() and text.isdigit() and len(text) < 20):
         raise BadInputError(f"{tracker.location} must hold an iteration number or the word release, not {text!r:.60}.")
     return text if text == RELEASE else f"iter_{int(text):07d}"
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ...containers import limits
 from ...errors import BadInputError
 from .providers import TARGET, Symbol
 
@@ -21,7 +22,10 @@ class Call:
 def read_call(graph: dict[str, Any], path: str, where: str) -> dict[str, Any]:
     """The arguments of the call at a path, with its callable under `_target_`. Calls among them are given by name."""
 
+    budget = limits.Budget(where)
+
     def follow(node: Node) -> Node:
+        budget.spend(node)
         return graph["objects"][node["key"]] if isinstance(node, dict) and node["type"] == "ref" else node
 
     def attributes(node: Node) -> dict[str, Node]:
@@ -38,9 +42,11 @@ def read_call(graph: dict[str, Any], path: str, where: str) -> dict[str, Any]:
 
     try:
         node = next(node for node in graph["objects"].values() if path in node.get("paths", ()))
-        return {name: value(item) for name, item in attributes(node).items()} | {TARGET: value(node)}
+        arguments = {name: value(item) for name, item in attributes(node).items()} | {TARGET: value(node)}
     except (StopIteration, KeyError, TypeError, AttributeError, ValueError, RecursionError):
         raise BadInputError(f"{where} is damaged, or is not NeMo's: it has no readable {path}.") from None
+    limits.require_bounded([arguments], 0, where)
+    return arguments
 
 
 def write_graph(root: Call) -> dict[str, Any]:

@@ -3,12 +3,17 @@
 import re
 from typing import Any
 
+from ...containers import limits
 from ...containers.pickle_reader import Inert, fields_of, origin_of
 from ...errors import BadInputError
 from ...models import Config
 
 INTERPOLATION = re.compile(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
-ARITHMETIC = re.compile(r"\$\{(multiply|sum):\s*(\d+)\s*,\s*(\d+)\s*\}")  # the two resolvers that NeMo registers
+ARITHMETIC = re.compile(
+    r"\$\{(multiply|sum):\s*(\d{1,18})\s*,\s*(\d{1,18})\s*\}"
+)  # the two resolvers that NeMo registers
+INDEX = re.compile(r"[0-9]{1,18}")
+TITLE = "The NeMo config"
 WRAPPERS = ("cfg", "model")
 SIZES = ("hidden_size", "encoder")
 OF_THE_RUN = re.compile(r"^(data|optim|nsys_profile|peft)$|_(ds|dir|path|batch_size)$")
@@ -26,7 +31,8 @@ def from_pickle(saved: Any, where: str) -> Config:
     for _ in range(DEEPEST):
         root = fields_of(root).get("_parent") or root
     try:
-        fields, above = _plain(node, where, ()), _plain(root, None, ())
+        budget = limits.Budget(f"The config in {where}")
+        fields, above = _plain(node, where, (), budget), _plain(root, None, (), budget)
     except RecursionError:
         raise BadInputError(f"The hyper_parameters of {where} contain themselves.") from None
     return resolve(fields, above if isinstance(above, dict) else {}) if isinstance(fields, dict) else {}
@@ -56,17 +62,21 @@ def _overlay(below: Any, above: Any) -> Any:
     return above
 
 
-def _plain(node: Any, where: str | None, path: Path) -> Any:
+def _plain(node: Any, where: str | None, path: Path, budget: limits.Budget) -> Any:
     """Without `where`, objects that are not plain data become null."""
+    budget.spend(node)
     state, origin = fields_of(node), origin_of(node)
     if "_content" in state or "_val" in state:
-        return _plain(state.get("_content", state.get("_val")), where, path)
+        return _plain(state.get("_content", state.get("_val")), where, path, budget)
     if isinstance(node, dict):
-        return {key: _plain(value, where, (*path, key)) for key, value in node.items() if isinstance(key, str | int)}
+        return {
+            key: _plain(value, where, (*path, key), budget) for key, value in node.items() if isinstance(key, str | int)
+        }
     if isinstance(node, list | tuple):
-        return [_plain(value, where, (*path, at)) for at, value in enumerate(node)]
+        return [_plain(value, where, (*path, at), budget) for at, value in enumerate(node)]
     if isinstance(node, Inert) and origin.startswith("pathlib."):
-        return re.sub("^//", "/", "/".join(map(str, node.args)))
+        parts = [str(_plain(part, where, path, budget)) for part in node.args]
+        return re.sub("^//", "/", "/".join(parts))
     if node is None or isinstance(node, str | int | float):
         return node
     if where:
@@ -79,10 +89,10 @@ def _plain(node: Any, where: str | None, path: Path) -> Any:
 
 def resolve(fields: Config, above: Config) -> Config:
     """What cannot be resolved stays as it is."""
-    root = above | {"model": fields}
+    root, budget = above | {"model": fields}, limits.Budget(TITLE)
 
     def look_up(match: re.Match[str], path: Path, depth: int) -> Any:
-        keys = tuple(int(key) if key.isdecimal() else key for key in re.findall(r"[\w-]+", match[2]))
+        keys = tuple(int(key) if INDEX.fullmatch(key) else key for key in re.findall(r"[\w-]+", match[2]))
         for place in [(*path[: -len(match[1])], *keys)] if match[1] else [keys, ("model", *keys)]:
             try:
                 value: Any = root
@@ -94,6 +104,7 @@ def resolve(fields: Config, above: Config) -> Config:
         return match[0]
 
     def visit(value: Any, path: Path, depth: int) -> Any:
+        budget.spend(value)
         if isinstance(value, dict):
             return {key: visit(member, (*path, key), depth) for key, member in value.items()}
         if isinstance(value, list):
@@ -109,7 +120,12 @@ def resolve(fields: Config, above: Config) -> Config:
             return int(match[2]) * int(match[3]) if match[1] == "multiply" else int(match[2]) + int(match[3])
         return value
 
-    resolved: Config = visit(fields, ("model",), 0)
+    try:
+        resolved: Config = visit(fields, ("model",), 0)
+    except RecursionError:
+        raise limits.NESTING.exceeded(TITLE) from None
+    limits.require_bounded([resolved], limits.YAML.most, TITLE)
+    limits.require_counts(resolved, TITLE)
     return resolved
 
 

@@ -24,6 +24,7 @@ from .source import complete
 SUFFIX = ".ckpt"
 HPARAMS = "hparams.yaml"
 OTHERS_FOLDER = re.compile(r"iter_\d+|release|weights|context|huggingface|\..*")
+TOKENIZER_FILE = re.compile(r"\.model$|vocab|merge|tokenizer|bpe|encoder\.json$|shape", re.IGNORECASE)
 TRAINING_STATE = ("optimizer_states", "lr_schedulers", "callbacks", "loops")
 
 Saved = dict[str, Any]
@@ -91,7 +92,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     saved = dict(zip(paths, own.read_headers(partial(_load, own), paths), strict=True))
     first, where = saved[paths[0]], f"{own}/{paths[0]}"
     found = Found(folder.storage, str(own), _config(root, first, where, options))
-    found.find = partial(_find, root, may_leave=root.is_local or options.hparams is not None)
+    found.find = partial(_find, root, found.warnings, is_asked=options.hparams is not None)
     if name in folders:
         ranges = {path: file.whole for path, file in own.walk().items()}
         found.whole, found.dropped = distributed.read(folder.storage, ranges, str(own))
@@ -142,11 +143,14 @@ def _rank(saved: Saved, where: str, fields: Config) -> merging.Rank:
     return merging.as_rank(saved.get("state_dict", saved), where, fields)
 
 
-def _find(root: Folder, reference: Reference, *, may_leave: bool) -> File | None:
-    """A path of the training machine. A remote checkpoint cannot have files of this machine packed, unasked."""
+def _find(root: Folder, warnings: list[str], reference: Reference, *, is_asked: bool) -> File | None:
+    """A path of the training machine. Unasked, only a local checkpoint may leave its folder, for a tokenizer."""
     value, storage = reference.value, root.storage
     if is_inside(relative := posixpath.normpath(value)) and (file := root.find(relative)):
         return file
-    if may_leave and os.path.isfile(path := os.path.abspath(os.path.expanduser(value))):
+    may_leave = is_asked or (root.is_local and TOKENIZER_FILE.search(reference.base_name))
+    if may_leave and os.path.isfile(value := os.path.expanduser(value) if value.isprintable() else ""):
+        if not (path := os.path.abspath(value)).startswith(f"{root}/"):
+            warnings.append(f"The config's {reference.label} names {path}, outside {root}. That file is carried too.")
         return storage.open(os.path.dirname(path)).find(os.path.basename(path))
     return root.listing.files.get(reference.base_name)
