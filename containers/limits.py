@@ -41,6 +41,7 @@ TAR_EXTENSIONS = Limit(65_536, "bytes of extended headers for a tar member")
 HELD = Limit(1_000_000_000, "bytes of side files in an archive")
 INFLATED = Limit(1_000_000_000, "bytes that gzip unpacks beyond 100 for each byte")
 REPEATED = Limit(1_000_000_000, "bytes that a file's tensors repeat through their strides")
+OUTPUT = Limit(10**14, "bytes in an output")
 
 NESTING = Limit(100, "levels of nesting")
 JSON_VALUES = Limit(10_000_000, "commas and opening brackets in JSON")

@@ -36,7 +36,7 @@ def test_a_sentencepiece_model_past_the_limit_is_not_parsed(monkeypatch):
 
 
 def test_every_limit_is_tested():
-    assert LIMITS.keys() == {*bombs.BOMBS, "SENTENCEPIECE"}
+    assert LIMITS.keys() == {*bombs.BOMBS, "SENTENCEPIECE", "OUTPUT"}
 
 
 def test_the_page_states_every_limit():
