@@ -53,15 +53,15 @@ def dequantised(job: Job, target: Format, checkpoint: Checkpoint, compute: Compu
 
 def merged(job: Job, source: Source, target: Format, adapter: Adapter, compute: Compute = computed) -> Checkpoint:
     """The whole source with the adapter in it, under Hugging Face's names. Only what it changes is cast."""
-    base = rename(portable(source.checkpoint), HUGGING_FACE)
-    base = dequantised(job, target, base, compute)
+    stored = portable(source.checkpoint)
+    base = dequantised(job, target, rename(stored, HUGGING_FACE), compute)
     arithmetic = Arithmetic(
         _dtype_rule(job, target, base),
         compute,
         lambda tensor, name: remembered(tensor, name, job.storage, job.memory // SHARE_FOR_LENGTHS),
     )
     result = merge(base, adapter, arithmetic)
-    if source.checkpoint.naming != HUGGING_FACE and (architecture := read_architecture(base.config)).normalized_head:
+    if stored.naming != HUGGING_FACE and (architecture := read_architecture(base.config)).normalized_head:
         head = HUGGING_FACE.name_of("head", architecture)
         if result.tensors[head] != base.tensors[head]:
             raise BadInputError(f"--lora cannot change {head}, which {source.format.name} holds normalised. Use hf.")
@@ -72,7 +72,11 @@ def under_own_names(job: Job, source: Source, target: Format, checkpoint: Checkp
     """What `merged` gave, named as the source is. Tensors that are fused there must have one dtype by then."""
     if job.recipe.dtype:
         checkpoint = cast_checkpoint(checkpoint, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
-    return rename(checkpoint, portable(source.checkpoint).naming)
+    if (naming := portable(source.checkpoint).naming) != source.checkpoint.naming:
+        checkpoint = checkpoint.warn(
+            f"With --lora, the {target.name} config is written afresh, and loses the settings that change no output."
+        )
+    return rename(checkpoint, naming)
 
 
 def _dtype_rule(job: Job, target: Format, checkpoint: Checkpoint) -> DTypeOf:

@@ -9,10 +9,12 @@ import transformers
 from ckptflow import BadInputError, CheckFailedError, Recipe
 from ckptflow.pipeline import planning, sharing
 from ckptflow.pipeline.job import Job, find_cache_dir
+from ckptflow.pipeline.record import Record
 from ckptflow.pipeline.workload import survey
 from ckptflow.tensors import low_rank, scaled
 from support import families
 from support.adapters import WEIGHTS, edit_adapter, train
+from support.environment import ROOT
 from support.fp8 import quantise
 from support.jobs import After, interrupt, made, refuses, run, snapshot
 from support.llama_formats import plain_llama
@@ -106,6 +108,11 @@ def test_an_adapter_in_a_folder_on_the_hub_is_pinned_and_named(hub, base, adapte
     assert published["model.safetensors"] == (twin / "model.safetensors").read_bytes()
     assert f"`org/adapter/final` at commit `{commit}`".encode() in published["README.md"]
     assert f"hf://org/adapter@{commit}/final".encode() in published["ckptflow.json"]
+
+
+def test_a_stored_record_with_an_adapter_opens_whole():
+    path = ROOT / "tests" / "fixtures" / "stored" / "ckptflow-v1-lora.json"
+    assert Record.load(path).model_dump(mode="json", exclude_unset=True) == read_json(path)
 
 
 def test_a_helper_reads_the_commit_that_its_job_pinned(hub, base, adapter, out):
