@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ..errors import CheckFailedError, human_size, some
 from ..models import Checkpoint
-from ..tensors import whole_file
+from ..tensors import Tensor, whole_file
+from ..tensors.computed import Computed
 from .comparison import Comparer, Difference, Pair
 from .mistakes import Diagnosis
 from .report import Check, Evidence
@@ -33,12 +34,19 @@ def check(expected: Checkpoint, pairs: list[Pair], comparer: Comparer, *, is_fil
         raise CheckFailedError(f"The output is wrong in {first.pair.label}: {first}.{cause}{more}")
     size = human_size(sum(pair.expected.nbytes for pair in pairs))
     whose = "the planned values" if is_filled else "the source's"
-    detail = f"{size} of tensors and side files equal {whose}, bit for bit after any cast"
+    is_worked_out = not is_filled and any(map(_is_worked_out, expected.tensors.values()))
+    after = "the job's own arithmetic" if is_worked_out else "any cast"
+    detail = f"{size} of tensors and side files equal {whose}, bit for bit after {after}"
     names = [name for name in non_finite if name in expected.tensors]
     warnings = [f"The source's {name} holds NaN or infinity." for name in names[:MOST_WARNINGS]]
     if rest := names[MOST_WARNINGS:]:
         warnings.append(f"The source also holds NaN or infinity in {some(rest)}.")
     return Evidence(checks=[Check(name="bytes", detail=detail)], warnings=warnings)
+
+
+def _is_worked_out(tensor: Tensor) -> bool:
+    """As by dequantising or merging."""
+    return isinstance(tensor, Computed) or any(map(_is_worked_out, tensor.children()))
 
 
 def _cause(expected: Checkpoint, difference: Difference, comparer: Comparer) -> str:

@@ -39,8 +39,8 @@ class Vocabulary:
 
 def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Vocabulary | None:
     """None if the adapter leaves both alone."""
-    touched = [f"{item.module}.weight" for item in (*adapter.updates, *adapter.trained_rows)]
-    touched += [item.name for item in adapter.saved]
+    modules = [update.module for update in adapter.updates] + [rows.module for rows in adapter.trained_rows]
+    touched = [f"{module}.weight" for module in modules] + [saved.name for saved in adapter.saved]
     if not (touched := _named(touched, EMBEDDING) + _named(touched, HEAD)):
         return None
     config, tensors = checkpoint.config, checkpoint.tensors

@@ -36,7 +36,7 @@ def byte_values(dtype: DType) -> Array:
         values[[0x7C, 0xFC]] = np.inf
     values[0x80:] *= -1
     values[list(nans)] = np.nan
-    return values.astype(np.float32)
+    return np.asarray(values, np.float32)
 
 
 def widen(bits: Array, dtype: DType) -> Array:

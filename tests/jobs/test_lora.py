@@ -45,6 +45,7 @@ def test_each_kind_equals_pefts_merge(tmp_path, out, kind, dtype):
     report = run(base, out, lora=trained.adapter).report
     assert_same_merge(weights(out), weights(trained.merged))
     assert read_json(out / "config.json") == read_json(base / "config.json")
+    assert "after the job's own arithmetic" in str(report.checks)
     assert ("alpha_pattern match none of its modules: proj." in str(report.warnings)) == (kind == "patterns")
 
 
