@@ -1,20 +1,24 @@
 """Reads PyTorch's distributed checkpoint: an index, `.metadata`, and data files of torch.save archives end to end."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from ..errors import BadInputError
 from ..storage import Folder, Range
+from ..storage.assumptions import Assumption
 from ..tensors import DType, Stored, Tensor, Zeros, concatenate
 from ..tensors.expressions import Shape
-from . import limits, pickle_reader, torch_save
+from . import limits, pickle_reader, torch_save, zip_archive
 from .pickle_reader import Inert, fields_of, origin_of
 
 INDEX = ".metadata"
+NUMBER = re.compile(r"\d+")
+LONGEST_HEADERS = 2048
 
 Placed = list[tuple[Shape, Tensor]]  # chunks, each behind its offsets
 
@@ -52,7 +56,11 @@ class Reader:
         wanted = [(key, chunk) for key in keys for chunk in self.tensors[key].chunks if all(chunk.sizes)]
         self._require_apart(wanted)
         placed: dict[str, Placed] = defaultdict(list)
-        for (key, chunk), tensor in zip(wanted, self._folder.read_headers(self._read_chunk, wanted), strict=True):
+        kinds: dict[object, list[tuple[str, Chunk]]] = defaultdict(list)
+        for key, chunk in wanted:
+            kinds[self._kind(key, chunk)].append((key, chunk))
+        read = self._folder.read_headers(self._read_alike, kinds.values())
+        for (key, chunk), tensor in zip(chain(*kinds.values()), chain(*read), strict=True):
             placed[key].append((chunk.offsets, tensor))
         tiler = _Tiler(self._where)
         return {key: tiler.whole(key, self.tensors[key], placed[key]) for key in keys}
@@ -127,8 +135,27 @@ class Reader:
     def _read_item(self, key: str, place: Range) -> Any:
         return torch_save.read_range(self._folder.storage, place, f"The item of {key} in {place.file.location}")
 
-    def _read_chunk(self, wanted: tuple[str, Chunk]) -> Tensor:
-        key, chunk = wanted
+    def _kind(self, key: str, chunk: Chunk) -> object:
+        """On a server, where a header costs requests, the same tensor of each layer and expert is of one kind."""
+        if chunk.place.file.is_local:
+            return chunk
+        entry, axes = self.tensors[key], len(chunk.offsets)
+        return chunk.place.file, chunk.place.size, NUMBER.sub("", key), entry.dtype, len(entry.shape), axes, chunk.sizes
+
+    def _read_alike(self, chunks: list[tuple[str, Chunk]]) -> list[Stored]:
+        """Reads the first one's header, and assumes that the others have the same."""
+        first, place, storage = self._read_chunk(*chunks[0]), chunks[0][1].place, self._folder.storage
+        size = first.offset - place.start
+        is_alone = place.size - first.nbytes < LONGEST_HEADERS  # and not a view of a larger storage
+        header, tensors = storage.read(place.file, place.start, size) if chunks[1:] and is_alone else b"", [first]
+        if not header.startswith(zip_archive.LOCAL_HEADER):  # torch's older form names a storage after its address
+            return [first, *(self._read_chunk(*other) for other in chunks[1:])]
+        for _, (_, _, (file, start, _)) in chunks[1:]:
+            tensors.append(replace(first, offset=start + size))
+            storage.assumptions.add(Assumption(Range(file, start, start + size), tensors[-1].span, header.__eq__))
+        return tensors
+
+    def _read_chunk(self, key: str, chunk: Chunk) -> Stored:
         entry, tensor = self.tensors[key], self._read_item(key, chunk.place)
         if not isinstance(tensor, Stored) or (tensor.dtype, tensor.shape) != (entry.dtype, chunk.sizes):
             raise BadInputError(f"{chunk.place.file.location} does not hold the chunk of {key} that {INDEX} describes.")

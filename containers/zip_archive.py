@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from ..errors import BadInputError
 from ..storage import Range, Storage
+from ..storage.assumptions import Assumption
 from . import limits, signatures
 
 LOCAL_HEADER = b"PK\x03\x04"
@@ -15,6 +16,9 @@ LOCAL_HEADER_SIZE = 30
 DIRECTORY_RECORD = b"PK\x01\x02"
 FOLDER = 0x10  # an attribute, for which torch reads no data
 ENCRYPTED, UTF8_NAME = 0x41, 0x800  # flags
+ALIGNMENT = 64
+DESCRIPTOR_SIZES = (0, 16, 24)  # of what may follow an entry's data
+FEW_ENTRIES = 8  # an archive of one tensor has no more
 EDGE = 768  # a one-tensor archive's headers lie within this many bytes of its ends, so two reads are enough
 
 
@@ -55,7 +59,7 @@ class Archive:
 
     def __init__(self, storage: Storage, span: Range, where: str) -> None:
         self.where = where
-        self._span = span
+        self._storage, self._span = storage, span
         self._window = _Window(storage, span, where)
         start = self._window.read_at(0, signatures.LONGEST)
         if not start.startswith(LOCAL_HEADER):
@@ -80,30 +84,48 @@ class Archive:
         return name in self._entries
 
     def locate(self, name: str) -> Range:
+        """Only an entry's local header knows the length of its padding, and on a server each would cost a request."""
+        entry = self._entry(name)
+        if self._span.file.is_local or len(self._entries) <= FEW_ENTRIES or not (start := self._likely_start(entry)):
+            return self._locate_exactly(name)
+        header, data = self._range(entry.header_offset, start), self._range(start, start + entry.file_size)
+        self._storage.assumptions.add(Assumption(header, data, lambda content: _data_start(entry, content) == start))
+        return data
+
+    def _likely_start(self, entry: zipfile.ZipInfo) -> int | None:
+        """torch aligns the data, and ends it just before the next entry."""
+        following = self._following[entry.header_offset]
+        starts = (following - descriptor - entry.file_size for descriptor in DESCRIPTOR_SIZES)
+        start = next((start for start in starts if start % ALIGNMENT == 0), 0)
+        is_plausible = LOCAL_HEADER_SIZE < start - entry.header_offset < EDGE and entry.header_offset >= 0
+        return start if is_plausible and following <= self._span.size else None
+
+    def _locate_exactly(self, name: str) -> Range:
+        entry = self._entry(name)
+        offset = entry.header_offset
+        header = self._window.read_at(offset, LOCAL_HEADER_SIZE + len(_spelling(entry))) if offset >= 0 else b""
+        if (start := _data_start(entry, header)) is None:
+            raise self._damaged(f"the entry {name:.80} is not where its directory says")
+        if start + entry.file_size > min(self._following[offset], self._span.size):
+            raise self._damaged(f"the entry {name:.80} runs past its end")
+        return self._range(start, start + entry.file_size)
+
+    def _entry(self, name: str) -> zipfile.ZipInfo:
         if not (entry := self._entries.get(name)) or entry.external_attr & FOLDER:
             raise self._damaged(f"it has no entry {name:.80}")
         if entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & ENCRYPTED:
             raise BadInputError(
                 f"{self.where} was compressed or encrypted after it was saved. Save it again with torch.save."
             )
-        # Only the local header knows the length of its own padding.
-        offset, spelled = (
-            entry.header_offset,
-            entry.orig_filename.encode("utf-8" if entry.flag_bits & UTF8_NAME else "cp437"),
-        )
-        header = self._window.read_at(offset, LOCAL_HEADER_SIZE + len(spelled)) if offset >= 0 else b""
-        if not header.startswith(LOCAL_HEADER) or header[LOCAL_HEADER_SIZE:] != spelled:
-            raise self._damaged(f"the entry {name:.80} is not where its directory says")
-        name_size, padding = struct.unpack_from("<HH", header, 26)
-        start = offset + LOCAL_HEADER_SIZE + name_size + padding
-        stop = start + entry.file_size
-        is_consistent = name_size == len(spelled) and entry.compress_size == entry.file_size
-        if not is_consistent or stop > min(self._following[offset], self._span.size):
-            raise self._damaged(f"the entry {name:.80} runs past its end")
+        if entry.compress_size != entry.file_size:
+            raise self._damaged(f"the entry {name:.80} has two sizes")
+        return entry
+
+    def _range(self, start: int, stop: int) -> Range:
         return Range(self._span.file, self._span.start + start, self._span.start + stop)
 
     def read(self, name: str) -> bytes:
-        place = self.locate(name)
+        place = self._locate_exactly(name)
         limits.PICKLE.require(place.size, self.where)
         content = self._window.read_at(place.start - self._span.start, place.size)
         if self._entries[name].CRC not in (0, zlib.crc32(content)):  # torch can be told to write zeros
@@ -112,3 +134,16 @@ class Archive:
 
     def _damaged(self, cause: str) -> BadInputError:
         return BadInputError(f"{self.where} is cut off or damaged: {cause}. Download or copy it again.")
+
+
+def _spelling(entry: zipfile.ZipInfo) -> bytes:
+    return entry.orig_filename.encode("utf-8" if entry.flag_bits & UTF8_NAME else "cp437")
+
+
+def _data_start(entry: zipfile.ZipInfo, header: bytes) -> int | None:
+    """None if these bytes do not begin with the entry's local header."""
+    name = _spelling(entry)
+    if not (header.startswith(LOCAL_HEADER) and header.startswith(name, LOCAL_HEADER_SIZE)):
+        return None
+    name_size, padding = struct.unpack_from("<HH", header, 26)
+    return entry.header_offset + LOCAL_HEADER_SIZE + name_size + padding if name_size == len(name) else None

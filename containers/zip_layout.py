@@ -6,9 +6,8 @@ from collections.abc import Mapping
 
 from ..tensors import Tensor
 from .segments import Crc, Segment, compact, size_of, total_size
-from .zip_archive import LOCAL_HEADER, LOCAL_HEADER_SIZE
+from .zip_archive import ALIGNMENT, LOCAL_HEADER, LOCAL_HEADER_SIZE
 
-ALIGNMENT = 64
 ZIP64_FROM = 0xFFFFFFFF
 VERSION = 45
 FLAGS = 0x0808  # UTF-8 names; the CRC follows the data

@@ -90,7 +90,7 @@ def _plan(attempt: Attempt) -> Handle[Workload]:
 
 def _make(attempt: Attempt, work: Handle[Workload]) -> Result:
     job, workload = attempt.job, work.value
-    output = sum(file.size for file in workload.blueprint.plan.files.values())
+    output = workload.blueprint.plan.size
     attempt.count_as_written(output - sum(unit.size for unit in workload.pending()))
     crew = Crew(attempt, work) if attempt.is_deployed else None
     run_models: steps.ModelRunner = validation.run_models

@@ -105,6 +105,10 @@ class Plan:
     units: list[Unit]
     fingerprint: str
 
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
 
 def source_ranges(units: Iterable[Unit]) -> Iterator[Range]:
     return (source for unit in units for source in unit.ranges())

@@ -68,7 +68,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         bytes_to_write=to_write,
         bytes_downloaded=job.bytes_downloaded,
         bytes_written=sum(unit.size for unit in work.written),
-        bytes_reused=sum(file.size for file in plan.files.values()) - to_write,
+        bytes_reused=plan.size - to_write,
         files_written=0 if job.recipe.dry_run else len(touched),
         files_reused=len(plan.files) - len(touched),
         seconds=round(time.monotonic() - job.started, 3),

@@ -8,11 +8,14 @@ import xxhash
 from zlib_ng import zlib_ng
 
 from ..storage import Range
+from ..storage.files import merge_ranges
 from ..tensors import Block, evaluate
 from ..tensors.workspace import Reader
 from .manifest import Entry, Part, PieceCrc, WrittenRanges
 from .plan import CrcOf, Glue, Piece, Unit
 from .staging import Sink
+
+NEGLIGIBLE_OVERLAP = 0.001  # as where neighbours share a row of scales
 
 
 def write_unit(
@@ -37,7 +40,7 @@ def write_unit(
     for item in unit.glue:
         streams[item.lane].glue.append(item)
 
-    bundles = ([(piece, piece.tensor) for piece in bundle] for bundle in unit.bundles)
+    bundles = ([(piece, piece.tensor) for piece in part] for bundle in unit.bundles for part in _by_reads(bundle))
     with closing(evaluate(bundles, read, memory)) as evaluated:
         for blocks in evaluated:
             for block in blocks:
@@ -46,6 +49,13 @@ def write_unit(
     for lane, stream in streams.items():
         stream.finish(files[lane.file])
     return Entry(fingerprint=unit.fingerprint, files=files)
+
+
+def _by_reads(bundle: list[Piece]) -> list[list[Piece]]:
+    """Pieces that share no reads, such as slices of rows, go one after the other: long reads beat many short ones."""
+    spans = [span for piece in bundle for span in piece.tensor.ranges()]
+    apart, together = (sum(span.size for span in own) for own in (spans, merge_ranges(spans)))
+    return [[piece] for piece in bundle] if together >= apart * (1 - NEGLIGIBLE_OVERLAP) else [bundle]
 
 
 class _LaneStream:

@@ -37,7 +37,7 @@ def run_models(job: Job, work: Workload) -> Evidence:
 
 def with_costs(job: Job, work: Workload, report: Report) -> Report:
     """The report, with the time and bytes of this run's tasks so far."""
-    output = sum(file.size for file in work.blueprint.plan.files.values())
+    output = work.blueprint.plan.size
     is_checked = job.recipe.validate != "none" and not standing_report(job, work)
     moved = {
         "download": job.bytes_downloaded,
@@ -66,7 +66,7 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
     checks: list[Check] = []
     warnings = list(work.blueprint.warnings)
     job.storage.fetch(work.copy_ranges())
-    if level != "none":
+    if level != "none" and not job.storage.is_streaming:  # so that whole files can be confirmed
         job.storage.fetch(source_ranges(work.blueprint.plan.units))
     files = work.source_files()
     job.progress.begin("checksum", job.storage.bytes_to_confirm(files))
@@ -77,6 +77,7 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
         check, drifted = source_copies.check(draft.expected.copies, comparer)
         checks.append(check)
         warnings += drifted
+    job.storage.retain(())
     report = Report.of(level, checks, draft.converted.dropped, warnings)
     if level != "none":
         _check_source_crc(job, draft.source, report)
@@ -121,6 +122,7 @@ def _check_output(job: Job, work: Workload) -> Evidence:
     if draft.target in megatron.FORMATS:
         structure.check_padding(actual, work.blueprint.layout)
     pairs = values.pairs_of(draft.expected, actual)
+    job.storage.fetch(span for _, *both in pairs for tensor in both for span in tensor.ranges())
     job.progress.begin("validate", sum(pair.expected.nbytes for pair in pairs))
     comparer = Comparer(job.storage.read_into, job.memory, partial(job.advance, "validate"))
     evidence = values.check(draft.expected, pairs, comparer, is_filled=job.recipe.fill != "real")

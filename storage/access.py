@@ -6,13 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import BadInputError
+from ..errors import BadInputError, DamagedDownloadError
 from . import views
+from .assumptions import Assumptions
 from .files import Backend, File, Listing, Range, merge_ranges
 from .folder import HUB_SCHEME, S3_SCHEME, STREAM_MEMORY, Folder
 from .local import LocalDisk
 from .opening import open_location
 from .remote import CachedRemote, Origin, StreamedRemote
+from .retained import Retained
 from .retries import Retrier
 from .revisited import Revisited
 from .threads import map_in_threads
@@ -48,6 +50,8 @@ class Storage:
         self._stream, self._output_memory = stream, output_memory
         self._parent: Storage | None = None
         self._disk = LocalDisk()
+        self.assumptions = Assumptions()
+        self._retained = Retained()
         self._revisited = Revisited(
             lambda file, *at: self._backend(file.location).read_into(file, *at), (stream or 0) // 2
         )
@@ -91,7 +95,15 @@ class Storage:
     def _remote(self, origin: Origin) -> Backend:
         if self._stream is None:
             return CachedRemote(origin, self.retry, self._on_download, self.cache_dir)
-        return StreamedRemote(origin, self.retry, self._on_download, self._stream)
+        return StreamedRemote(origin, self.retry, self._on_download, self._stream, self._passing)
+
+    def _passing(self, file: File, offset: int, content: memoryview) -> None:
+        self._retained.keep_from(file, offset, content)
+
+    def retain(self, ranges: Iterable[Range]) -> None:
+        """From now on, keep these streamed bytes when they pass, as far as memory allows, and no others."""
+        if self._stream:
+            self._retained = Retained(self.assumptions.with_headers(ranges), self._stream // 4)
 
     def _backend(self, location: str) -> Backend:
         if location.startswith("/"):
@@ -104,7 +116,6 @@ class Storage:
 
     def join(self, files: Mapping[str, Sequence[Range]]) -> Folder:
         """A folder whose files, by their paths, are these ranges of `outputs` end to end."""
-        self.outputs.fetch(item for ranges in files.values() for item in ranges)
         return Folder(self, self._views.join(files))
 
     def hold(self, name: str, content: bytes) -> File:
@@ -128,6 +139,18 @@ class Storage:
         return self._backend(location).list_folder(location)
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
+        self._read_unchecked(file, offset, buffer)
+        try:
+            self.assumptions.check(Range(file, offset, offset + len(buffer)), self._read_header)
+        except DamagedDownloadError:
+            self._backend(file.location).distrust()
+            raise
+
+    def _read_header(self, header: Range) -> bytes:
+        self._read_unchecked(header.file, header.start, memoryview(content := bytearray(header.size)))
+        return bytes(content)
+
+    def _read_unchecked(self, file: File, offset: int, buffer: memoryview) -> None:
         if offset < 0 or offset + len(buffer) > file.size:
             raise BadInputError(
                 f"{file.location} is cut off or damaged: it has {file.size} bytes, "
@@ -135,7 +158,7 @@ class Storage:
             )
         if self._revisited.files and file in self._revisited.files:
             self._revisited.read_into(file, offset, buffer)
-        elif len(buffer):
+        elif len(buffer) and not self._retained.read_into(file, offset, buffer):
             self._backend(file.location).read_into(file, offset, buffer)
 
     def read(self, file: File, offset: int = 0, size: int | None = None) -> bytes:
@@ -165,6 +188,7 @@ class Storage:
         self._backend(folder.location).distrust()
 
     def _by_backend(self, ranges: Iterable[Range]) -> Iterator[tuple[Backend, tuple[Range, ...]]]:
-        merged = [(self._backend(item.file.location), item) for item in merge_ranges(ranges)]
+        wanted = self.assumptions.with_headers(ranges)
+        merged = [(self._backend(item.file.location), item) for item in merge_ranges(wanted)]
         for backend in {backend for backend, _ in merged}:
             yield backend, tuple(item for owner, item in merged if owner is backend)

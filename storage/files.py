@@ -18,6 +18,10 @@ class File:
     def whole(self) -> "Range":
         return Range(self, 0, self.size)
 
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.location
+
 
 class Range(NamedTuple):
     file: File

@@ -54,12 +54,11 @@ class ReadAhead:
                 self._announced[key] = merge_ranges([*self._announced[key], *spans])
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
-        """A small read may be of a header, around which the weights are not wanted yet. So it starts no window."""
         stop = offset + len(buffer)
         is_header = len(buffer) <= SMALL_READ
         position = offset
         while position < stop:
-            window, end = self._route(Range(file, position, stop), start_windows=not is_header)
+            window, end = self._route(Range(file, position, stop))
             target = buffer[position - offset : end - offset]
             if window:
                 self._copy(window, position, target)
@@ -69,14 +68,14 @@ class ReadAhead:
                 self._download(file, position, target)
             position = end
 
-    def _route(self, wanted: Range, *, start_windows: bool) -> tuple[_Window | None, int]:
+    def _route(self, wanted: Range) -> tuple[_Window | None, int]:
         """The window that holds the start of `wanted`, if any, and how far this answer holds."""
         file, start, stop = wanted
         cell = start // self._cell
         with self._lock:
             window = next((window for window in self._windows if _holds(window.span, file, start)), None)
             spans = self._announced.get((file, cell), [])
-            if not window and start_windows and (span := next((s for s in spans if _holds(s, file, start)), None)):
+            if not window and (span := next((s for s in spans if _holds(s, file, start)), None)):
                 window = self._start(span, spans)
                 stop = min(stop, span.stop)
                 if not window:
@@ -88,8 +87,7 @@ class ReadAhead:
                 window.touched = self._clock
                 if window.served >= window.span.size:
                     self._windows.remove(window)
-                if start_windows:
-                    self._look_ahead(file, cell)
+                self._look_ahead(file, cell)
             self._clock += stop - start
         return window, stop
 

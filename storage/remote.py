@@ -1,5 +1,6 @@
 """The two ways of reading a remote file: through the download cache, or streamed with no disk."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ CONNECTIONS = 8
 SMALLEST_SHARE = 8 << 20  # the Hub limits requests, not bytes
 LARGEST_REQUEST = 64 << 20
 BRIDGED_SHARE = 0.01  # a gap is fetched to save a request only if it is this small beside what follows it
+HEADER_GAP = 4 << 10  # or, up to this size, beside what precedes it
 SMALL_FILE = 1 << 20
 
 
@@ -115,13 +117,17 @@ class CachedRemote(_Remote):
         return file in self._confirmed
 
     def _gaps(self, ranges: Sequence[Range], *, verify: bool) -> list[Range]:
-        return [gap for file, *span in _bridged(ranges) for gap in self._cache[file].gaps(*span, verify=verify)]
+        """Headers that the cache holds already are fetched again, rather than cut a request in two."""
+        spans = _bridged(ranges)
+        return [
+            gap for file, *span in spans for gap in _bridged(self._cache[file].gaps(*span, verify=verify), HEADER_GAP)
+        ]
 
     def _download(self, wanted: Range) -> None:
         file, cached = wanted.file, self._cache[wanted.file]
 
         def attempt() -> None:
-            for gap in cached.gaps(wanted.start, wanted.stop, verify=True):  # what the last attempt left
+            for gap in self._gaps([wanted], verify=True):  # what the last attempt left
                 cached.store(gap, self._chunks(gap))
             if wanted.size == file.size and has_checksum(file) and not self._matches_checksum(file):
                 raise TransientError(_damaged(file))
@@ -130,8 +136,16 @@ class CachedRemote(_Remote):
 
 
 class StreamedRemote(_Remote):
-    def __init__(self, origin: Origin, retry: Retrier, on_download: Callable[[int], None], memory: int) -> None:
+    def __init__(
+        self,
+        origin: Origin,
+        retry: Retrier,
+        on_download: Callable[[int], None],
+        memory: int,
+        on_passing: Callable[[File, int, memoryview], None],
+    ) -> None:
         super().__init__(origin, retry, on_download)
+        self._on_passing = on_passing
         self._ahead = ReadAhead(self._download, memory)
         self._confirmed: set[File] = set()
 
@@ -173,16 +187,22 @@ class StreamedRemote(_Remote):
                 self._confirmed.add(file)
 
         self.retry(attempt)
+        self._on_passing(file, offset, buffer)
 
 
-def _bridged(ranges: Sequence[Range]) -> list[Range]:
+def _bridged(ranges: Sequence[Range], widest: float = math.inf) -> list[Range]:
     bridged: list[Range] = []
     for item in ranges:
-        if bridged and bridged[-1].file == item.file and item.start - bridged[-1].stop <= item.size * BRIDGED_SHARE:
+        if bridged and _is_near(bridged[-1], item, widest):
             bridged[-1] = bridged[-1]._replace(stop=item.stop)
         else:
             bridged.append(item)
     return bridged
+
+
+def _is_near(run: Range, item: Range, widest: float) -> bool:
+    allowed = max(item.size * BRIDGED_SHARE, min(run.size * BRIDGED_SHARE, HEADER_GAP))
+    return run.file == item.file and item.start - run.stop <= min(allowed, widest)
 
 
 def _damaged(file: File) -> str:
