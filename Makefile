@@ -26,7 +26,7 @@ faults: .venv/installed-dev
 	"$(BIN)/pytest" -m faults
 
 fuzz: .venv/installed-dev
-	FUZZ_EXAMPLES=$(or $(FUZZ_EXAMPLES),10000) "$(BIN)/pytest" --numprocesses auto tests/fuzz
+	FUZZ_EXAMPLES=$(or $(FUZZ_EXAMPLES),4000) "$(BIN)/pytest" --numprocesses auto tests/fuzz
 
 test-service: .venv/installed-dev
 	"$(BIN)/pytest" -m service

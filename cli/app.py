@@ -1,6 +1,5 @@
 """Parses the command line, and turns each failure into a few lines and an exit status."""
 
-import gc
 import json
 import os
 import signal
@@ -10,6 +9,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
+from .. import process
 from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
 
 # A command's module is imported only when it runs, so its line in --help has to stand here.
@@ -62,7 +62,7 @@ app = _make_app()
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as tidily as on Ctrl-C
-    gc.set_threshold(200_000, 20, 100)  # planning builds millions of objects, and no cycles
+    process.tune()
     try:
         status = run(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

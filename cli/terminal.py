@@ -76,7 +76,7 @@ class ProgressBars(Progress):
             return
         self._bars.advance(self._tasks[phase], size)
         with self._lock:
-            if not self._console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
+            if time.monotonic() - self._logged > LOG_EVERY_SECONDS and not self._console.is_terminal:
                 self._logged = time.monotonic()
                 self.say("; ".join(_log_line(task) for task in self._bars.tasks if not task.finished) or "finishing")
 

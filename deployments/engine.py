@@ -3,6 +3,9 @@
 import runpy
 import signal
 
+from .. import process
+
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    process.tune()
     runpy.run_module("prefect.engine", run_name="__main__")

@@ -85,8 +85,8 @@ class Job(ExitStack):
             cache_dir,
             self._count_download,
             self.stop,
-            stream=self.memory // 2 if recipe.stream else None,
-            output_memory=self.memory // 2,
+            stream=self.memory * 3 // 8 if recipe.stream else None,
+            output_memory=self.memory * 3 // 8,
             say=lambda message: self.progress.say(message),  # a flow run replaces `progress`
         )
         self.bytes_downloaded = 0

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import xxhash
 
-from ..containers import Crc, Segment, size_of, total_size
+from ..containers import Crc, Segment, limits, size_of, total_size
 from ..containers.segments import FileCrc
 from ..formats.base import Files, Laned, Output
 from ..storage import Range
@@ -123,6 +123,7 @@ def make_plan(output: Output, unit_size: int) -> Plan:
         name: PlannedFile(total_size(segments), fingerprint([_describe(segment) for segment in segments]))
         for name, segments in output.files()
     }
+    limits.OUTPUT.require(sum(file.size for file in files.values()), "The output that the config describes")
     units = _Divider(unit_size).divide(output.groups)
     for number, unit in enumerate(units, 1):
         places = [(piece.lane.file, piece.offset, piece.tensor.nbytes) for bundle in unit.bundles for piece in bundle]

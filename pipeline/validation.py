@@ -124,7 +124,8 @@ def _check_output(job: Job, work: Workload) -> Evidence:
     pairs = values.pairs_of(draft.expected, actual)
     job.storage.fetch(span for _, *both in pairs for tensor in both for span in tensor.ranges())
     job.progress.begin("validate", sum(pair.expected.nbytes for pair in pairs))
-    comparer = Comparer(job.storage.read_into, job.memory, partial(job.advance, "validate"))
+    memory = job.memory if folder.is_local and not job.storage.is_streaming else job.memory // 4  # beside read-ahead
+    comparer = Comparer(job.storage.read_into, memory, partial(job.advance, "validate"))
     evidence = values.check(draft.expected, pairs, comparer, is_filled=job.recipe.fill != "real")
     structure.check_headers(work.blueprint.plan.output, folder)
     if wrong := checksums.first_wrong(actual.checksums, job.storage, job.memory, lambda _: job.advance("validate", 0)):

@@ -189,6 +189,7 @@ def _unstacked(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 def _entries(tensor: Tensor) -> Iterator[Tensor]:
     """Part by part, since indexing a whole of hundreds of chunks would walk them all each time."""
+    limits.TENSORS.require(tensor.shape[0], "A stacked tensor of the checkpoint")
     for part in tensor.parts if isinstance(tensor, Concatenated) and tensor.axis == 0 else (tensor,):
         yield from map(part.index, range(part.shape[0]))
 
