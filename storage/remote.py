@@ -4,13 +4,14 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
 from ..errors import DamagedDownloadError, StoppedError, TransientError
 from .cache import RangeCache, VanishedError
 from .files import File, Listing, Range, has_checksum, matches_checksum
-from .read_ahead import ReadAhead
+from .read_ahead import SMALL_READ, ReadAhead
 from .retries import Retrier
 from .threads import map_in_threads
 
@@ -147,10 +148,13 @@ class StreamedRemote(_Remote):
         super().__init__(origin, retry, on_download)
         self._on_passing = on_passing
         self._ahead = ReadAhead(self._download, memory)
+        self._tiny_file = lru_cache(64)(self._whole)  # configs are looked into, and then copied
         self._confirmed: set[File] = set()
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
-        if len(buffer) == file.size <= SMALL_FILE:
+        if len(buffer) == file.size <= SMALL_READ:
+            buffer[:] = self._tiny_file(file)
+        elif len(buffer) == file.size <= SMALL_FILE:
             self._download(file, 0, buffer)
         else:
             self._ahead.read_into(file, offset, buffer)
@@ -169,7 +173,11 @@ class StreamedRemote(_Remote):
         return file in self._confirmed or not has_checksum(file)
 
     def distrust(self) -> None:
-        """Nothing outlives the job."""
+        self._tiny_file.cache_clear()
+
+    def _whole(self, file: File) -> bytearray:
+        self._download(file, 0, memoryview(content := bytearray(file.size)))
+        return content
 
     def _download(self, file: File, offset: int, buffer: memoryview) -> None:
         done = 0
