@@ -49,6 +49,10 @@ class Dropped:
     rule: str
 
 
+DERIVED_RULE = "buffer that is derived from the config"
+TIED_RULE = "copy of the tied embedding"
+
+
 class Checksum(NamedTuple):
     """The CRC-32 that a file states for some of its bytes."""
 

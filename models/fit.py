@@ -8,7 +8,7 @@ from ..errors import BadInputError, some
 from ..tensors import Tensor
 from ..tensors.expressions import Shape
 from .architecture import Config
-from .checkpoint import Checkpoint, Dropped
+from .checkpoint import DERIVED_RULE, Checkpoint, Dropped
 from .config_parts import language_parts
 from .families import family_of, follows_family, read_architecture
 from .layers import stated_layer_count
@@ -58,7 +58,7 @@ def _without_frequencies(checkpoint: Checkpoint) -> Checkpoint:
     if not (buffers := [name for name in checkpoint.tensors if name.endswith(FREQUENCIES)]):
         return checkpoint
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.endswith(FREQUENCIES)}
-    dropped = (Dropped(name, "buffer that is derived from the config") for name in buffers)
+    dropped = (Dropped(name, DERIVED_RULE) for name in buffers)
     return replace(checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *dropped))
 
 

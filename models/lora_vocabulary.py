@@ -8,7 +8,7 @@ from ..errors import BadInputError, some
 from ..tensors import Tensor
 from .adapter import Adapter
 from .architecture import Config
-from .checkpoint import Checkpoint, Copy, Dropped
+from .checkpoint import TIED_RULE, Checkpoint, Copy, Dropped
 from .config_parts import language_parts, part_at, with_part
 from .families import follows_family, read_architecture
 from .tensor_names import TOWER
@@ -83,7 +83,7 @@ def follow(base: Checkpoint, merged: Checkpoint, vocabulary: Vocabulary, adapter
         where = f"{head} after the merge, though the adapter has ensure_weight_tying"
         copies.append(Copy(embedding, where, tensors[embedding], tensors[head]))
     del tensors[head]
-    dropped = [Dropped(head, "copy of the tied embedding")] if head in base.tensors else []
+    dropped = [Dropped(head, TIED_RULE)] if head in base.tensors else []
     return replace(merged, tensors=tensors, copies=tuple(copies), dropped=(*merged.dropped, *dropped))
 
 

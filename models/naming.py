@@ -8,7 +8,7 @@ from ..errors import BadInputError, some
 from ..tensors import Tensor, concatenate, interleave
 from ..tensors.expressions import Shape
 from .architecture import Architecture, Role
-from .checkpoint import Checkpoint, Copy, Dropped
+from .checkpoint import DERIVED_RULE, TIED_RULE, Checkpoint, Copy, Dropped
 from .families import FAMILIES, portable_architecture
 from .spellings import declared_spelling
 
@@ -103,7 +103,7 @@ def canonical(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
             "Dropping weights could change the model; check that the config belongs to them."
         )
     require_shapes(checkpoint.tensors, expected)
-    dropped = tuple(Dropped(name, "buffer that is derived from the config") for name in spare)
+    dropped = tuple(Dropped(name, DERIVED_RULE) for name in spare)
     tensors = {name: checkpoint.tensors[name] for name in expected}
     return replace(checkpoint, tensors=tensors, dropped=checkpoint.dropped + dropped)
 
@@ -124,7 +124,7 @@ def resolve_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> Che
     if embedding not in tensors:
         return replace(checkpoint, tensors={embedding: stored_head, **tensors})
     copy = Copy(embedding, f"{head}, which tie_word_embeddings ties to it", tensors[embedding], stored_head)
-    dropped = (*checkpoint.dropped, Dropped(head, "copy of the tied embedding"))
+    dropped = (*checkpoint.dropped, Dropped(head, TIED_RULE))
     return replace(checkpoint, tensors=tensors, copies=(*checkpoint.copies, copy), dropped=dropped)
 
 

@@ -7,12 +7,11 @@ from dataclasses import replace
 from ..errors import BadInputError
 from ..storage import Storage
 from ..tensors import Stored, Tensor
-from .checkpoint import Checkpoint, Copy, Dropped
+from .checkpoint import TIED_RULE, Checkpoint, Copy, Dropped
 from .families import follows_family, read_architecture
 from .naming import HUGGING_FACE
 
 SAMPLE = 1 << 18
-RULE = "copy of the tied embedding"
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$")
 
 
@@ -24,7 +23,7 @@ def without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     others = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in heads}
     if len(heads) != 1 or next(iter(heads.values())) not in others.values():
         return checkpoint
-    dropped = (Dropped(name, RULE) for name in heads)
+    dropped = (Dropped(name, TIED_RULE) for name in heads)
     return replace(checkpoint, tensors=others, dropped=(*checkpoint.dropped, *dropped))
 
 
@@ -43,7 +42,9 @@ def settle_stored_head(checkpoint: Checkpoint, storage: Storage, *, may_keep_bot
     if samples[0] == samples[1]:
         tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != head}
         copies = (*checkpoint.copies, Copy(embedding, f"{head}, which tie_word_embeddings ties to it", kept, other))
-        return replace(checkpoint, tensors=tensors, copies=copies, dropped=(*checkpoint.dropped, Dropped(head, RULE)))
+        return replace(
+            checkpoint, tensors=tensors, copies=copies, dropped=(*checkpoint.dropped, Dropped(head, TIED_RULE))
+        )
     found = (
         f"The source's {embedding} is not equal to {head}, which tie_word_embeddings ties to it. "
         "transformers 5 uses both, while a loader that trusts the config uses only one."

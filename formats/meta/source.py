@@ -7,6 +7,7 @@ from functools import partial
 from ...containers import json_text, limits, safetensors
 from ...errors import BadInputError, some
 from ...models import Architecture, Checkpoint, Config, Copy, Dropped, Layout
+from ...models.checkpoint import DERIVED_RULE
 from ...models.families import portable_architecture, read_architecture
 from ...models.naming import canonical
 from ...models.wrappers import unwrapped
@@ -125,7 +126,7 @@ def _merged(checkpoint: Checkpoint, files: list[str], shards: list[Tensors], *, 
     for name, first in shards[0].items():
         partition = partition_of(name, by_columns)
         if FREQUENCIES.search(name):
-            dropped.append(Dropped(name, "buffer that is derived from the config"))
+            dropped.append(Dropped(name, DERIVED_RULE))
         elif partition.axis is None or len(first.shape) != 2:
             tensors[name] = first
             for rank, shard in enumerate(shards[1:], 1):

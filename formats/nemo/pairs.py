@@ -6,6 +6,7 @@ from typing import Any
 
 from ...errors import BadInputError, some
 from ...models import Checkpoint, Config, Copy, Dropped, Rule
+from ...models.checkpoint import DERIVED_RULE
 from ...models.naming import DERIVED_BUFFER, HUGGING_FACE
 from ...tensors import Tensor
 from ..settings import typed
@@ -63,5 +64,5 @@ def _exactly(checkpoint: Checkpoint, names: list[str]) -> Checkpoint:
         raise BadInputError(
             f"The other format has no place for {some(unmapped)}, and dropping weights changes a model."
         )
-    dropped = (Dropped(name, "buffer that is derived from the config") for name in spare)
+    dropped = (Dropped(name, DERIVED_RULE) for name in spare)
     return replace(checkpoint, dropped=(*checkpoint.dropped, *dropped))

@@ -135,7 +135,7 @@ def test_the_python_api(llama, out, tmp_path):
 def test_no_heavy_library_is_imported(llama, out, arguments):
     done = command(*arguments.format(llama, out).split(), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, "numpy" in imported) == (0, True)
+    assert (done.returncode, "cyclopts" in imported) == (0, True)
     assert not imported & {"prefect", "torch", "transformers", "huggingface_hub"}
 
 
