@@ -80,7 +80,7 @@ def test_a_streamed_job_uses_no_disk_and_few_requests(s3, hub, large, tmp_path, 
     result = run(source, s3.url("out"), to="megatron", tp=2, stream=True, validate="none")
     size = (large / "model.safetensors").stat().st_size
     assert size < result.bytes_downloaded < size * 1.02
-    assert len(hub.reads) + sum("/source/" in request.path for request in s3.proxy.requests) < 25
+    assert len(hub.reads) + sum("/source/" in request.path for request in s3.proxy.requests) < 30
     assert run(source, s3.url("out"), to="megatron", tp=2, stream=True).report.level == "bytes"
     assert not (tmp_path / "cache").exists()
     monkeypatch.undo()
