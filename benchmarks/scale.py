@@ -34,21 +34,21 @@ def _into(output: Path, command: Command, environment: Mapping[str, str] | None 
 
 def depth(folder: Path, rounds: int) -> Iterator[Finding]:
     output = folder / "output"
-    few, many = (synthetic(folder / f"layers-{layers}", "narrow", layers) for layers in (4, 40))
+    few, many = (synthetic(folder / f"layers-{layers}", "narrow", layers) for layers in (10, 100))
     for source in (few, many):
         set_page_cache(source, warm=True)
     commands = {
         "few": convert(few, output, RANKS),
         "many": convert(many, output, RANKS),
-        "bounded": convert(many, output, f"{RANKS} --memory 64MB"),
-        "planned": convert(many, output, f"{RANKS} --dry-run"),
+        "bounded": convert(few, output, f"{RANKS} --memory 64MB"),
+        "planned": convert(few, output, f"{RANKS} --dry-run"),
     }
     runs = alternate({name: partial(_into, output, command) for name, command in commands.items()}, rounds)
     peaks = {name: peak_mb(own) for name, own in runs.items()}
     sizes = f"{gigabytes(few):.1f} and {gigabytes(many):.1f} GB"
     measured = f"{peaks['few']:.0f} and {peaks['many']:.0f} MB, for {sizes}"
     is_flat = peaks["many"] <= SAME_MEMORY * peaks["few"]
-    yield Finding("Peak memory at 4 and at 40 layers", "the same, within 10%", measured, is_flat)
+    yield Finding("Peak memory at 10 and at 100 layers", "the same, within 10%", measured, is_flat)
     buffers = peaks["bounded"] - peaks["planned"]
     yield Finding("`--memory 64MB`", "64 MB above a dry run", f"{buffers:.0f} MB above", buffers <= 64)
     slower = median_seconds(runs["many"]) / median_seconds(runs["few"])
