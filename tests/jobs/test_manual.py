@@ -163,3 +163,11 @@ def test_the_source_files_and_targets_that_a_page_names_exist(page):
         assert any(source.endswith(f"/{name}") for source in sources), name
     for target in re.findall(r"`(?:\w+=\S+ )*make ([\w-]+)", text):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text(), target
+
+
+def test_the_classes_and_constants_that_the_architecture_names_exist():
+    tops = [top for top in ROOT.glob("[!.]*") if top.is_dir()]
+    code = "".join(path.read_text() for top in tops for path in top.rglob("*.py"))
+    names = re.findall(r"`([A-Z]\w+)`", manual.prose(ROOT / "docs" / "architecture.md"))
+    assert "Recipe" in names
+    assert [name for name in names if not re.search(rf"\b{name}\b", code)] == []
