@@ -66,6 +66,7 @@ COUNTING_FIELDS = {
     re.compile(r"(\w*_)?(n_head|heads)|num_query_groups|multi_query_group_num"): HEADS,
     re.compile(r"\w+_(model|tensor)_parallel_size"): RANKS,
 }
+SURROGATE = re.compile(r"[\ud800-\udfff]")  # which JSON and YAML can spell, and UTF-8 cannot
 LONGEST_FIELD = 100
 CHARACTERS_PER_VALUE = 64
 
@@ -117,14 +118,14 @@ def require_bounded(roots: list[Any], size: int, where: object) -> None:
             if kind is int or value is None:
                 continue
             if kind is str or kind is bytes:
-                left -= len(value) // CHARACTERS_PER_VALUE
+                left -= len(value) // CHARACTERS_PER_VALUE if value.isascii() else _weigh(value, where)
             elif kind is dict:
                 below += value
                 below += value.values()
             elif kind is tuple or kind is list:
                 below += value
             elif (node := getattr(value, "id", None)) == "scalar":
-                left -= len(value.value) // CHARACTERS_PER_VALUE
+                left -= _weigh(value.value, where)
             elif node:
                 below += chain.from_iterable(value.value) if node == "mapping" else value.value
             if len(below) > left:
@@ -133,6 +134,12 @@ def require_bounded(roots: list[Any], size: int, where: object) -> None:
             return
         level, left = below, left - len(below)
     raise NESTING.exceeded(where)
+
+
+def _weigh(text: str | bytes, where: object) -> int:
+    if isinstance(text, str) and SURROGATE.search(text):
+        raise BadInputError(f"{where} is damaged: {text!r:.80} holds half of a character.")
+    return len(text) // CHARACTERS_PER_VALUE
 
 
 def require_few_json_values(content: bytes, where: object) -> None:

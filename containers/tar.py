@@ -18,7 +18,6 @@ EXTENSIONS = (*LONG_NAMES, tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHD
 SPARSE = "GNU.sparse."
 PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=]+)=")
 NUMBER = re.compile(r"[0-9]{1,30}")
-SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class _Reader:
@@ -117,7 +116,7 @@ def members(storage: Storage, file: File) -> dict[str, Range]:
 def _path(name: str, where: str) -> str:
     if not is_inside(path := posixpath.normpath(name)):
         raise BadInputError(f"{where} has a member {name!r:.200}, which would lie outside the archive.")
-    if SURROGATE.search(path):
+    if limits.SURROGATE.search(path):
         raise BadInputError(f"{where} has a member {name!r:.200}, whose name is not UTF-8. Pack it again.")
     limits.NESTING.require(path.count("/"), where)
     return path

@@ -11,7 +11,7 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def size(config: Config, name: str, default: int | None = None, least: int = 1) -> int:
-    if type(value := _value(config, name, default)) is not int or value < least:
+    if type(value := _value(config, name, default)) is not int or not least <= value < 2**63:
         kind = "a positive whole number" if least else "a whole number, zero or more"
         raise BadInputError(f"The config's {name} must be {kind}, not {value!r:.80}.")
     return value
@@ -19,7 +19,7 @@ def size(config: Config, name: str, default: int | None = None, least: int = 1) 
 
 def number(config: Config, name: str, default: float | None = None) -> float:
     value = _value(config, name, default)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < float("inf"):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**63:
         raise BadInputError(f"The config's {name} must be a number, zero or more, not {value!r:.80}.")
     return float(value)
 

@@ -139,7 +139,7 @@ def read_facts(fields: Fields) -> Facts:
         )
         facts["hidden_act"] = TANH_GELU if is_fused_gelu else ACTIVATIONS.get(name, name)  # the kernels use tanh
     if scale := typed(fields, "softmax_scale", float):
-        facts["query_pre_attn_scalar"] = round(scale**-2, 4)
+        facts["query_pre_attn_scalar"] = round(max(scale, 2**-63) ** -2, 4)
     facts |= {name: typed(fields, name, float) for name in BEYOND_CORE if name in fields}
     layers = facts.get("num_hidden_layers", 0)
     facts |= _read_window(fields, layers) | _read_experts(fields, layers, facts)

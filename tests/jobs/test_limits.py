@@ -49,3 +49,28 @@ def test_the_counts_of_a_trillion_parameter_model_pass():
     kimi_k2 = {"num_hidden_layers": 61, "n_routed_experts": 384, "num_attention_heads": 64, "vocab_size": 163_840}
     limits.require_counts(kimi_k2 | {"max_window_layers": 10**6, "expert_model_parallel_size": 384}, "config.json")
     limits.require_shape((61, 384, 4096, 7168), "a stack of all experts")
+
+
+def test_an_output_past_the_limit_is_not_planned(tmp_path, out):
+    source = bombs.write(tmp_path / "source", {"config.json": bombs.LLAMA | {"vocab_size": 10**13}})
+    with bounded(), pytest.raises(BadInputError, match=limits.OUTPUT.counted):
+        run(source, out, fill="constant", dry_run=True)
+
+
+@pytest.mark.parametrize("files", [bombs.meta({"\ud800": 1}), bombs.nemo(r'target: "\ud800"')])
+def test_half_a_character_in_a_config_is_refused(tmp_path, out, files):
+    with pytest.raises(BadInputError, match="half of a character"):
+        run(bombs.write(tmp_path / "source", files), out, to="hf")
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), 10**400])
+def test_a_setting_that_is_no_ordinary_number_is_refused(tmp_path, out, value):
+    with pytest.raises(BadInputError, match="softmax_scale"):
+        run(bombs.write(tmp_path / "source", bombs.ranks(softmax_scale=value)), out, to="hf")
+
+
+@pytest.mark.parametrize("name", ["max_position_embeddings", "rms_norm_eps"])
+def test_a_number_too_large_to_store_is_refused(tmp_path, out, name):
+    source = bombs.write(tmp_path / "source", {"config.json": bombs.LLAMA | {name: 10**400}})
+    with pytest.raises(BadInputError, match=name):
+        run(source, out, fill="constant", to="megatron")

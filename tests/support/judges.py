@@ -25,7 +25,9 @@ OF_AN_INDEX = ("Size", "_get_layout", "_StorageInfo", "_MEM_FORMAT_ENCODING", "P
 class _Unpickler(pickle._Unpickler):
     def find_class(self, module, name):
         is_dtype = module == "torch" and isinstance(getattr(torch, name, None), torch.dtype)
-        if not (is_dtype or name in OF_TENSORS + OF_AN_INDEX or module == dcp.metadata.__name__):
+        if not (
+            is_dtype or name in OF_TENSORS + OF_AN_INDEX or module in (dcp.metadata.__name__, dcp.planner.__name__)
+        ):
             raise pickle.UnpicklingError(name)
         return super().find_class(module, name)
 
@@ -47,6 +49,7 @@ def tensors_in(saved, storage=None, path=()):
         blocks = evaluate([[(0, saved)]], storage.read_into, 1 << 20)
         return {path: (f"torch.{saved.dtype}", saved.shape, b"".join(bytes(block.data) for (block,) in blocks))}
     members = saved.items() if isinstance(saved, dict) else enumerate(saved) if isinstance(saved, list | tuple) else ()
+    members = [(key if isinstance(key, str | int) else "any object", item) for key, item in members]
     return {at: bits for key, item in members for at, bits in tensors_in(item, storage, (*path, repr(key))).items()}
 
 
