@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 import zlib
+from functools import cached_property
 from itertools import pairwise
 
 from ..errors import BadInputError
@@ -86,11 +87,16 @@ class Archive:
     def locate(self, name: str) -> Range:
         """Only an entry's local header knows the length of its padding, and on a server each would cost a request."""
         entry = self._entry(name)
-        if self._span.file.is_local or len(self._entries) <= FEW_ENTRIES or not (start := self._likely_start(entry)):
+        if self._span.file.is_local or not (self._is_aligned and (start := self._likely_start(entry))):
             return self._locate_exactly(name)
         header, data = self._range(entry.header_offset, start), self._range(start, start + entry.file_size)
         self._storage.assumptions.add(Assumption(header, data, lambda content: _data_start(entry, content) == start))
         return data
+
+    @cached_property
+    def _is_aligned(self) -> bool:
+        """In an archive that another tool packed, some entries look aligned by chance, but not all of many."""
+        return len(self._entries) > FEW_ENTRIES and all(map(self._likely_start, self._entries.values()))
 
     def _likely_start(self, entry: zipfile.ZipInfo) -> int | None:
         """torch aligns the data, and ends it just before the next entry."""

@@ -8,7 +8,7 @@ from ckptflow.containers import dcp
 from ckptflow.errors import DamagedDownloadError
 from ckptflow.storage import Storage
 from support.jobs import flip_bit, made, run, snapshot
-from support.models import make_llama
+from support.models import assert_same_weights, make_llama
 
 WIDTHS = {
     "head_dim": 64,
@@ -82,3 +82,14 @@ def test_headers_are_guessed_right_in_files_that_megatron_wrote(hub, fixtures, o
     hub.publish("org/model", fixtures / name / "checkpoint")
     run("org/model", out, to="hf", config=str(fixtures / name / "hf" / "config.json"))
     assert snapshot(out)["model.safetensors"] == snapshot(fixtures / name / "hf")["model.safetensors"]
+
+
+def test_no_header_is_guessed_in_an_archive_that_another_tool_packed_again(hub, deep, tmp_path):
+    source = as_format(deep, "hf-bin", tmp_path / "source")
+    with zipfile.ZipFile(path := source / "pytorch_model.bin") as archive:
+        entries = {name.replace("archive", "pytorch_model_bin"): archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in entries.items():
+            archive.writestr(name, content)
+    hub.publish("org/model", source)
+    assert_same_weights(made("org/model", tmp_path / "out", to="hf"), deep)
