@@ -6,7 +6,8 @@ from typing import Any
 
 import yaml
 
-from ..containers import json_text
+from ..containers import json_text, limits
+from ..errors import BadInputError
 from ..formats.base import Files
 from ..formats.side_files import CONFIG
 from ..models.layers import stated_layer_count
@@ -103,7 +104,8 @@ def _split(card: str) -> tuple[dict[str, Any], str]:
     if not (match := FRONT_MATTER.match(card)):
         return {}, card
     try:
+        limits.require_bounded([yaml.compose(match[1], yaml.SafeLoader)], len(match[1]), CARD)
         fields = yaml.safe_load(match[1])
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except (BadInputError, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}, card
     return (fields, card[match.end() :]) if isinstance(fields, dict) else ({}, card)

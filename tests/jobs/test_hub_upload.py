@@ -52,6 +52,16 @@ def test_the_card_says_what_was_made_from_what_under_which_licence(hub, llama, t
     assert hub.files(REPO)["LICENSE"] == (llama / "LICENSE").read_bytes()
 
 
+MERGES = "a0: &a0 {k: v}\n" + "\n".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}" for n in range(40))
+
+
+@pytest.mark.parametrize("front", ["gated: !!bool perhaps", MERGES], ids=["bad tag", "merges that multiply"])
+def test_front_matter_that_cannot_be_read_stays_in_the_text(hub, llama, front):
+    (llama / "README.md").write_text(f"---\n{front}\n---\nA fine model.")
+    run(llama, TARGET)
+    assert front in hub.files(REPO)["README.md"].decode()
+
+
 def test_a_second_run_commits_nothing_and_keeps_an_edited_card(hub, llama):
     run(llama, TARGET, validate="none")
     hub.commit(REPO, hub.files(REPO) | {"README.md": b"Edited."})
