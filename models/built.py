@@ -12,13 +12,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.models.auto import modeling_auto
 
+from ..containers.torch_save import TORCH_DTYPES
 from ..errors import BadInputError
 from ..tensors import DType, Tensor, Zeros
 from ..tensors.generated import given
 from .architecture import Config
 from .blank import UnknownShapesError
 
-DTYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DType}
 CLASSES_WITH_HEADS_FIRST: tuple[Any, ...] = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -88,7 +88,7 @@ def _blank(tensor: torch.Tensor, dtype: DType) -> Tensor:
     shape = tuple(tensor.shape)
     if tensor.is_floating_point():
         return Zeros(dtype, shape)
-    own = DTYPES[str(tensor.dtype)]
+    own = TORCH_DTYPES[str(tensor.dtype)]
     return Zeros(own, shape) if tensor.is_meta or not tensor.any() else given(tensor.numpy().tobytes(), own, shape)
 
 

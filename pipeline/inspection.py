@@ -14,7 +14,7 @@ from ..formats.partition import allowed_sizes
 from ..formats.side_files import RECORD
 from ..models.layers import stated_layer_count
 from ..models.precision import parameters_by_dtype
-from ..storage import Folder, Range
+from ..storage import Folder
 from ..storage.threads import map_in_threads
 from ..tensors import Tensor
 from .job import PARALLEL_UNITS, Progress
@@ -111,7 +111,6 @@ def verify(folder: Folder, progress: Progress) -> Verification:
     progress.begin("checksum", sum(file.size for file in present.values()))
 
     def matches(name: str) -> bool:
-        folder.storage.fetch([Range(present[name], 0, present[name].size)])
         return is_intact(folder, name, record.files[name], partial(progress.advance, "checksum"))
 
     verdicts = dict(zip(present, map_in_threads(matches, [*present], PARALLEL_UNITS, folder.storage.stop), strict=True))

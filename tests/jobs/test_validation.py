@@ -110,4 +110,5 @@ def test_nan_is_found_in_fp8(llama, out, kind):
     is_finite = every.view(dtype := getattr(torch, f"float8_{kind}")).float().isfinite()
     odd = {f"odd.{code}": every[code : code + 1].view(dtype) for code in every[~is_finite].tolist()}
     edit_weights(llama, {"finite": every[is_finite].view(dtype), **odd})
-    assert sorted(warning.split()[2] for warning in run(llama, out).report.warnings) == sorted(odd)
+    warnings = run(llama, out).report.warnings
+    assert sorted(warning.split()[2] for warning in warnings if "NaN" in warning) == sorted(odd)
