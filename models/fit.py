@@ -8,7 +8,7 @@ from ..errors import BadInputError, some
 from ..tensors import Tensor
 from ..tensors.expressions import Shape
 from .architecture import Config
-from .checkpoint import DERIVED_RULE, Checkpoint, Dropped
+from .checkpoint import DERIVED_RULE, Checkpoint
 from .config_parts import language_parts
 from .families import family_of, follows_family, read_architecture
 from .layers import stated_layer_count
@@ -55,11 +55,8 @@ def checked(checkpoint: Checkpoint) -> Checkpoint:
 
 def _without_frequencies(checkpoint: Checkpoint) -> Checkpoint:
     """Old releases of transformers saved them. It works them out from the config, and never reads them."""
-    if not (buffers := [name for name in checkpoint.tensors if name.endswith(FREQUENCIES)]):
-        return checkpoint
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.endswith(FREQUENCIES)}
-    dropped = (Dropped(name, DERIVED_RULE) for name in buffers)
-    return replace(checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *dropped))
+    buffers = [name for name in checkpoint.tensors if name.endswith(FREQUENCIES)]
+    return checkpoint.without_redundant(buffers, DERIVED_RULE) if buffers else checkpoint
 
 
 def _miscount(config: Config, names: Iterable[str]) -> str | None:

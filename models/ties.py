@@ -40,11 +40,8 @@ def settle_stored_head(checkpoint: Checkpoint, storage: Storage, *, may_keep_bot
     if not (samples and all(samples)):
         return checkpoint
     if samples[0] == samples[1]:
-        tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != head}
         copies = (*checkpoint.copies, Copy(embedding, f"{head}, which tie_word_embeddings ties to it", kept, other))
-        return replace(
-            checkpoint, tensors=tensors, copies=copies, dropped=(*checkpoint.dropped, Dropped(head, TIED_RULE))
-        )
+        return replace(checkpoint, copies=copies).without_redundant([head], TIED_RULE)
     found = (
         f"The source's {embedding} is not equal to {head}, which tie_word_embeddings ties to it. "
         "transformers 5 uses both, while a loader that trusts the config uses only one."

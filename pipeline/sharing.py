@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ..errors import BadInputError, some
 from .job import Job
 from .planning import plan_job
-from .workload import Workload, open_workload
+from .workload import Workload, look, open_workload
 
 
 class Ticket(BaseModel):
@@ -36,10 +36,10 @@ def join(job: Job, ticket: Ticket) -> Workload:
     """The ticket's workload; this creates nothing. The job that gave the ticket keeps the lock, and alone publishes."""
     job.source, job.lora, job.unit_size = ticket.source, ticket.lora, ticket.unit_size
     work = open_workload(job, plan_job(job))
+    look(job, work)
     plan = work.blueprint.plan
     if plan.fingerprint != ticket.fingerprint:
         raise BadInputError(f"This worker plans other files from {ticket.source} than the job that it would help.")
-    work.destination.look()
     candidates = work.destination.candidates(plan)
     if missing := [name for name in ticket.reused if name not in candidates]:
         raise BadInputError(f"This worker cannot reach {some(missing)} at {work.destination}.")

@@ -21,7 +21,7 @@ from .destination.disk import DiskDestination, existing_parent
 from .job import PARALLEL_UNITS, Job
 from .manifest import Entry
 from .plan import Unit, source_ranges
-from .planning import Blueprint
+from .planning import Blueprint, with_redundant_tensors
 from .record import RecordedFile
 from .staging import DiskStaging, Staging
 
@@ -110,11 +110,22 @@ def open_workload(job: Job, blueprint: Blueprint) -> Workload:
     return Workload(destination.adapt(blueprint), destination, staging)
 
 
+def look(job: Job, work: Workload) -> None:
+    """Read the destination. If an earlier release did this job there, go on with that release's plan."""
+    destination = work.destination
+    destination.look()
+    if job.recipe.overwrite or not destination.record or destination.holds(work.blueprint.plan):
+        return
+    earlier = with_redundant_tensors(job, work.blueprint.draft)
+    if earlier and destination.holds(open_workload(job, earlier).blueprint.plan):
+        work.blueprint = destination.adapt(earlier)
+
+
 def check_destination(job: Job, blueprint: Blueprint) -> None:
     """The refusals of `survey` that need no hashing, for a caller that wants them sooner."""
     work = open_workload(job, blueprint)
     work.destination.require_access()
-    work.destination.look()
+    look(job, work)
     work.reuse(work.destination.candidates(work.blueprint.plan))
     _admit(job, work)
 
@@ -131,11 +142,12 @@ def survey(job: Job, blueprint: Blueprint) -> Workload:
 
 
 def _survey(job: Job, work: Workload) -> None:
-    plan, destination, acts = work.blueprint.plan, work.destination, not job.recipe.dry_run
+    destination, acts = work.destination, not job.recipe.dry_run
     destination.require_access()
     if acts and (destination.home.exists() or (work.staging is not destination.home and work.staging.exists())):
         work.lock()
-    destination.look()
+    look(job, work)
+    plan = work.blueprint.plan
     if not job.recipe.overwrite and not destination.holds(plan):
         destination.require_replaceable(plan)
     _find_intact(job, work)
