@@ -18,7 +18,7 @@ DIRECTORY_RECORD = b"PK\x01\x02"
 FOLDER = 0x10  # an attribute, for which torch reads no data
 ENCRYPTED, UTF8_NAME = 0x41, 0x800  # flags
 ALIGNMENT = 64
-DESCRIPTOR_SIZES = (0, 16, 24)  # of what may follow an entry's data
+HAS_DESCRIPTOR, DESCRIPTOR_SIZES = 0x08, (16, 24)  # a flag, and the sizes of what then follows an entry's data
 FEW_ENTRIES = 8  # an archive of one tensor has no more
 EDGE = 768  # a one-tensor archive's headers lie within this many bytes of its ends, so two reads are enough
 
@@ -101,7 +101,8 @@ class Archive:
     def _likely_start(self, entry: zipfile.ZipInfo) -> int | None:
         """torch aligns the data, and ends it just before the next entry."""
         following = self._following[entry.header_offset]
-        starts = (following - descriptor - entry.file_size for descriptor in DESCRIPTOR_SIZES)
+        descriptors = DESCRIPTOR_SIZES if entry.flag_bits & HAS_DESCRIPTOR else (0,)
+        starts = (following - descriptor - entry.file_size for descriptor in descriptors)
         start = next((start for start in starts if start % ALIGNMENT == 0), 0)
         is_plausible = LOCAL_HEADER_SIZE < start - entry.header_offset < EDGE and entry.header_offset >= 0
         return start if is_plausible and following <= self._span.size else None

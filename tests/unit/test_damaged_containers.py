@@ -1,5 +1,6 @@
 """Files that a parser once crashed on, or read as other values than were saved."""
 
+import gzip
 import io
 import json
 import pickle
@@ -178,3 +179,12 @@ def test_a_mindspore_name_that_is_not_utf8(refuses):
 def test_a_sentencepiece_field_of_another_wire_type_is_no_piece():
     piece = wire_message([(0x0A, b"ab")])
     assert sentencepiece.parse(wire_message([(0x0A, piece), (0x0D, piece)])).count == 1
+
+
+def test_a_rezipped_file_in_a_local_gzipped_archive_is_read_by_its_headers(storage, tmp_path):
+    saved = {f"w{at}": torch.full((at,), at, dtype=torch.uint8) for at in range(1, 80)}
+    torch.save(saved, stream := io.BytesIO())
+    content = bombs.members({"a.ckpt": zipped(unzipped(stream.getvalue()))}) + bytes(1024)
+    (tmp_path / "a.nemo").write_bytes(gzip.compress(content))
+    place = tar.members(storage, Folder(storage, str(tmp_path)).find("a.nemo"))["a.ckpt"]
+    assert judges.tensors_in(torch_save.read_range(storage, place, "a.ckpt"), storage) == judges.tensors_in(saved)
