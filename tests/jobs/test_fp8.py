@@ -213,3 +213,9 @@ def test_overflow_to_fp16_names_the_weight_and_publishes_nothing(tmp_path, out):
     with pytest.raises(BadInputError, match=f"{UP} would hold .* overflow"):
         run(source, out, dtype="fp16")
     assert not out.exists()
+
+
+def test_a_derived_buffer_does_not_fail_the_dequantised_output(llama, out):
+    edit_weights(llama, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)})
+    restored = quantise(llama)
+    assert_same_weights(made(llama, out, dtype="bf16"), rounded(restored))
