@@ -132,7 +132,9 @@ def _numbered_like(folder: Folder, name: str) -> Shards:
     found = {
         int(m["number"]): m[0] for m in alike if m and m.group("before", "after") == match.group("before", "after")
     }
-    first, count = 0 if 0 in found else 1, int(match["count"])
+    # A set that starts at 0 may end at its count, as GPT-OSS's does. Without that file, it may not be whole.
+    first, last = 0 if 0 in found else 1, int(match["count"])
+    count = last + 1 - first
     if (absent := next((number for number in range(first, first + count) if number not in found), None)) is not None:
         raise BadInputError(
             f"{folder}/{match['before']}{absent:0{len(match['number'])}d}{match['after']} is missing, but {name} is "

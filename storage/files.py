@@ -20,7 +20,7 @@ class File:
 
     @property
     def is_local(self) -> bool:
-        return "://" not in self.location
+        return "://" not in self.location.removeprefix("view://gunzip/")  # as local as what it is unpacked from
 
 
 class Range(NamedTuple):
