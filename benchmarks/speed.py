@@ -68,9 +68,9 @@ class Paths:
         self._other, self._output = folder / "other", folder / "output"
 
     def rows(self) -> Iterator[Row]:
-        model, kept = self._model, self._layers * 2 // 3
-        cut = f"--layers {kept}"
-        yield self._row("truncate", model, cut, self._made(cut), ("safetensors", str(kept)))
+        model, kept = self._model, str(self._layers)
+        deeper = synthetic(self._other, "wide", 2 * self._layers)
+        yield self._row("truncate", deeper, f"--layers {kept}", peer=("safetensors", kept))
         yield self._row("HF to HF", model, "", peer=("transformers",))
         yield self._row("HF to `megatron`", model, "--to megatron", peer=("distributed_checkpoint",))
         yield self._row("HF to `megatron-ranks`, TP 4, PP 2", model, RANKS)
@@ -86,8 +86,9 @@ class Paths:
 
     def s3_rows(self) -> Iterator[Row]:
         cache, scratch = self._folder / "cache", self._folder / "scratch"
+        model = synthetic(self._other, "wide", self._layers // 3)  # the server makes these runs the slowest
         with Minio(self._folder / "minio") as minio:
-            source, output = minio.upload(self._model, "source"), minio.url("output")
+            source, output = minio.upload(model, "source"), minio.url("output")
 
             def timed(command: Command, warm: bool) -> Run:
                 minio.remove("output")
@@ -98,7 +99,7 @@ class Paths:
             commands = {COPY: script("peers.py", "s3fs", source, output, scratch)}
             commands |= _both_levels(source, output, "--to megatron --stream")
             contenders = {name: partial(timed, command) for name, command in commands.items()}
-            yield Row("S3 to S3, `megatron`, `--stream`", gigabytes(self._model), {**contenders})
+            yield Row("S3 to S3, `megatron`, `--stream`", gigabytes(model), {**contenders})
 
     def _made(self, options: str) -> Path:
         remove(self._other)
