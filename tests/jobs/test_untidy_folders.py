@@ -122,6 +122,17 @@ def test_shards_of_an_earlier_save_and_their_index(cli, tmp_path):
     assert f"{second.name} is missing" in cli.refusal(source)
 
 
+def test_shards_that_count_from_zero_are_whole_only_with_the_one_that_has_their_count(cli, tmp_path):
+    source = copy("hf-shards", tmp_path / "source")
+    (source / INDEX).unlink()
+    shards = sorted(source.glob("model-*"))
+    last = len(shards) - 1
+    renamed = [shard.rename(source / f"model-{n:05}-of-{last:05}.safetensors") for n, shard in enumerate(shards)]
+    assert_as_clean(cli, source)
+    renamed[-1].unlink()
+    assert f"{renamed[-1].name} is missing" in cli.refusal(source)
+
+
 @pytest.mark.parametrize("with_config", [False, True])
 def test_an_adapter_or_a_gguf_file_alone(cli, tmp_path, with_config):
     (folder := tmp_path / "source").mkdir()
