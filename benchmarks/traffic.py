@@ -56,6 +56,8 @@ def run(folder: Path) -> Iterator[Finding]:
     remove(*models, made, output, cache)
     over = ", ".join(name for name, growth in growths.items() if growth > MOST_GROWTH)
     measured = f"{min(growths.values()):.1f} to {max(growths.values()):.1f} times" + (f". Over: {over}" if over else "")
-    yield Finding("Requests for 55 times the tensors in as many bytes", "about as many", measured, not over)
+    yield Finding("Requests for 55 times the tensors in as many bytes", "at most twice as many", measured, not over)
     most = max(shares)
-    yield Finding("Bytes fetched for a column cut over 8 ranks", "each once", f"{most:.2f} times", most <= MOST_BYTES)
+    yield Finding(
+        "Bytes fetched for a column cut over 8 ranks", "each once, within 5%", f"{most:.2f} times", most <= MOST_BYTES
+    )
