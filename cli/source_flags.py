@@ -1,6 +1,7 @@
 """The flags that say of a checkpoint what it does not say itself."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from cyclopts import Parameter
 
@@ -22,6 +23,8 @@ class SourceFlags:
         The checkpoint has Megatron's legacy order of Q, K and V.
     old_rotary_layout
         The MindSpore checkpoint has wq and wk in the old order.
+    fused_order
+        The row order of the MindSpore checkpoint's fused matrices: stacked up to MindFormers 1.3.
     """
 
     config: str | None = None
@@ -29,6 +32,7 @@ class SourceFlags:
     checkpoint_name: str | None = None
     megatron_legacy: bool = False
     old_rotary_layout: bool = False
+    fused_order: Literal["interleaved", "stacked"] | None = None
 
 
 NO_FLAGS = SourceFlags()

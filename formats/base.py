@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..containers import Segment
 from ..models import Checkpoint, Config, Layout, Naming
 from ..storage import File, Folder, Storage
 
 Files = dict[str, list[Segment]]
+FusedOrder = Literal["interleaved", "stacked"]
 
 
 class Laned(list[Segment]):
@@ -36,6 +38,7 @@ class SourceOptions:
     checkpoint_name: str | None = None
     megatron_legacy: bool = False
     old_rotary_layout: bool = False
+    fused_order: FusedOrder | None = None
     tokenizer: Mapping[str, File] | None = None
 
 
@@ -71,6 +74,7 @@ class Format:
     """`read` and `plan` touch headers only, and refuse all that the headers show to be wrong.
 
     `takes` names the fields of `SourceOptions`, beside `config` and `model_type`, that `read` heeds.
+    `examine` checks what `read` had to assume against samples of the weights, before a job converts them.
     `written_as` names the default target of a format that is only read.
     A naming without rules, whose models need not be of a family, has a way of its own to and from the other namings:
     `adopt` brings a checkpoint under it, and `export` brings one under a naming with rules or under Hugging Face's.
@@ -84,6 +88,7 @@ class Format:
     plan: Callable[[Checkpoint, TargetOptions], Output]
     default_layout: Layout = field(default_factory=Layout)
     takes: tuple[str, ...] = ()
+    examine: Callable[[Checkpoint, Storage], Checkpoint] = lambda checkpoint, _storage: checkpoint
     written_as: str | None = None
     adopt: Callable[[Checkpoint, Storage], Checkpoint] = lambda checkpoint, _storage: checkpoint
     export: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint

@@ -36,6 +36,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "to": dict.fromkeys(("huggingface", "hugging-face", "safetensors"), "hf")
     | {"megatron-bridge": "bridge", "nemo-2": "nemo2", "nemo1": "nemo", "mindformers": "mindspore"},
     "fill": {},
+    "fused_order": {},
     "validate": {},
 }
 
@@ -139,6 +140,10 @@ class Recipe(BaseModel):
     checkpoint_name: str | None = _option(None, "Which checkpoint to read, where a folder holds several.")
     megatron_legacy: bool = _option(False, "The source has Megatron's legacy order of Q, K and V.")
     old_rotary_layout: bool = _option(False, "The MindSpore source has wq and wk in the old order.")
+    fused_order: Literal["interleaved", "stacked"] | None = _option(
+        None,
+        "The row order of a MindSpore source's fused matrices: stacked up to MindFormers 1.3. Default: interleaved.",
+    )
 
     validate: Level = _option("bytes", "bytes compares the output with the source; logits and native also run both.")  # type: ignore[assignment]
     memory: Size = _option("128MB", "The budget for buffers of weights.")

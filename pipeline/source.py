@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from .. import formats
 from ..errors import BadInputError, some
 from ..formats import Format, SourceOptions, causes, hf, megatron, meta, nemo, side_files, tokenizer_swap
+from ..formats.base import FusedOrder
 from ..models import Checkpoint, Dropped
 from ..models.blank import UnknownShapesError, blank_from_config, blank_from_headers
 from ..models.ties import settle_stored_head
@@ -21,6 +22,7 @@ PARTICULAR_OPTIONS = {
     "checkpoint_name": "--checkpoint-name",
     "megatron_legacy": "--megatron-legacy",
     "old_rotary_layout": "--old-rotary-layout",
+    "fused_order": "--fused-order",
 }
 
 
@@ -39,8 +41,9 @@ def open_source(
     checkpoint_name: str | None = None,
     megatron_legacy: bool = False,
     old_rotary_layout: bool = False,
+    fused_order: FusedOrder | None = None,
 ) -> Source:
-    options = source_options(config, model_type, checkpoint_name, megatron_legacy, old_rotary_layout)
+    options = source_options(config, model_type, checkpoint_name, megatron_legacy, old_rotary_layout, fused_order)
     source = _read(formats.open_checkpoint(storage, location), options)
     obstacle = source.checkpoint.obstacle or causes.missing_tokenizer(storage, source.checkpoint.side_files)
     return replace(source, checkpoint=replace(source.checkpoint, obstacle=obstacle))
@@ -50,12 +53,21 @@ def open_job_source(job: Job) -> Source:
     """The source, under names from which the target can be reached. Under --fill, its tensors are blanks."""
     recipe = job.recipe
     options = source_options(
-        recipe.config, recipe.model_type, recipe.checkpoint_name, recipe.megatron_legacy, recipe.old_rotary_layout
+        recipe.config,
+        recipe.model_type,
+        recipe.checkpoint_name,
+        recipe.megatron_legacy,
+        recipe.old_rotary_layout,
+        recipe.fused_order,
     )
     if recipe.tokenizer:
         options = replace(options, tokenizer=tokenizer_swap.collect(job.storage, recipe.tokenizer))
     folder = formats.open_checkpoint(job.storage, job.source)
-    source = _exported(job, _read(folder, options)) if recipe.fill == "real" else _blank(job, folder, options)
+    if recipe.fill == "real":
+        source = _read(folder, options)
+        source = _exported(job, replace(source, checkpoint=source.format.examine(source.checkpoint, job.storage)))
+    else:
+        source = _blank(job, folder, options)
     if options.tokenizer and "tokenizer" not in source.format.takes:
         if choose_target(recipe, source.format) == nemo.NEMO:
             nemo.tokenizer_files.pack(job.storage, options.tokenizer, {})  # refuses one that NeMo cannot use
@@ -146,7 +158,8 @@ def source_options(
     checkpoint_name: str | None = None,
     megatron_legacy: bool = False,
     old_rotary_layout: bool = False,
+    fused_order: FusedOrder | None = None,
 ) -> SourceOptions:
     options = read_config(config) if config else SourceOptions()
-    options = replace(options, model_type=model_type, checkpoint_name=checkpoint_name or None)
+    options = replace(options, model_type=model_type, checkpoint_name=checkpoint_name or None, fused_order=fused_order)
     return replace(options, megatron_legacy=bool(megatron_legacy), old_rotary_layout=bool(old_rotary_layout))

@@ -2,6 +2,7 @@
 
 from .. import plain_llama
 from ..base import Format
+from .fused import check_order
 from .names import NAMING, with_crc
 from .source import detect, read
 from .target import plan
@@ -15,6 +16,7 @@ MINDSPORE = Format(
     detect=detect,
     read=read,
     plan=plan,
-    takes=("params", "hparams", "checkpoint_name", "old_rotary_layout"),
+    takes=("params", "hparams", "checkpoint_name", "old_rotary_layout", "fused_order"),
+    examine=check_order,
     export=plain_llama.without_settings,
 )

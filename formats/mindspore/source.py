@@ -18,18 +18,13 @@ from ..carried import find_config
 from ..meta import params_json
 from ..nemo.lightning import is_from_torch
 from ..plain_llama import Statement, matrix_shape
-from . import model_yaml
-from .names import COMPANIONS, EMBEDDING, FUSED_MLP, FUSED_QKV, LAYERS, NAMING, YAML, Tensors, with_crc
+from . import fused, model_yaml
+from .names import COMPANIONS, EMBEDDING, LAYERS, NAMING, YAML, Tensors, with_crc
 
 FIRST_RANK = "rank_0"
 ROTATED = re.compile(r"\.attention\.w[qk]\.(weight|bias)$")
 OPTIMIZER_STATE = re.compile(r"(adam_[mv]|moments?[12]?|exp_avg(_sq)?|vhat|accu_grads|fp32)\.(model|lm_head)\.")
 CACHE = re.compile(r"\.(key|value)_(cache|past)$")
-FUSED_ORDER = (
-    "w_qkv and w_gate_hidden are read in the interleaved order of MindFormers 1.9. Release 1.3 stacks their rows under "
-    "the same names, and the file does not say which it has. If it is from such a release, the output is wrong: "
-    "convert a checkpoint that was saved without qkv_concat."
-)
 
 
 def detect(folder: Folder) -> bool:
@@ -39,8 +34,6 @@ def detect(folder: Folder) -> bool:
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     name = _choose(folder, options.checkpoint_name)
     checkpoint = _without_training_state(_read_file(folder, folder.listing.files[name]))
-    if any(FUSED_QKV.fullmatch(key) or FUSED_MLP.fullmatch(key) for key in checkpoint.tensors):
-        checkpoint = checkpoint.warn(FUSED_ORDER)
     directory, carried = folder.directory, COMPANIONS.format(name)
     if carried in directory.listing.folders:
         files, left = side_files.collect(directory / carried)
@@ -59,7 +52,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
             )
         checkpoint = plain_llama.with_config(checkpoint, statement, found, options)
         architecture = read_architecture(checkpoint.config)
-        checkpoint = canonical(checkpoint, architecture)
+        checkpoint = canonical(fused.separate(checkpoint, architecture, options.fused_order), architecture)
     except BadInputError as error:
         return replace(checkpoint, obstacle=str(error))
     if not options.old_rotary_layout:
@@ -147,8 +140,8 @@ def _statement(tensors: Tensors, companion: File | None, folder: Folder, options
         return Statement()
 
     attention, facts = f"{LAYERS}0.attention.", statement.facts
-    if (fused := f"{attention}w_qkv.weight") in tensors:
-        key_rows = (matrix_shape(tensors, fused)[0] - facts["num_attention_heads"] * facts["head_dim"]) // 2
+    if (qkv := f"{attention}w_qkv.weight") in tensors:
+        key_rows = (matrix_shape(tensors, qkv)[0] - facts["num_attention_heads"] * facts["head_dim"]) // 2
     else:
         key_rows = matrix_shape(tensors, f"{attention}wk.weight")[0]
     measured = {

@@ -43,7 +43,7 @@ def record(name, sizes, dtype, content):
 def test_the_samples_become_their_hugging_face_twins(samples, out, case):
     twin = samples / case / "hf"
     result = run(samples / case / "checkpoint" / "model.ckpt", out, to="hf", config=twin / "config.json", memory="4KB")
-    assert ("Release 1.3 stacks their rows" in str(result.report.warnings)) == (case == "qkv-concat")
+    assert ("give --fused-order stacked" in str(result.report.warnings)) == (case == "qkv-concat")
     assert_same_weights(out, twin)
     assert read_json(out / "config.json") == read_json(twin / "config.json")
 

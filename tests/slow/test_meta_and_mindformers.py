@@ -7,9 +7,10 @@ from safetensors.torch import load_file
 
 from support import demo
 from support.environment import with_real_hub
-from support.jobs import COMMAND, made
+from support.fused import fuse
+from support.jobs import COMMAND, made, refuses, run
 from support.llama_formats import SCALED, other_family, plain_llama, unpack
-from support.models import edit_json, logits
+from support.models import assert_same_weights, edit_json, logits
 from support.oracles import batch_logits, largest_difference
 
 pytestmark = pytest.mark.conformance
@@ -19,10 +20,16 @@ WRONG = "wrong rotary layout"
 
 
 @pytest.fixture(scope="module")
-def smol(tmp_path_factory):
-    """The real model in each format, from Hugging Face and from the other one; and its logits."""
+def home(tmp_path_factory):
+    """Holds the real model in hf/."""
     home = tmp_path_factory.mktemp("smol")
     subprocess.run([*COMMAND, "convert", demo.MODEL, home / "hf", "--direct"], env=with_real_hub(home), check=True)
+    return home
+
+
+@pytest.fixture(scope="module")
+def smol(home):
+    """The real model in each format, from Hugging Face and from the other one; and its logits."""
     meta, mindspore = (
         made(home / "hf", home / "meta", to="meta", tp=3),
         made(home / "hf", home / "a.ckpt", to="mindspore"),
@@ -90,3 +97,12 @@ def test_mindformers(smol, tmp_path):
     edit_json((padded := plain_llama(tmp_path / "pad-is-eos")) / "config.json", pad_token_id=17, eos_token_id=[2, 17])
     cases.add_model(padded, crc=True, unit_size=50_000)
     cases.check(smol)
+
+
+def test_trained_weights_show_the_order_of_fused_rows(home, tmp_path, out):
+    options = fuse(home / "hf", tmp_path / "interleaved")
+    assert "w_gate_hidden" not in str(run(tmp_path / "interleaved", out, **options).report.warnings)
+    for ranks, message in ((1, "Give --fused-order stacked"), (3, "for 3 ranks")):
+        fuse(home / "hf", tmp_path / str(ranks), ranks)
+        refuses(message, tmp_path / str(ranks), out, **options)
+    assert_same_weights(made(tmp_path / "1", tmp_path / "back", fused_order="stacked", **options), home / "hf")

@@ -1,0 +1,116 @@
+"""The matrices that `qkv_concat` fuses. MindFormers changed the order of their rows, and kept their names."""
+
+import re
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...errors import BadInputError
+from ...models import Architecture, Checkpoint, Rule
+from ...storage import Storage
+from ...tensors import Tensor, evaluate, floats
+from ...tensors.floats import Array
+from ..base import FusedOrder
+
+FUSED_QKV = re.compile(r"(.*\.attention\.)w_qkv(\.weight|\.bias)")
+FUSED_MLP = re.compile(r"(.*\.feed_forward\.)w_gate_hidden(\.weight)")
+FUSION = "mindspore_fusion"  # a setting
+UNCONFIRMED = (
+    "w_qkv and w_gate_hidden are read as interleaved, the order of MindFormers 1.6 and later. Releases up to 1.3 stack "
+    "their rows under the same names. For a file from those, the output is wrong: give --fused-order stacked."
+)
+SAMPLED_NEURONS = 128
+NEIGHBOURS = [step for step in range(-16, 17, 2) if step]
+SAMPLE_MEMORY = 16_000_000
+SURE = 6  # standard deviations above chance
+MOST_RANKS = 16
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`mlps` are the fused matrices of some layers, as stored."""
+
+    stated: FusedOrder | None
+    mlps: tuple[Tensor, ...]
+    key_value_heads: int
+
+
+def separate(checkpoint: Checkpoint, architecture: Architecture, stated: FusedOrder | None) -> Checkpoint:
+    """Interleaved, queries, keys and values take turns by key/value head, and the MLP's two matrices row by row."""
+    heads, width = architecture.num_key_value_heads, architecture.intermediate_size
+    rows = [count * architecture.head_dim for count in (architecture.num_attention_heads, heads, heads)]
+    stacked, tensors, mlps = stated == "stacked", dict(checkpoint.tensors), []
+    for name, fused in checkpoint.tensors.items():
+        if (match := FUSED_QKV.fullmatch(name)) and fused.shape[:1] == (sum(rows),):
+            rule = Rule(name, ("wq", "wk", "wv"), 1 if stacked else heads)
+            parts = dict(zip(rule.modules, rule.separate(fused, rows), strict=True))
+        elif (match := FUSED_MLP.fullmatch(name)) and fused.shape == (2 * width, architecture.hidden_size):
+            pair = fused.split(0, 2) if stacked else [fused.slice(0, first, 2 * width, 2) for first in (0, 1)]
+            parts = dict(zip(("w1", "w3"), pair, strict=True))
+            mlps.append(fused)
+        else:
+            continue
+        named = {match[1] + module + match[2]: part for module, part in parts.items()}
+        if not named.keys() & checkpoint.tensors.keys():  # else the fused one stays, and is refused
+            del tensors[name]
+            tensors |= named
+    if tensors.keys() == checkpoint.tensors.keys():
+        return checkpoint
+    sampled = tuple(mlps[at] for at in sorted({0, len(mlps) // 2, len(mlps) - 1})) if mlps else ()
+    settings = checkpoint.settings | {FUSION: Fusion(stated, sampled, heads)}
+    return replace(checkpoint, tensors=tensors, settings=settings).warn(*(() if stated else (UNCONFIRMED,)))
+
+
+def check_order(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
+    """Training aligns the two rows of each neuron, which shows how they are paired. Random weights show nothing."""
+    fusion: Fusion | None = checkpoint.settings.get(FUSION)
+    if not (fusion and fusion.mlps and all(mlp.dtype.is_plain_float for mlp in fusion.mlps)):
+        return checkpoint
+    width = fusion.mlps[0].shape[0] // 2
+    distances = {"interleaved": 1, "stacked": width}
+    for ranks in range(2, MOST_RANKS + 1):
+        if fusion.key_value_heads % ranks == width % ranks == 0:
+            distances[f"stacked rank by rank, for {ranks} ranks"] = width // ranks
+    read_as = fusion.stated or "interleaved"
+    if _are_partners(fusion.mlps, distances.pop(read_as), storage):
+        return replace(checkpoint, warnings=tuple(text for text in checkpoint.warnings if text != UNCONFIRMED))
+    shown = (order for order, distance in distances.items() if _are_partners(fusion.mlps, distance, storage))
+    if not (found := next(shown, None)):
+        return checkpoint
+    doubt = f"The weights show that the rows of w_gate_hidden are {found}, not {read_as}."
+    advice = "ckptflow cannot read that order: convert a checkpoint that was saved without qkv_concat."
+    advice = f"Give --fused-order {found}." if found in ("interleaved", "stacked") else advice
+    if fusion.stated:
+        return checkpoint.warn(f"{doubt} The output is then wrong. {advice}")
+    raise BadInputError(f"{doubt} {advice}")
+
+
+def _are_partners(mlps: tuple[Tensor, ...], distance: int, storage: Storage) -> bool:
+    """Is a row more nearly parallel to the row `distance` below it than to the rows below its neighbours?
+
+    The rows of one matrix resemble each other, so only neighbours that every order puts in the same matrix count.
+    """
+    places = []
+    for mlp in mlps:
+        count = min(SAMPLED_NEURONS, mlp.shape[0] // 2 if distance == 1 else distance)
+        if distance == 1:
+            both = _directions(mlp.slice(0, 0, 2 * count), storage)
+            gates, ups = both[::2], both[1::2]
+        else:
+            gates, ups = (_directions(mlp.slice(0, start, start + count), storage) for start in (0, distance))
+        cosines = np.abs(gates @ ups.T)
+        for row in range(count):
+            others = cosines[row, [row + step for step in NEIGHBOURS if 0 <= row + step < count]]
+            places.append(np.sign(cosines[row, row] - others).sum() / max(1, len(others)))
+    # By chance, places are spread evenly from -1 to 1.
+    return bool(np.mean(places) > SURE / np.sqrt(3 * len(places)))
+
+
+def _directions(rows: Tensor, storage: Storage) -> Array:
+    """Each row at length one. A row that is zero or not finite becomes zero."""
+    storage.fetch(rows.ranges())
+    with closing(evaluate([[(None, rows)]], storage.read_into, SAMPLE_MEMORY)) as blocks, np.errstate(all="ignore"):
+        values = np.concatenate([floats.widen(block.bits, rows.dtype).ravel() for (block,) in blocks])
+        values = values.reshape(rows.shape)
+        return np.nan_to_num(values / np.linalg.norm(values, axis=1, keepdims=True), posinf=0, neginf=0)
