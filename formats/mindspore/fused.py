@@ -113,4 +113,5 @@ def _directions(rows: Tensor, storage: Storage) -> Array:
     with closing(evaluate([[(None, rows)]], storage.read_into, SAMPLE_MEMORY)) as blocks, np.errstate(all="ignore"):
         values = np.concatenate([floats.widen(block.bits, rows.dtype).ravel() for (block,) in blocks])
         values = values.reshape(rows.shape)
-        return np.nan_to_num(values / np.linalg.norm(values, axis=1, keepdims=True), posinf=0, neginf=0)
+        directions: Array = values / np.linalg.norm(values, axis=1, keepdims=True)
+        return np.nan_to_num(directions, posinf=0, neginf=0)
