@@ -34,7 +34,8 @@ def model(tmp_path, hub):
 
 @pytest.fixture
 def gate(hub, model):
-    gate = Gate(hub, model, at=0.8)
+    # Past the first two units of the second share: they download one at a time, in either order.
+    gate = Gate(hub, model, at=0.9)
     yield gate
     gate.open()
 
