@@ -13,8 +13,11 @@ pytestmark = pytest.mark.service
 
 
 def choose(page, menu, choice):
-    page.get_by_role("button", name=menu).click()
+    page.get_by_role("button", name=menu).first.click()
     page.get_by_role("option", name=choice, exact=True).click()
+    # Once it has faded, a menu gives the focus back to its button, which would close the next menu.
+    page.get_by_role("listbox").wait_for(state="detached")
+    page.locator("button:focus").wait_for()
 
 
 def act_on(page, run, action, confirm):
@@ -43,8 +46,7 @@ def test_the_form_starts_a_job_that_is_validated_on_the_gpu_pool(stack, page, mo
     page.get_by_role("textbox", name="Destination").fill(str(out))
     shown = page.locator("main").inner_text()
     assert [name for name, field in Recipe.model_fields.items() if field.description not in shown] == []
-    page.get_by_role("button", name="Select Choose").first.click()
-    page.get_by_role("option", name="megatron", exact=True).click()
+    choose(page, "Select Choose", "megatron")
     choose(page, "Select Validate", "logits")
 
     page.get_by_role("spinbutton", name="TP").fill("0")
