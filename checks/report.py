@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 from pydantic import BaseModel
 
+from ..hazards import Hazard
 from ..models import Dropped
 
 Level = Literal["none", "bytes", "logits", "native"]
@@ -45,18 +46,23 @@ class Evidence(BaseModel):
     checks: list[Check] = []
     not_checked: list[str] = []
     warnings: list[str] = []
+    hazards: list[Hazard] = []
     device: str | None = None
     layers: list[LayerError] = []
 
 
 class Report(BaseModel):
-    """`checks` holds only checks that ran and passed. `dropped` maps each rule to the tensors or files it left out."""
+    """`checks` holds only checks that ran and passed. `dropped` maps each rule to the tensors or files it left out.
+
+    `allowed` names the hazards that the job met and its recipe accepted. Their causes are among the warnings.
+    """
 
     level: Level
     checks: list[Check]
     not_checked: list[str]
     dropped: dict[str, list[str]]
     warnings: list[str]
+    allowed: list[str] = []
     device: str | None = None
     layers: list[LayerError] = []
     tasks: list[TaskCost] = []
@@ -69,7 +75,14 @@ class Report(BaseModel):
         limits = NOT_CHECKED.get(level, [])
         return cls(level=level, checks=checks, not_checked=[*limits], dropped=by_rule, warnings=[*warnings])
 
+    def accept(self, hazards: Iterable[Hazard]) -> "Report":
+        for name, cause in dict.fromkeys(hazards):
+            self.allowed = sorted({*self.allowed, name})
+            self.warnings.append(f"Allowed as {name}: {cause}")
+        return self
+
     def add(self, evidence: Evidence) -> None:
+        self.accept(evidence.hazards)
         self.checks += evidence.checks
         self.not_checked += evidence.not_checked
         self.warnings += evidence.warnings

@@ -92,7 +92,8 @@ def _rows(found: Inspection) -> Rows:
 def _history(made: Provenance) -> Rows:
     defaults = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
     chosen = {name: value for name, value in made.recipe.items() if name in defaults and value != defaults[name]}
-    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in chosen.items()]
+    given = [(name, each) for name, value in chosen.items() for each in (value if isinstance(value, list) else [value])]
+    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in given]
     return [
         ("Made from", f"{made.source.location} ({made.source.format})"),
         ("Made by", " ".join([f"ckptflow {made.ckptflow_version}", *flags])),

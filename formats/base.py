@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ..containers import Segment
+from ..hazards import Hazard
 from ..models import Checkpoint, Config, Layout, Naming
 from ..storage import File, Folder, Storage
 
@@ -63,6 +64,7 @@ class Output:
     groups: list[Files]
     how_to_load: str
     warnings: tuple[str, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
 
     def files(self) -> Iterator[tuple[str, list[Segment]]]:
         for group in self.groups:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..hazards import Hazard, HazardName
 from ..storage import File, Range
 from ..tensors import Tensor, cast, pad
 from .architecture import Config
@@ -80,6 +81,7 @@ class Checkpoint:
     padding: tuple[Padding, ...] = ()
     dropped: tuple[Dropped, ...] = ()
     warnings: tuple[str, ...] = ()
+    hazards: tuple[Hazard, ...] = ()
     obstacle: str | None = None
     config_is_derived: bool = False
     vocab_is_padded: bool = False
@@ -109,3 +111,6 @@ class Checkpoint:
 
     def warn(self, *warnings: str) -> "Checkpoint":
         return replace(self, warnings=self.warnings + warnings)
+
+    def risk(self, name: HazardName, cause: str) -> "Checkpoint":
+        return replace(self, hazards=(*self.hazards, Hazard(name, cause)))

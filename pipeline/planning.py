@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import BadInputError
 from ..formats import Format, TargetOptions, hf, mindspore
+from ..hazards import Hazard, require_allowed
 from ..models import Checkpoint, Layout, rename
 from ..models.adapter import Adapter
 from ..models.experts import keep_experts
@@ -44,6 +45,10 @@ class Blueprint:
     @property
     def warnings(self) -> tuple[str, ...]:
         return self.draft.converted.warnings + self.plan.output.warnings
+
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        return self.draft.converted.hazards + self.plan.output.hazards
 
 
 @timed("download")
@@ -110,6 +115,7 @@ def reshard(job: Job, draft: Draft) -> Blueprint:
     output = draft.target.plan(
         draft.converted, TargetOptions(layout, parse_size(job.recipe.max_shard_size), job.storage)
     )
+    require_allowed(draft.converted.hazards + output.hazards, job.recipe.allow)
     return Blueprint(draft, layout, make_plan(output, job.unit_size))
 
 

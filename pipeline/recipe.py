@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from ..checks import Level
+from ..hazards import HazardName
 from ..models.layers import parse_selection
 from ..storage.spelling import normalise
 from ..tensors import DType
@@ -38,6 +39,7 @@ ALIASES: dict[str, dict[str, str]] = {
     "fill": {},
     "fused_order": {},
     "validate": {},
+    "allow": {},
 }
 
 
@@ -68,6 +70,8 @@ def _size_as_text(size: Any) -> Any:
 
 def usual_spelling(option: str, value: Any) -> Any:
     """`bf16` for `BF16`, `bfloat16` or `torch.bfloat16`, and so on for each option that is a choice."""
+    if option == "allow" and isinstance(value, list | tuple):
+        return [usual_spelling(option, name) for name in value]
     if option not in ALIASES or not (isinstance(value, str) or type(value).__name__ == "dtype"):
         return value
     spelled = re.sub(r"[_ ]", "-", str(value).strip().lower().removeprefix("torch."))
@@ -93,6 +97,15 @@ Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text), A
 Size = Annotated[str, BeforeValidator(_size_as_text), AfterValidator(_checked_size)]
 Layers = Annotated[StrictInt | str, AfterValidator(_checked_layers)]
 Count = Annotated[int, Field(ge=1)]
+
+
+def _as_list(value: Any) -> Any:
+    """A job file may give one entry bare, and the form sends null for none."""
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+Patterns = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
+Hazards = Annotated[tuple[HazardName, ...], BeforeValidator(_as_list)]
 
 
 def _option(default: Any, description: str) -> Any:
@@ -131,6 +144,8 @@ class Recipe(BaseModel):
     max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
     crc: bool = _option(False, "End a MindSpore file with a CRC. Default: only if the source has one.")
     tokenizer: Location | None = _option(None, "A tokenizer to use in place of the source's.")
+    include: Patterns = _option((), "Also carry the source's files that match this pattern, such as *.sh.")
+    exclude: Patterns = _option((), "Leave out the source's side files that match this pattern.")
     public: bool = _option(False, "Make a new Hub repository public. Default: private.")
 
     config: Location | None = _option(
@@ -151,6 +166,7 @@ class Recipe(BaseModel):
     staging: Location | None = _option(None, "A folder or S3 prefix for unfinished work. Default: by the destination.")
     workers: Count = _option(1, "Share the writing among this many workers, in a deployed job.")
     overwrite: bool = _option(False, "Replace a destination that holds something else, once the new one is checked.")
+    allow: Hazards = _option((), "Go ahead despite this hazard, which a refusal has named.")
     dry_run: bool = _option(False, "Check the job and say what it would write, but move no weights.")
 
     @field_validator(*ALIASES, mode="before")

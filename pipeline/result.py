@@ -80,4 +80,5 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
 def preview(job: Job, work: Workload) -> Result:
     """The result of a dry run."""
     blueprint = work.blueprint
-    return summarise(job, work, Report.of("none", [], blueprint.draft.converted.dropped, blueprint.warnings))
+    report = Report.of("none", [], blueprint.draft.converted.dropped, blueprint.warnings)
+    return summarise(job, work, report.accept(blueprint.hazards))

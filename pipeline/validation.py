@@ -11,6 +11,7 @@ from ..checks.comparison import Comparer
 from ..checks.report import TaskCost
 from ..errors import BadWeightsError, CheckFailedError, some
 from ..formats import megatron
+from ..hazards import require_allowed
 from .job import Job, timed
 from .plan import source_ranges
 
@@ -78,11 +79,13 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
         checks.append(check)
         warnings += drifted
     job.storage.retain(())
-    report = Report.of(level, checks, draft.converted.dropped, warnings)
+    report = Report.of(level, checks, draft.converted.dropped, warnings).accept(work.blueprint.hazards)
     if level != "none":
         _check_source_crc(job, draft.source, report)
         try:
-            report.add(_check_output(job, work))
+            evidence = _check_output(job, work)
+            require_allowed(evidence.hazards, job.recipe.allow)
+            report.add(evidence)
             if level in MODEL_LEVELS:
                 report.add(run_models(job, work))
         except CheckFailedError as error:

@@ -40,7 +40,7 @@ def listed_in(page):
 
 def test_the_reference_lists_every_command_flag_field_and_name():
     arguments = [argument for command in commands(app) for argument in command.assemble_argument_collection()]
-    flags = {name for argument in arguments for name in argument.names if re.match("--(?!no-)", name)}
+    flags = {name for argument in arguments for name in argument.names if re.match("--(?!no-|empty-)", name)}
     schemas = [model.model_json_schema() for model in (ckptflow.Result, Inspection, Diff, CacheState, Record)]
     objects = [each for schema in schemas for each in (schema, *schema["$defs"].values())]
     fields = {name for each in objects for name in each.get("properties", ())}
