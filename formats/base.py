@@ -58,7 +58,7 @@ class Output:
 
     The files of a group are written side by side. Where they hold slices of one tensor, each should hold its
     slice at the same position among its tensors: the slices then come from one read.
-    In `how_to_load`, `{destination}` stands for the location.
+    `how_to_load` names its paths with the marks of `load_line`.
     """
 
     groups: list[Files]

@@ -17,6 +17,7 @@ from ..storage import File, Folder, Storage
 from ..tensors import Tensor
 from . import hf_shards, side_files
 from .base import Files, Format, Output, SourceOptions, TargetOptions
+from .load_line import for_python
 
 EXPLICIT_WEIGHTS = "transformers_weights"
 ANY_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
@@ -121,7 +122,7 @@ def plan(container: Container, checkpoint: Checkpoint, options: TargetOptions) -
         groups = [{name: container.layout(shard)} for name, shard in named.items()]
         groups.append({container.index: [json_text.render(_index(named))]})
 
-    how_to_load = f'transformers.{_model_class(checkpoint.config)}.from_pretrained("{{destination}}")'
+    how_to_load = f"transformers.{_model_class(checkpoint.config)}.from_pretrained({for_python()})"
     return Output(groups + side_files.plan(checkpoint), how_to_load, _warnings(checkpoint))
 
 

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from ..checks import Report
 from ..errors import some
+from ..formats import load_line
 from ..models.layers import stated_layer_count
 from ..models.precision import main_dtype
 from .job import Job
@@ -72,7 +73,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         files_written=0 if job.recipe.dry_run else len(touched),
         files_reused=len(plan.files) - len(touched),
         seconds=round(time.monotonic() - job.started, 3),
-        how_to_load=plan.output.how_to_load.replace("{destination}", str(work.destination)),
+        how_to_load=load_line.filled(plan.output.how_to_load, str(work.destination)),
         report=report,
     )
 

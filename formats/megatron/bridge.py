@@ -12,6 +12,7 @@ from ...tensors import DType, Zeros
 from .. import hf_tokenizer, side_files
 from ..base import Files, Output, SourceOptions, TargetOptions
 from ..carried import CARRIED
+from ..load_line import for_python
 from ..settings import typed
 from . import args, core, providers, torch_dist
 from .core import Fields
@@ -74,7 +75,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     groups: list[Files] = [{f"{FIRST}/{name}": segments for name, segments in group.items()} for group in iteration]
     groups += side_files.plan(checkpoint, f"{CARRIED}/")
     groups += [{LATEST_STATE: torch_layout.layout(train_state)}, {TRACKER: [b"0"]}]
-    how_to_load = 'Megatron-Bridge with checkpoint.pretrained_checkpoint="{destination}"'
+    how_to_load = f"Megatron-Bridge with checkpoint.pretrained_checkpoint={for_python()}"
     warnings = providers.warnings(target)
     if target.architecture.model_type == "gemma3_text" and (window := target.architecture.sliding_window):
         warnings += (

@@ -1,5 +1,6 @@
 """The Megatron-LM command line that builds the model of a checkpoint's args."""
 
+import shlex
 from itertools import groupby
 from typing import Any
 
@@ -76,4 +77,4 @@ def _spelled(value: Any) -> str:
         return ' "' + "+".join(f"[{mark}]*{len(list(run))}" for mark, run in groupby(value)) + '"'
     if isinstance(value, tuple):
         return " " + ",".join(map(str, value))
-    return "" if value is True else f" {value}"
+    return "" if value is True else f" {shlex.quote(str(value))}"

@@ -9,6 +9,7 @@ from .. import side_files
 from ..base import Files, Output
 from ..carried import CARRIED
 from ..hf_tokenizer import TOKEN_IDS
+from ..load_line import for_shell
 from . import args, flags
 from .directory import RELEASE, TRACKER
 from .target import Target
@@ -52,8 +53,8 @@ class LoadDirectory:
     def _how_to_load(self) -> str:
         if reason := flags.beyond_flags(self._target.architecture, self.args):
             return f"Megatron-Core with a model of your own. {reason}. --to bridge and --to nemo2 can."
-        line = ['--load "{destination}"', "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
+        line = [f"--load {for_shell()}", "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
         line += flags.model_flags(self.args)
         if self._has_tokenizer:
-            line.append(f'--tokenizer-type HuggingFaceTokenizer --tokenizer-model "{{destination}}/{CARRIED}"')
+            line.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {for_shell(f'/{CARRIED}')}")
         return f"Megatron-LM with {' '.join(line)}"

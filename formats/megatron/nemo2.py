@@ -13,6 +13,7 @@ from ...tensors import whole_file
 from .. import hf_tokenizer, side_files
 from ..base import Files, Output, SourceOptions, TargetOptions
 from ..carried import CARRIED
+from ..load_line import for_python
 from ..partition import allowed_sizes
 from . import core, fiddle, nemo2_defaults, providers, torch_dist
 from .core import Fields
@@ -97,7 +98,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
 
     groups = _under(WEIGHTS, torch_dist.plan(target, {}, torch_dist.NEMO_PREFIX))
     groups += side_files.plan(checkpoint, f"{CARRIED}/") + _under(CONTEXT, context)
-    return Output(groups, f'NeMo 2 as llm.{model_class}, with RestoreConfig(path="{{destination}}")', warnings)
+    return Output(groups, f"NeMo 2 as llm.{model_class}, with RestoreConfig(path={for_python()})", warnings)
 
 
 def _latest(folder: Folder) -> Folder:

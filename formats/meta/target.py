@@ -8,6 +8,7 @@ from ...tensors import whole_file
 from .. import plain_llama, side_files
 from ..base import Files, Output, TargetOptions
 from ..carried import CARRIED
+from ..load_line import for_python
 from ..side_files import PARAMS
 from . import params_json
 from .names import EMBEDDING, FOR_LLAMA_2, HEAD, TITLE, TOKENIZER, partition_of
@@ -33,7 +34,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     else:
         warnings.append(f"The source has no {TOKENIZER}, so the output has none. Meta's code needs one to read text.")
     code = "Llama 3" if not for_llama_2 else "Code Llama" if "rope_theta" in params else "Llama 2"
-    how_to_load = f'Meta\'s {code} code with ckpt_dir="{{destination}}", under torchrun --nproc_per_node {ranks}'
+    how_to_load = f"Meta's {code} code with ckpt_dir={for_python()}, under torchrun --nproc_per_node {ranks}"
     return Output([shards, beside, *side_files.plan(checkpoint, f"{CARRIED}/")], how_to_load, tuple(warnings))
 
 

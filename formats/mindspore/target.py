@@ -6,6 +6,7 @@ from ...models.families import portable_architecture
 from ...models.precision import main_dtype
 from .. import plain_llama, side_files
 from ..base import Files, Output, TargetOptions
+from ..load_line import for_python
 from . import model_yaml
 from .names import (
     COMPANIONS,
@@ -33,8 +34,8 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
         {YAML.format(FILE): [yaml_text.render(settings)]},
         *side_files.plan(checkpoint, COMPANIONS.format(FILE) + "/"),
     ]
-    path = "{destination}/" + FILE
-    return Output(groups, f'MindFormers with load_checkpoint="{path}" and the model section of {YAML.format(path)}')
+    weights, config = for_python(f"/{FILE}"), for_python(f"/{YAML.format(FILE)}")
+    return Output(groups, f"MindFormers with load_checkpoint={weights} and the model section of {config}")
 
 
 def _in_usual_order(tensors: Tensors, architecture: Architecture) -> Tensors:

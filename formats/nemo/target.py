@@ -9,8 +9,9 @@ from ...models import Checkpoint, Config, Layout
 from ...models.precision import main_dtype
 from ...tensors import DType, Tensor, concatenate, whole_file
 from ..base import Laned, Output, TargetOptions
+from ..load_line import for_python
 from . import vocabulary
-from .model import CONFIG, PP, SPLIT_RANK, TP, WEIGHTS, Model, model_of, rank_folder
+from .model import CONFIG, PP, SPLIT_RANK, TARGETS, TP, WEIGHTS, Model, model_of, rank_folder
 from .rules import EXTRA_STATE, MCORE_LINEARS, RANK_NORM, Rules, Stack
 from .source import CARRIED_CONFIG
 
@@ -47,8 +48,8 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
                 entries | shards, keep_ties=True
             )
             lanes[-1].append(_tensor_count(content))
-    model_class = str(fields["target"]).rpartition(".")[2]
-    how_to_load = f'{model_class}.restore_from("{{destination}}/{ARCHIVE}", trainer=trainer)'
+    model_class = TARGETS[model.kind].rpartition(".")[2]  # the config's own target is a stranger's text
+    how_to_load = f"{model_class}.restore_from({for_python(f'/{ARCHIVE}')}, trainer=trainer)"
     return Output([{ARCHIVE: Laned(tar.layout(files), lanes)}], how_to_load, warnings)
 
 
