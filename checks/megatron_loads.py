@@ -1,10 +1,10 @@
 """What the Megatron-Core script is told of a model. The writers' mapping of settings is not used here."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 from ..formats import Format
-from ..formats.megatron.core import caveats
+from ..formats.megatron.crossing import with_differences
 from ..formats.partition import padded_vocab
 from ..models import Architecture, Checkpoint, Layout
 from ..models.families import portable_architecture
@@ -40,6 +40,9 @@ SAME_VALUE = {
 def megatron_load(checkpoint: Checkpoint, layout: Layout, kind: Format, *, is_ours: bool) -> Load:
     """Our output is built from its own args or config file. A source, which may have none, is built from `settings`."""
     model = portable_architecture(checkpoint.config)
+    found = with_differences(replace(checkpoint, hazards=(), warnings=()), model)
+    if known := [*(hazard.cause for hazard in found.hazards), *found.warnings]:
+        raise RunError(f"Its logits are known to differ: {known[0]}")
     _require_same_arithmetic(model)
     has_rank_files = kind.name == "megatron-ranks"
     layout = layout if has_rank_files else Layout()
@@ -59,8 +62,6 @@ def megatron_load(checkpoint: Checkpoint, layout: Layout, kind: Format, *, is_ou
 
 
 def _require_same_arithmetic(model: Architecture) -> None:
-    if known := caveats(model):
-        raise RunError(f"Its logits are known to differ: {known[0]}")
     if model.hidden_act not in ACTIVATIONS:
         raise RunError(f"Megatron-Core is not run with the activation {model.hidden_act} of {model.model_type}.")
     scaling = model.rope_scaling

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..models import Checkpoint, Dropped, Padding
+from ..models.rope_spellings import in_both
+from ..storage import Storage
+from ..tensors import Tensor, concatenate
 
 PADDING_RULE = "vocabulary padding, as far as the output has no rows for it"
 
@@ -18,3 +21,23 @@ def set_padding_apart(checkpoint: Checkpoint, size: int, owners: Mapping[str, st
             padding.append(Padding(owner, name, table.slice(0, size, table.shape[0])))
     dropped = (Dropped(f"{item.where} from row {size} on", PADDING_RULE) for item in padding)
     return replace(checkpoint, tensors=tensors, padding=tuple(padding), dropped=(*checkpoint.dropped, *dropped))
+
+
+def with_rows_of_padding(checkpoint: Checkpoint, key: str, size: int, count: int) -> Checkpoint:
+    """Take the first `count` rows of padding into the vocabulary, whose `size` the config has under `key`."""
+    tensors = dict(checkpoint.tensors)
+    for name in {item.name for item in checkpoint.padding}:
+        tensors[name] = concatenate([tensors[name], checkpoint.padding_for(name, tensors[name], count)])
+    rest = [replace(item, rows=item.rows.slice(0, count, item.rows.shape[0])) for item in checkpoint.padding]
+    padding = tuple(item for item in rest if item.rows.shape[0])
+    dropped = [item for item in checkpoint.dropped if item.rule != PADDING_RULE]
+    dropped += [Dropped(f"{item.where} from row {size + count} on", PADDING_RULE) for item in padding]
+    config = in_both(checkpoint.config | {key: size + count})
+    return replace(checkpoint, tensors=tensors, config=config, padding=padding, dropped=tuple(dropped)).warn(
+        f"{key} is raised from {size} to {size + count}, since the tokenizer has tokens for those stored rows."
+    )
+
+
+def is_used(rows: Tensor, storage: Storage) -> bool:
+    """Converters pad with zeros, and a training run leaves none."""
+    return any(any(storage.read(span.file, span.start, span.size)) for span in rows.slice(0, 0, 1).ranges())

@@ -20,6 +20,7 @@ WEIGHT_DTYPES = (DType.F32, DType.F16, DType.BF16)
 ANY_LLAMA = (*SIZES, "model_type", "rope_theta", "tie_word_embeddings", "attention_dropout", "normalized_head")
 # The names of the tensors have room for these too, whether or not the framework can run them.
 NAMEABLE = ("rope_scaling", "qkv_bias", "attention_bias", "sliding_window", "sliding_layers")
+GUESSES = "guesses"  # a setting: what the framework would assume, and another would take for a fact
 GIVE_CONFIG = "Give the model's config.json with --config."
 
 
@@ -27,7 +28,7 @@ GIVE_CONFIG = "Give the model's config.json with --config."
 class Statement:
     """What the file `where` says. A config must agree with `facts`, and `assumed` fills in where there is none.
 
-    `warnings` and `doubt` count only without a config. A doubt then refuses the checkpoint.
+    `warnings`, `guesses` and `doubt` count only without a config. A doubt then refuses the checkpoint.
     """
 
     where: str = ""
@@ -36,6 +37,7 @@ class Statement:
     token_ids: Config = field(default_factory=dict)
     family: str | None = None
     warnings: tuple[str, ...] = ()
+    guesses: tuple[str, ...] = ()
     doubt: str | None = None
 
 
@@ -46,6 +48,8 @@ def has_hugging_face_weights(folder: Folder) -> bool:
 
 def without_settings(checkpoint: Checkpoint) -> Checkpoint:
     """Another framework's writer would hand them on as its own."""
+    for guess in checkpoint.settings.get(GUESSES, ()):
+        checkpoint = checkpoint.risk("guessed-setting", guess)
     return replace(checkpoint, settings={})
 
 
@@ -126,6 +130,7 @@ def with_config(checkpoint: Checkpoint, statement: Statement, found: FoundConfig
         if statement.doubt:
             raise BadInputError(statement.doubt)
         config = write_config(_derive(statement, wanted)) | statement.token_ids
+        checkpoint = replace(checkpoint, settings=checkpoint.settings | {GUESSES: statement.guesses})
         return replace(checkpoint, config=state_dtype(config, dtype), config_is_derived=True).warn(*statement.warnings)
 
     architecture = portable_architecture(config)

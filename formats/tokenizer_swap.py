@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from ..containers import json_text, limits
@@ -9,6 +10,7 @@ from ..errors import BadInputError, some
 from ..models import Checkpoint, Dropped
 from ..storage import File, Folder, Storage
 from . import causes, hf_tokenizer, sentencepiece, side_files
+from .padding import is_used, with_rows_of_padding
 
 SENTENCEPIECE = "tokenizer.model"
 TEMPLATES = "additional_chat_templates"
@@ -61,19 +63,54 @@ def _from_file(folder: Folder, name: str) -> dict[str, File]:
 def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) -> Checkpoint:
     if not side_files.has_tokenizer(files):
         raise BadInputError(f"--tokenizer has {some(files)}. Name the one file that belongs to this model.")
-    size, count = checkpoint.config.get("vocab_size"), hf_tokenizer.vocab_size(storage, files)
-    if count is None and "vocab.json" in files:
-        count = len(json_text.read(storage, files["vocab.json"]))
-    contents = (limits.SENTENCEPIECE.read(storage, files[name].whole) for name in filter(MODEL_FILE.fullmatch, files))
-    models = map(sentencepiece.parse, contents)
-    count = count or next((model.count for model in models if model), None)
+    count = _count(storage, files)
+    checkpoint = _with_rows(checkpoint, storage, count)
+    size = checkpoint.config.get("vocab_size")
     if count and type(size) is int and count > size:
         found = f"--tokenizer has {count} tokens, but the model has embeddings for only {size}."
         if (hf_tokenizer.vocab_size(storage, files, with_added=False) or count) > size:
             raise BadInputError(found)
-        checkpoint = checkpoint.warn(f"{found} The rest are added tokens, which its input must not contain.")
+        if count != _count(storage, checkpoint.side_files):
+            cause = (
+                f"{found} The rest are added tokens, on which it would fail. Give the tokenizer that it was made for."
+            )
+            checkpoint = checkpoint.risk("tokenizer-mismatch", cause)
     old = [name for name in checkpoint.side_files if belongs(name)]
     kept = {name: file for name, file in checkpoint.side_files.items() if name not in old}
     dropped = (*checkpoint.dropped, *(Dropped(name, REPLACED) for name in old))
     settings = {name: value for name, value in checkpoint.settings.items() if not name.startswith("tokenizer_")}
     return replace(checkpoint, side_files=kept | dict(files), dropped=dropped, settings=settings)
+
+
+def with_trained_rows(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
+    """A row that the checkpoint's own tokenizer has a token for is no padding, whatever the config says."""
+    has_rows = _is_used(checkpoint, storage)
+    return _with_rows(checkpoint, storage, _count(storage, checkpoint.side_files)) if has_rows else checkpoint
+
+
+def _count(storage: Storage, files: Mapping[str, File]) -> int | None:
+    with suppress(BadInputError):
+        if (count := hf_tokenizer.vocab_size(storage, files)) is not None:
+            return count
+        if "vocab.json" in files:
+            count = len(json_text.read(storage, files["vocab.json"]))
+        contents = (
+            limits.SENTENCEPIECE.read(storage, files[name].whole) for name in files if MODEL_FILE.fullmatch(name)
+        )
+        count = count or next((model.count for model in map(sentencepiece.parse, contents) if model), None)
+        added = [*hf_tokenizer.read_if_sound(storage, files.get("added_tokens.json")).values()]
+        added += map(str, hf_tokenizer.read_settings(storage, files).get("added_tokens_decoder") or ())
+        return count and max([count, *(int(at) + 1 for at in added if str(at).isdecimal())])
+    return None
+
+
+def _is_used(checkpoint: Checkpoint, storage: Storage) -> bool:
+    return any(is_used(item.rows, storage) for item in checkpoint.padding)
+
+
+def _with_rows(checkpoint: Checkpoint, storage: Storage, count: int | None) -> Checkpoint:
+    key = "padded_vocab_size" if "padded_vocab_size" in checkpoint.config else "vocab_size"
+    size, stored = checkpoint.config.get(key), min((item.rows.shape[0] for item in checkpoint.padding), default=0)
+    if not (count and type(size) is int and count > size and _is_used(checkpoint, storage)):
+        return checkpoint
+    return with_rows_of_padding(checkpoint, key, size, min(count - size, stored))

@@ -85,6 +85,7 @@ class Checkpoint:
     obstacle: str | None = None
     config_is_derived: bool = False
     vocab_is_padded: bool = False
+    is_trained: bool = False  # in the framework that saved it, and not just converted for that
     settings: dict[str, Any] = field(default_factory=dict)
     checksums: tuple[Checksum, ...] = ()
     redundant: dict[str, Tensor] = field(default_factory=dict)

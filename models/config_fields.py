@@ -75,6 +75,13 @@ def write_rope_scaling(scaling: RopeScaling) -> Config:
     return stated | {"rope_type": scaling.kind} | ({"type": "yarn"} if scaling.kind == "yarn" else {})
 
 
+def new_rope_spelling(config: Config, local_base: float | None) -> Config:
+    """`rope_parameters` for a config in the spelling of transformers 4."""
+    rope: Config = {name: config[name] for name in ("rope_theta", "partial_rotary_factor") if name in config}
+    rope |= rope_fields(config) | {"rope_type": _kind(rope_fields(config))}
+    return {FULL: rope, SLIDING: {"rope_type": "default", "rope_theta": local_base}} if local_base else rope
+
+
 def _yarn(rope: Config, original: int | None) -> RopeScaling | None:
     mscale, all_dim = number(rope, "mscale", 0), number(rope, "mscale_all_dim", 0)
     has_own_scale = rope.get("attention_factor") is not None or (all_dim and not mscale)

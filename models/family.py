@@ -41,7 +41,7 @@ class Family:
     traits: Mapping[str, Any] = field(default_factory=dict)  # true of every model of the family
     keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the config's own names; the first is written
     constants: Mapping[str, Any] = field(default_factory=lambda: {"hidden_act": "silu"})  # written in every config
-    rope_kinds: tuple[str, ...] = ("linear", "llama3")  # the scalings that its config can be given
+    rope_kinds: tuple[str, ...] = ("linear", "llama3", "yarn", "dynamic")  # the scalings that its config can be given
     transposed: tuple[str, ...] = ()  # modules that are stored [in, out]
     spare_head: str | None = None  # a second name under which releases store the head
     ships_code: bool = False  # its releases come with model code, which computes what this declaration says
@@ -69,12 +69,14 @@ class Family:
         return Architecture.of(facts | self.read_rest(config, facts) | {"model_type": self.model_type})
 
     def write(self, architecture: Architecture) -> Config:
-        """In the spelling of transformers 4, which version 5 reads too. Version 4 would ignore the newer one."""
+        """With rope in the spellings of transformers 4 and 5."""
         config = {self.key(name): getattr(architecture, name) for name in self.defaults}
         if self.rope_kinds:
             scaling = architecture.rope_scaling
             is_known = scaling and scaling.kind in self.rope_kinds
             config["rope_scaling"] = read.write_rope_scaling(scaling) if scaling and is_known else None
+        if "rope_theta" in config:
+            config["rope_parameters"] = read.new_rope_spelling(config, config.get("rope_local_base_freq"))
         config |= {"model_type": self.model_type, "architectures": [self.classes[0]], **self.constants}
         return dict(sorted((config | self.write_rest(architecture)).items()))
 

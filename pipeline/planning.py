@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..errors import BadInputError
-from ..formats import Format, TargetOptions, hf, mindspore
+from ..formats import Format, TargetOptions, hf, megatron, mindspore, raw_tokenizer, stop_tokens
 from ..hazards import Hazard, require_allowed
 from ..models import Checkpoint, Layout, rename
 from ..models.adapter import Adapter
@@ -14,6 +14,7 @@ from ..models.head import with_head_for
 from ..models.layers import keep_layers
 from ..models.naming import canonical
 from ..models.precision import cast_checkpoint
+from ..models.rope_spellings import in_both
 from ..models.ties import without_tied_head
 from . import arithmetic
 from .job import Job, timed
@@ -87,6 +88,7 @@ def convert(job: Job, draft: Draft) -> Draft:
     expected = draft.expected
     if job.recipe.dtype or expected.naming != draft.target.naming:
         expected = arithmetic.dequantised(job, draft.target, expected)
+    expected = _made_usable(job, draft, expected)
     expected = draft.target.adopt(expected, job.storage)
     if expected.naming != draft.target.naming:
         expected = canonical(expected, portable_architecture(expected.config))
@@ -95,9 +97,19 @@ def convert(job: Job, draft: Draft) -> Draft:
     if job.recipe.dtype:
         expected = cast_checkpoint(expected, DTYPES[job.recipe.dtype], for_transformers=draft.target in hf.FORMATS)
     expected = with_head_for(expected, draft.target.naming)
+    if expected.config != draft.source.checkpoint.config and (config := in_both(expected.config)) != expected.config:
+        expected = replace(expected, config=config)
     if expected is draft.expected:
         return draft
     return replace(draft, expected=expected, converted=rename(expected, draft.target.naming))
+
+
+def _made_usable(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
+    """With a tokenizer that loads, and stop ids that follow it."""
+    stays = draft.source.format in hf.FORMATS and draft.target in hf.FORMATS
+    if draft.target in (*hf.FORMATS, *megatron.FORMATS) and (job.recipe.tokenizer or not stays):
+        checkpoint = raw_tokenizer.converted(checkpoint, job.storage)
+    return stop_tokens.following_the_tokenizer(checkpoint, job.storage)
 
 
 @timed("reshard")

@@ -1,13 +1,24 @@
 """The formats that hold Megatron-Core's tensors: those of Megatron-LM, of Megatron-Bridge and of NeMo 2."""
 
+from functools import partial
+
 from ...models import Layout
 from ..base import Format
-from . import bridge, dist, nemo2, ranks
+from ..tokenizer_swap import with_trained_rows
+from . import bridge, crossing, dist, nemo2, ranks
 from .names import MEGATRON_CORE
 
-MEGATRON = Format("megatron", MEGATRON_CORE, True, dist.detect, dist.read, dist.plan)
-MEGATRON_RANKS = Format("megatron-ranks", MEGATRON_CORE, True, ranks.detect, ranks.read, ranks.plan)
-BRIDGE = Format("bridge", MEGATRON_CORE, True, bridge.detect, bridge.read, bridge.plan)
+_format = partial(
+    Format,
+    naming=MEGATRON_CORE,
+    has_ranks=True,
+    examine=with_trained_rows,
+    adopt=lambda checkpoint, _storage: crossing.entering(checkpoint),
+    export=crossing.leaving,
+)
+MEGATRON = _format("megatron", detect=dist.detect, read=dist.read, plan=dist.plan)
+MEGATRON_RANKS = _format("megatron-ranks", detect=ranks.detect, read=ranks.read, plan=ranks.plan)
+BRIDGE = _format("bridge", detect=bridge.detect, read=bridge.read, plan=bridge.plan)
 # NeMo takes every row for a token, so it gets no more padding than TP needs.
-NEMO2 = Format("nemo2", MEGATRON_CORE, True, nemo2.detect, nemo2.read, nemo2.plan, Layout(vocab_multiple=1))
+NEMO2 = _format("nemo2", detect=nemo2.detect, read=nemo2.read, plan=nemo2.plan, default_layout=Layout(vocab_multiple=1))
 FORMATS = (MEGATRON, MEGATRON_RANKS, BRIDGE, NEMO2)

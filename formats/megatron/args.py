@@ -9,6 +9,7 @@ from ..partition import padded_vocab
 from ..settings import typed
 from . import core
 from .core import Fields
+from .scalings import stated_scaling, with_scaling
 from .statement import Statement, coded_traits
 
 # Core's field, and the field of args with the same value.
@@ -29,6 +30,10 @@ SOURCE_ROWS = "source_vocab_rows"  # where the padding surely starts, if the voc
 
 def read(args: Fields) -> Statement:
     fields = args | {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
+    scaling = stated_scaling(args)
+    fields["rope_scaling"] = args.get("use_rope_scaling") or args.get("rope_scaling") is True
+    if not args.keys() & {"use_rope_scaling", "rope_scaling"}:
+        del fields["rope_scaling"]
     epsilons = {typed(args, name, float) for name in EPSILONS} - {None}
     fields["layernorm_epsilon"] = epsilons.pop() if len(epsilons) == 1 else None
     if args.get("apply_layernorm_1p"):
@@ -44,6 +49,7 @@ def read(args: Fields) -> Statement:
 
     family = args[FAMILY] if str(args.get(FAMILY)) in FAMILIES else None
     facts = core.read_facts(fields | ({} if family else _activation(args))) | (coded_traits(family) if family else {})
+    facts = with_scaling(facts, scaling)
     if vocab_size := typed(args, "vocab_size", int):
         facts["vocab_size"] = vocab_size
     if _is_imported(args):

@@ -40,7 +40,10 @@ CLASSES = {
     r"DeepSeek|Moonlight|KimiK2": None,
 }
 ACTIVATIONS = {TANH_GELU: "megatron.core.activations.fast_gelu", "relu2": "megatron.core.activations.squared_relu"}
-ROUND_WINDOW = 64  # released models' windows are multiples of this
+RELEASES = {
+    "gemma2": "Bridge 0.6: earlier releases slide Gemma 2's window in the other layers, and later ones lack the family",
+    "gemma3_text": "Bridge 0.4 or later: earlier releases take Gemma 3's window for one token more",
+}
 COUNTERS = ("step", "consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 
 
@@ -77,11 +80,8 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     groups += [{LATEST_STATE: torch_layout.layout(train_state)}, {TRACKER: [b"0"]}]
     how_to_load = f"Megatron-Bridge with checkpoint.pretrained_checkpoint={for_python()}"
     warnings = providers.warnings(target)
-    if target.architecture.model_type == "gemma3_text" and (window := target.architecture.sliding_window):
-        warnings += (
-            f"{RUN_CONFIG} has window_size {window - 1}, which is exact for Bridge up to 0.3.1. From 0.4 on, Bridge's "
-            f"Gemma 3 subtracts 1 itself: set model.window_size to {window} there.",
-        )
+    if target.architecture.sliding_window and (releases := RELEASES.get(target.architecture.model_type)):
+        warnings += (f"Load this in {releases}.",)
     return Output(groups, how_to_load, warnings)
 
 
@@ -102,16 +102,11 @@ def _statement(iteration: Folder) -> Statement:
 
 
 def _with_gemma3_window(statement: Statement) -> Statement:
-    """Every version's importer stores Hugging Face's value, and ckptflow one less. No version is recorded."""
+    """Up to 0.3.1 Bridge saw one token more. No version is recorded, so a config may say that."""
     if not (stored := typed(statement.fields, "window_size", int)):
         return statement
-    window, other = (stored, stored + 1) if (stored + 1) % ROUND_WINDOW else (stored + 1, stored)
-    guess = (
-        f"sliding_window is taken to be {window}. With the window_size of {stored} in {RUN_CONFIG}, Gemma 3 sees "
-        f"{stored + 1} tokens in Bridge up to 0.3.1, and {stored} from 0.4 on. A config.json with --config settles it."
-    )
-    facts = statement.facts | {"sliding_window": window}
-    return replace(statement, facts=facts, alternatives={"sliding_window": other}, guesses=(guess,))
+    facts = statement.facts | {"sliding_window": stored}
+    return replace(statement, facts=facts, alternatives={"sliding_window": stored + 1}, guesses=())
 
 
 def _run_config(target: Target) -> Fields:
@@ -120,7 +115,9 @@ def _run_config(target: Target) -> Fields:
     model[TARGET] = f"{PACKAGE}.models.{PROVIDERS.get(architecture.model_type, PLAIN_PROVIDER)}"
     if architecture.model_type == "gemma3_text":  # its embedding is built from vocab_size as it stands
         rows = architecture.vocab_size + -architecture.vocab_size % target.layout.tp
-        model |= {"vocab_size": rows, "should_pad_vocab": False}
+        model |= {"vocab_size": rows, "should_pad_vocab": False, "window_size": model["window_size"] + 1}
+    if architecture.model_type == "gemma2":
+        providers.window_period(architecture, [2])
     if core.has_mixed_layers(architecture):
         model["transformer_layer_spec"] = Symbol(providers.MIXED_LAYERS, {"use_transformer_engine": True})
     # Bridge takes an empty path for the iteration's own tokenizer folder.

@@ -189,22 +189,6 @@ def has_mixed_layers(architecture: Architecture) -> bool:
     return bool(architecture.num_experts and (architecture.has_dense_layers or architecture.kv_lora_rank))
 
 
-def caveats(architecture: Architecture) -> tuple[str, ...]:
-    """Where Core, given the same weights and settings, computes something else than transformers."""
-    found, chosen = [], architecture.num_experts_per_tok
-    if architecture.moe_layers and architecture.n_group > 1 and chosen // architecture.topk_group != 2:
-        found.append(
-            f"Megatron ranks a group of experts by its best {chosen // architecture.topk_group} scores "
-            "(num_experts_per_tok over topk_group) and transformers by its best 2, so they may choose other experts."
-        )
-    is_sigmoid = architecture.scoring_func == "sigmoid"
-    if architecture.moe_layers and chosen == 1 and architecture.norm_topk_prob and is_sigmoid:
-        found.append("Megatron weights a single chosen expert by its score, and transformers by 1 (norm_topk_prob).")
-    if architecture.kv_lora_rank and architecture.rms_norm_eps != 1e-6:
-        found.append("Megatron uses rms_norm_eps in the two latent norms too, where transformers always uses 1e-6.")
-    return tuple(found)
-
-
 def spellings(fact: str) -> tuple[str, ...]:
     tables = (SAME_VALUE, EXPERTS, LATENT)
     return (*(table[fact][0] for table in tables if fact in table), *ALSO_SPELLED.get(fact, ()))

@@ -8,13 +8,16 @@ from ...models.architecture import SIZES, TANH_GELU, Facts
 from ...models.families import FAMILIES, family_named, plainest, portable_architecture, write_config
 from ...models.family import Family
 from ...models.precision import DTYPE_FIELDS, main_dtype, state_dtype
+from ...models.rope_spellings import in_both
 from ...storage import Folder
-from .. import hf_tokenizer
+from .. import hf_tokenizer, side_files
 from ..base import SourceOptions
 from ..carried import CARRIED, find_config, rewritten
+from ..padding import is_used
 from ..settings import typed
 from . import core
 from .args import SOURCE_ROWS
+from .names import EMBEDDING
 from .statement import CODED_TRAITS, Statement
 
 TRAINING_SETTINGS = ("max_position_embeddings", "attention_dropout")
@@ -40,15 +43,17 @@ class Description:
         if self.config is None:
             return self._derive_config(checkpoint, rows, folder)
         config, facts = self.config, self.statement.facts
-        checkpoint = checkpoint.warn(*self._check_vocabulary(rows, is_trained))
+        checkpoint = self._check_vocabulary(checkpoint, rows, folder, is_trained)
         if not self.config_is_given:  # the model may have been trained since the config was put beside it
             family = FAMILIES[self.architecture.model_type]
             known = {name: facts[name] for name in TRAINING_SETTINGS if name in facts and name in family.defaults}
             changed = {name: value for name, value in known.items() if value != getattr(self.architecture, name)}
+            if changed.get("max_position_embeddings", 0) < self.architecture.max_position_embeddings:
+                changed.pop("max_position_embeddings", None)  # a run on short samples takes no context away
             config = config | {family.key(name): value for name, value in changed.items()}
         if (self.config_is_given or is_trained) and any(name in config for name in DTYPE_FIELDS):
             config = state_dtype(config, main_dtype(checkpoint.tensors.values()))
-        return replace(checkpoint, config=config)
+        return replace(checkpoint, config=config if config == self.config else in_both(config))
 
     def _derive_config(self, checkpoint: Checkpoint, rows: int, folder: Folder) -> Checkpoint:
         # Most tokenizers ignore --vocab-size, so a size counts only if padding it gives the rows that are there.
@@ -73,18 +78,23 @@ class Description:
         config = state_dtype(config, main_dtype(checkpoint.tensors.values()))
         return replace(checkpoint, config=config, config_is_derived=True, vocab_is_padded=not stated)
 
-    def _check_vocabulary(self, rows: int, is_trained: bool) -> list[str]:
+    def _check_vocabulary(self, checkpoint: Checkpoint, rows: int, folder: Folder, is_trained: bool) -> Checkpoint:
         vocab_size = self.architecture.vocab_size
         found = f"vocab_size is {vocab_size} in {self.config_name}, and the embedding has {rows} rows"
         advice = "If tokens were added in training, give the true size with --config."
+        is_confirmed = "vocab_size" in self.statement.facts
         if not self._is_padding(rows - vocab_size):
-            if self.config_is_given:
-                return [f"{found}. That is more padding than Megatron adds: check that no real tokens are cut off."]
-            raise BadInputError(f"{found}, which is more padding than Megatron adds. {advice}")
-        is_confirmed = "vocab_size" in self.statement.facts or self.config_is_given or not is_trained
-        if rows > vocab_size and not is_confirmed:
-            return [f"{found}. The checkpoint does not confirm that the rest are padding. {advice}"]
-        return []
+            cause = f"{found}, which is more padding than Megatron adds. {advice}"
+            if not self.config_is_given:
+                raise BadInputError(cause)
+            is_lost = not is_confirmed and is_used(
+                checkpoint.tensors[EMBEDDING].slice(0, vocab_size, rows), folder.storage
+            )
+            return checkpoint.risk("config-mismatch", cause) if is_lost else checkpoint
+        has_witness = is_confirmed or self.config_is_given or side_files.has_tokenizer(checkpoint.side_files)
+        if rows > vocab_size and is_trained and not has_witness:
+            return checkpoint.warn(f"{found}. No tokenizer confirms that the rest are padding. {advice}")
+        return checkpoint
 
     def _is_padding(self, rows: int) -> bool:
         # One more than padding alone gives, for the NullTokenizer's extra token.

@@ -23,5 +23,5 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     target = Target(checkpoint, options.layout)
-    directory = LoadDirectory(target, "torch_dist")
+    directory = LoadDirectory(target, "torch_dist", options.storage)
     return directory.output(torch_dist.plan(target, directory.common_state()))

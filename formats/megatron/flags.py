@@ -65,10 +65,7 @@ def flag_warnings(args: Fields) -> tuple[str, ...]:
         if isinstance(args[name], float)
     ]
     if args["rotary_seq_len_interpolation_factor"] or (args["use_rope_scaling"] and args["rope_scaling_factor"] != 8):
-        found.append(
-            "Some versions of Megatron-LM accept the flag for the rope factor and do not use it. "
-            "Check that gpt_builders.py passes it to GPTModel."
-        )
+        found.append("Megatron-LM 0.16 accepts the flag for the rope factor, and ignores it. Use a later release.")
     return tuple(found)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 from ...containers.pickle_writer import Instance
 from ...models.families import plainest, write_config
 from ...models.precision import DTYPE_FIELDS
-from .. import side_files
+from ...storage import Storage
+from .. import hf_tokenizer, side_files
 from ..base import Files, Output
 from ..carried import CARRIED
 from ..hf_tokenizer import TOKEN_IDS
@@ -14,11 +15,15 @@ from . import args, flags
 from .directory import RELEASE, TRACKER
 from .target import Target
 
+TOKENIZER = "tokenizer"  # for one that transformers 4 would not load as it is carried
+
 
 class LoadDirectory:
-    def __init__(self, target: Target, ckpt_format: str) -> None:
+    def __init__(self, target: Target, ckpt_format: str, storage: Storage | None) -> None:
         self._target, checkpoint = target, target.checkpoint
         self._has_tokenizer = side_files.has_hugging_face_tokenizer(checkpoint.side_files)
+        is_portable = hf_tokenizer.portable_settings(storage, checkpoint.side_files) is None
+        self._tokenizer = [] if is_portable else hf_tokenizer.copy(storage, checkpoint.side_files, f"{TOKENIZER}/")
         self.args = args.write(target.architecture, target.layout, target.dtype) | {
             "ckpt_format": ckpt_format,
             "tokenizer_type": "HuggingFaceTokenizer" if self._has_tokenizer else None,
@@ -37,9 +42,9 @@ class LoadDirectory:
         """As `release`, an iteration needs no optimizer or RNG state."""
         groups = [{f"{RELEASE}/{name}": segments for name, segments in group.items()} for group in iteration]
         groups += side_files.plan(self._target.checkpoint, f"{CARRIED}/", with_config=self._config_adds_to_args())
-        warnings = (*self._target.warnings, *flags.flag_warnings(self.args))
+        warnings = flags.flag_warnings(self.args)
         warnings += side_files.tokenizer_warnings(self._target.checkpoint.side_files)
-        return Output([*groups, {TRACKER: [RELEASE.encode()]}], self._how_to_load(), warnings)
+        return Output([*groups, *self._tokenizer, {TRACKER: [RELEASE.encode()]}], self._how_to_load(), warnings)
 
     def _config_adds_to_args(self) -> bool:
         """A config that is only derived from args would hide what they leave open."""
@@ -56,5 +61,6 @@ class LoadDirectory:
         line = [f"--load {for_shell()}", "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
         line += flags.model_flags(self.args)
         if self._has_tokenizer:
-            line.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {for_shell(f'/{CARRIED}')}")
+            folder = TOKENIZER if self._tokenizer else CARRIED
+            line.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {for_shell(f'/{folder}')}")
         return f"Megatron-LM with {' '.join(line)}"

@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 
 from ...containers import json_text, yaml_text
-from ...errors import BadInputError
+from ...errors import BadInputError, some
+from ...hazards import Hazard
 from ...models import Architecture, Checkpoint
 from ...models.architecture import TANH_GELU
 from ...models.families import FAMILIES
@@ -71,7 +72,9 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     target, files = Target(checkpoint, options.layout), checkpoint.side_files
-    _check_tp(target.architecture, options.layout.tp)
+    _check_tp(kind := target.architecture, options.layout.tp)
+    if kind.model_type == "gemma2" and kind.sliding_layers != _odd_layers(kind.num_hidden_layers):
+        providers.window_period(kind, [2])
     module, model_class, _ = CLASSES[target.architecture.model_type]
     model = Call(f"{MODELS}{module}.{model_class}", {"config": _config(target)})
     warnings = providers.warnings(target)
@@ -98,7 +101,12 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
 
     groups = _under(WEIGHTS, torch_dist.plan(target, {}, torch_dist.NEMO_PREFIX))
     groups += side_files.plan(checkpoint, f"{CARRIED}/") + _under(CONTEXT, context)
-    return Output(groups, f"NeMo 2 as llm.{model_class}, with RestoreConfig(path={for_python()})", warnings)
+    return Output(
+        groups,
+        f"NeMo 2 as llm.{model_class}, with RestoreConfig(path={for_python()})",
+        warnings,
+        _hazards(target.architecture),
+    )
 
 
 def _latest(folder: Folder) -> Folder:
@@ -127,7 +135,27 @@ def _statement(context: Folder) -> Statement:
     is_known = families and modules[1] in {module for module, _, _ in CLASSES.values()}
     if not is_known or (modules[0] != modules[1] and "gemma" in "".join(modules)):  # Gemma's model class has arithmetic
         return providers.read(GRAPH, fields, None, f"{GRAPH} names the classes {model_class} and {config_class}")
-    return providers.read(GRAPH, fields, families[-1 if fields.get("num_moe_experts") else 0], None)
+    statement = providers.read(GRAPH, fields, families[-1 if fields.get("num_moe_experts") else 0], None)
+    if statement.family != "gemma2" or not (usual := statement.facts.get("sliding_layers")):
+        return statement
+    facts = statement.facts | {"sliding_layers": _odd_layers(statement.facts["num_hidden_layers"])}
+    return replace(statement, facts=facts, alternatives={"sliding_layers": usual})
+
+
+def _odd_layers(count: int) -> tuple[int, ...]:
+    """Those in which NeMo's Gemma 2 slides its window."""
+    return tuple(range(1, count, 2))
+
+
+def _hazards(model: Architecture) -> tuple[Hazard, ...]:
+    meets_window = model.model_type == "gemma2" and (model.sliding_window or 2**63) < model.max_position_embeddings
+    if not meets_window or model.sliding_layers == _odd_layers(model.num_hidden_layers):
+        return ()
+    cause = (
+        f"NeMo's Gemma 2 slides its window in the odd layers, and this model in layers {some(model.sliding_layers)}. "
+        f"They agree only on inputs of up to {model.sliding_window} tokens. --to bridge is exact."
+    )
+    return (Hazard("different-arithmetic", cause),)
 
 
 def _check_tp(architecture: Architecture, tp: int) -> None:

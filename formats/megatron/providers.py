@@ -14,14 +14,11 @@ from .. import side_files
 from ..settings import typed
 from . import core
 from .core import Fields, numbers
+from .scalings import stated_scaling, with_scaling
 from .statement import Statement, coded_traits
 from .target import Target
 
 TARGET = "_target_"
-GEMMA2_WINDOW = (
-    "The Gemma 2 of NeMo, and of Bridge before 0.6, slides its window in layers 1, 3, 5 and so on, and that of "
-    "transformers in layers 0, 2, 4. With those versions, the two agree only on inputs that fit the window."
-)
 MIXED_LAYERS = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
 TORCH_ACTIVATIONS = {"silu": "torch.nn.functional.silu", "gelu": "torch.nn.functional.gelu"}
 USUAL_SPECS = (
@@ -44,7 +41,8 @@ class Symbol:
 def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> Statement:
     """`stored` has every field of the config, with functions as dotted names."""
     fields = {"seq_len_interpolation_factor": None} | stored
-    warnings = (GEMMA2_WINDOW,) if family == "gemma2" and stored.get("window_size") else ()
+    scaling = stated_scaling(stored)
+    fields |= {"rope_scaling": False} if scaling and stored.get("rope_scaling") is not True else {}
     lengths = (typed(stored, name, int) for name in ("seq_length", "max_position_embeddings"))
     fields["max_position_embeddings"] = max(filter(None, lengths), default=None)
     if stored.get("scale_factor"):
@@ -54,7 +52,7 @@ def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> S
         fields |= {"window_attn_skip_freq": 2}
     if family == "gemma3_text":
         fields |= _read_gemma3(stored)
-    facts = core.read_facts(fields) | (coded_traits(family or "llama") if not doubt else {})
+    facts = with_scaling(core.read_facts(fields), scaling) | (coded_traits(family or "llama") if not doubt else {})
     spec = stored.get("transformer_layer_spec")
     is_other = isinstance(spec, str) and not spec.endswith(USUAL_SPECS) and "transformer_engine" not in spec
     if is_other or isinstance(spec, dict):  # a mapping is a spec that was written out whole
@@ -66,7 +64,7 @@ def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> S
         facts["vocab_size"] = vocab_size
     elif vocab_size:
         layout, assumed = replace(layout, vocab_multiple=1), {"vocab_size": vocab_size}
-    statement = Statement(title, stored, facts, assumed, layout, family, doubt, warnings=warnings)
+    statement = Statement(title, stored, facts, assumed, layout, family, doubt)
     if family == "gemma3_text" and (window := typed(stored, "window_size", int)) and window % 2 == 0:
         guess = (
             f"NeMo's Gemma 3 sees {window + 1} tokens with its window_size of {window}, and sliding_window says so. "
@@ -102,9 +100,7 @@ def write(target: Target, activations: dict[str, str], *, any_llama3: bool = Fal
 
 
 def warnings(target: Target) -> tuple[str, ...]:
-    found = [*target.warnings]
-    if target.architecture.model_type == "gemma2" and target.architecture.sliding_window:
-        found.append(GEMMA2_WINDOW)
+    found = []
     if target.checkpoint.vocab_is_padded:
         found.append(
             f"The source does not state its vocab_size, so the output counts all {target.architecture.vocab_size} "
@@ -151,7 +147,6 @@ def _read_gemma3(stored: Fields) -> Fields:
 
 
 def _write_gemma2(architecture: Architecture, fields: Fields) -> Fields:
-    _window_period(architecture, [2])
     del fields["softmax_scale"]
     return fields | {"query_pre_attn_scalar": core.whole(architecture.query_pre_attn_scalar or architecture.head_dim)}
 
@@ -159,7 +154,7 @@ def _write_gemma2(architecture: Architecture, fields: Fields) -> Fields:
 def _write_gemma3(architecture: Architecture, fields: Fields) -> Fields:
     if fields["rope_scaling"]:
         raise BadInputError("The config's rope_scaling is llama3, and the Gemma 3 of NeMo and Bridge has only linear.")
-    period = _window_period(architecture, [6, *range(1, architecture.num_hidden_layers + 2)])
+    period = window_period(architecture, [6, *range(1, architecture.num_hidden_layers + 2)])
     return {name: value for name, value in fields.items() if name not in core.BEYOND_CORE} | {
         "rotary_base": (core.whole(architecture.rope_local_base_freq or 0), fields["rotary_base"]),
         "window_size": (architecture.sliding_window or architecture.max_position_embeddings) - 1,
@@ -169,7 +164,7 @@ def _write_gemma3(architecture: Architecture, fields: Fields) -> Fields:
     }
 
 
-def _window_period(architecture: Architecture, periods: list[int]) -> int:
+def window_period(architecture: Architecture, periods: list[int]) -> int:
     """Every so many layers, one has no window."""
     layers = range(architecture.num_hidden_layers)
     for period in periods:

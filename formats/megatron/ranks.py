@@ -66,7 +66,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     layout = options.layout
     target = Target(checkpoint, layout)
-    directory = LoadDirectory(target, "torch")
+    directory = LoadDirectory(target, "torch", options.storage)
     if target.architecture.tie_word_embeddings and layout.pp > 1:
         # The last stage computes logits from a copy of its own.
         target.stages[-1].shared[names.HEAD] = target.stages[0].shared[names.EMBEDDING]

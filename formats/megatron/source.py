@@ -43,6 +43,7 @@ def complete(
         if embedding is None or len(embedding.shape) != 2:
             raise BadInputError(f"{folder} has no matrix {EMBEDDING}. Its tensors are {some(checkpoint.tensors)}.")
         trained = is_trained(iteration) if trained is None else trained
+        checkpoint = replace(checkpoint, is_trained=trained)
         checkpoint = description.apply(checkpoint, embedding.shape[0], folder, trained)
         architecture = read_architecture(checkpoint.config)
         owners = {EMBEDDING: EMBEDDING, HEAD: EMBEDDING if architecture.tie_word_embeddings else HEAD}

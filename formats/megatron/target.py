@@ -8,7 +8,6 @@ from ...models.families import portable_architecture
 from ...models.precision import main_dtype
 from ...tensors import Tensor, concatenate
 from ..partition import check_layout, padded_vocab, stage_layers
-from . import core
 from .names import EMBEDDING, HEAD, split_expert, split_name
 
 
@@ -34,7 +33,6 @@ class Target:
         self.dtype = main_dtype(checkpoint.tensors.values())
         self.rows = padded_vocab(self.architecture.vocab_size, layout)
         self.local_experts = self.architecture.num_experts // layout.ep
-        self.warnings = core.caveats(self.architecture)
         self.stages = self._place()
 
     def _place(self) -> list[Stage]:

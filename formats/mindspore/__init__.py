@@ -2,7 +2,7 @@
 
 from .. import plain_llama
 from ..base import Format
-from .fused import check_order
+from . import fused, rotary_order
 from .names import NAMING, with_crc
 from .source import detect, read
 from .target import plan
@@ -17,6 +17,6 @@ MINDSPORE = Format(
     read=read,
     plan=plan,
     takes=("params", "hparams", "checkpoint_name", "old_rotary_layout", "fused_order"),
-    examine=check_order,
+    examine=lambda checkpoint, storage: rotary_order.check_order(fused.check_order(checkpoint, storage), storage),
     export=plain_llama.without_settings,
 )

@@ -1,7 +1,6 @@
 """The matrices that `qkv_concat` fuses. MindFormers changed the order of their rows, and kept their names."""
 
 import re
-from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,9 +8,9 @@ import numpy as np
 from ...errors import BadInputError
 from ...models import Architecture, Checkpoint, Rule
 from ...storage import Storage
-from ...tensors import Tensor, evaluate, floats
-from ...tensors.floats import Array
+from ...tensors import Tensor
 from ..base import FusedOrder
+from .samples import directions
 
 FUSED_QKV = re.compile(r"(.*\.attention\.)w_qkv(\.weight|\.bias)")
 FUSED_MLP = re.compile(r"(.*\.feed_forward\.)w_gate_hidden(\.weight)")
@@ -22,7 +21,6 @@ UNCONFIRMED = (
 )
 SAMPLED_NEURONS = 128
 NEIGHBOURS = [step for step in range(-16, 17, 2) if step]
-SAMPLE_MEMORY = 16_000_000
 SURE = 6  # standard deviations above chance
 MOST_RANKS = 16
 
@@ -82,7 +80,7 @@ def check_order(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
     advice = "ckptflow cannot read that order: convert a checkpoint that was saved without qkv_concat."
     advice = f"Give --fused-order {found}." if found in ("interleaved", "stacked") else advice
     if fusion.stated:
-        return checkpoint.warn(f"{doubt} The output is then wrong. {advice}")
+        return checkpoint.risk("config-mismatch", f"{doubt} {advice}")
     raise BadInputError(f"{doubt} {advice}")
 
 
@@ -95,23 +93,13 @@ def _are_partners(mlps: tuple[Tensor, ...], distance: int, storage: Storage) -> 
     for mlp in mlps:
         count = min(SAMPLED_NEURONS, mlp.shape[0] // 2 if distance == 1 else distance)
         if distance == 1:
-            both = _directions(mlp.slice(0, 0, 2 * count), storage)
+            both = directions(mlp.slice(0, 0, 2 * count), storage)
             gates, ups = both[::2], both[1::2]
         else:
-            gates, ups = (_directions(mlp.slice(0, start, start + count), storage) for start in (0, distance))
+            gates, ups = (directions(mlp.slice(0, start, start + count), storage) for start in (0, distance))
         cosines = np.abs(gates @ ups.T)
         for row in range(count):
             others = cosines[row, [row + step for step in NEIGHBOURS if 0 <= row + step < count]]
             places.append(np.sign(cosines[row, row] - others).sum() / max(1, len(others)))
     # By chance, places are spread evenly from -1 to 1.
     return bool(np.mean(places) > SURE / np.sqrt(3 * len(places)))
-
-
-def _directions(rows: Tensor, storage: Storage) -> Array:
-    """Each row at length one. A row that is zero or not finite becomes zero."""
-    storage.fetch(rows.ranges())
-    with closing(evaluate([[(None, rows)]], storage.read_into, SAMPLE_MEMORY)) as blocks, np.errstate(all="ignore"):
-        values = np.concatenate([floats.widen(block.bits, rows.dtype).ravel() for (block,) in blocks])
-        values = values.reshape(rows.shape)
-        directions: Array = values / np.linalg.norm(values, axis=1, keepdims=True)
-        return np.nan_to_num(directions, posinf=0, neginf=0)

@@ -20,7 +20,9 @@ from ..nemo.lightning import is_from_torch
 from ..plain_llama import Statement, matrix_shape
 from . import fused, model_yaml
 from .names import COMPANIONS, EMBEDDING, LAYERS, NAMING, YAML, Tensors, with_crc
+from .rotary_order import OLD_LAYOUT
 
+LLAMA_2_VOCABULARY = 32000  # MindFormers' defaults are that model's, and no later one's
 FIRST_RANK = "rank_0"
 ROTATED = re.compile(r"\.attention\.w[qk]\.(weight|bias)$")
 OPTIMIZER_STATE = re.compile(r"(adam_[mv]|moments?[12]?|exp_avg(_sq)?|vhat|accu_grads|fp32)\.(model|lm_head)\.")
@@ -58,12 +60,11 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     if not options.old_rotary_layout:
         return checkpoint
     if carried in directory.listing.folders:
-        checkpoint = checkpoint.warn(
-            f"{carried} suggests that ckptflow wrote {name}, in the new layout. --old-rotary-layout then spoils it."
-        )
+        cause = f"{carried} shows that ckptflow wrote {name}, in the new rotary order. Leave out --old-rotary-layout."
+        checkpoint = checkpoint.risk("config-mismatch", cause)
     rotated = {key: tensor for key, tensor in checkpoint.tensors.items() if ROTATED.search(key)}
     renewed = {key: to_halves(tensor, architecture.head_dim) for key, tensor in rotated.items()}
-    return replace(checkpoint, tensors=checkpoint.tensors | renewed)
+    return replace(checkpoint, tensors=checkpoint.tensors | renewed, settings=checkpoint.settings | {OLD_LAYOUT: True})
 
 
 def _candidates(folder: Folder) -> list[str]:
@@ -159,14 +160,15 @@ def _from_params(statement: Statement, vocab_size: int) -> Statement:
     """MindFormers' own converter takes a params.json with no more than `dim` and `n_heads`."""
     defaults = dict(model_yaml.NUMBERS.values())
     guesses = [f"{name} is {value}" for name, value in defaults.items() if name not in statement.facts]
-    warning = (
-        f"The params.json leaves some of the model open, so the output's config says that {' and '.join(guesses)}, "
-        "as MindFormers assumes. If that is wrong, so are the logits: add the fields, or give a config.json."
+    cause = (
+        f"The params.json leaves some of the model open, and MindFormers would assume that {' and '.join(guesses)}. "
+        "Add rope_theta and norm_eps to the file, or give a config.json."
     )
     length = 131072 if statement.facts.get("rope_scaling") else 4096
     return replace(
         statement,
         assumed=defaults | {"max_position_embeddings": length} | statement.assumed,
         token_ids=params_json.token_ids(vocab_size),
-        warnings=(warning,) if guesses else (),
+        warnings=(cause,) if guesses else (),
+        guesses=(cause,) if guesses and vocab_size > LLAMA_2_VOCABULARY else (),
     )

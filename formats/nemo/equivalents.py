@@ -118,6 +118,8 @@ def adopt(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
     if checkpoint.naming == NEMO_NAMES:
         if refusal := model_of(checkpoint).refusal:
             raise BadInputError(refusal)
+        for cause in model_of(checkpoint).mismatches:
+            checkpoint = checkpoint.risk("tokenizer-mismatch", cause)
         return _following_the_layers(checkpoint)
     if is_quantised(checkpoint):
         raise BadInputError("The source is quantised, and NeMo needs plain floats. Choose some with --dtype.")
@@ -133,17 +135,19 @@ def adopt(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
     try:
         packed = tokenizer_files.pack(storage, own, {})
     except BadInputError as error:  # the weights are still of use, and NeMo stops at a tokenizer without a name
-        warning = f"{error} Otherwise NeMo restores the archive only if tokenizer.type is set to a Hugging Face one."
-        packed = tokenizer_files.Packed(
-            {"library": "huggingface", "type": None} | tokenizer_files.NO_FILES, {}, (warning,)
+        packed = tokenizer_files.Packed({"library": "huggingface", "type": None} | tokenizer_files.NO_FILES, {})
+        checkpoint = checkpoint.warn(
+            f"{error} Otherwise NeMo restores the archive only if tokenizer.type is set to a Hugging Face one."
         )
+    for cause in packed.mismatches:
+        checkpoint = checkpoint.risk("tokenizer-mismatch", cause)
     section = packed.fields | (t5.tokenizer_fields(storage, own, packed, size) if kind == "t5" else {})
     model = replace(model, fields=model.fields | {"tokenizer": section}, portable_files=checkpoint.side_files)
     counted = tokens.read(storage, model, "tokenizer", packed.files)
     model = replace(model, vocabulary=Vocabulary(counted.count if counted else None, size))
     members = packed.files | {CARRIED + name: file for name, file in checkpoint.side_files.items()}
     adopted = replace(checkpoint, naming=NEMO_NAMES, side_files=members, settings=settings_of(model))
-    return replace(adopted, config_is_derived=checkpoint.vocab_is_padded).warn(*packed.warnings)
+    return replace(adopted, config_is_derived=checkpoint.vocab_is_padded)
 
 
 def _following_the_layers(checkpoint: Checkpoint) -> Checkpoint:

@@ -97,6 +97,7 @@ class Model:
     ties: dict[str, str] = field(default_factory=dict)
     portable_files: dict[str, File] = field(default_factory=dict)
     unfit: str | None = None
+    mismatches: tuple[str, ...] = ()  # why NeMo would give other ids than --tokenizer does
     refusal: str | None = None
     dtype: DType | None = None  # of the weights that `fields` were written for
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ...containers import json_text
 from ...errors import BadInputError, some
+from ...hazards import Hazard
 from ...models import Checkpoint, Copy, Dropped
 from .. import side_files
 from ..base import SourceOptions
@@ -34,11 +35,13 @@ def complete(found: Found, options: SourceOptions) -> Checkpoint:
     if len(rows) > 1 or () in rows:
         raise BadInputError(f"{some(tables)} in {found.where} do not have the same number of rows.")
     model, size, special = with_vocabulary(found, model, rows.pop()[0], options)
+    hazards = []
     if options.config and type(stated := options.config.get("vocab_size")) is int:
         if not 0 < stated <= model.vocabulary.rows:
             raise BadInputError(f"vocab_size is {stated} in --config, but there are {model.vocabulary.rows} rows.")
         if stated < size.rows and not size.is_padded:
-            found.warnings.append(f"vocab_size is {stated} in --config, and {size.rows} by the checkpoint itself.")
+            cause = f"vocab_size is {stated} in --config, and {size.rows} by the checkpoint itself."
+            hazards.append(Hazard("config-mismatch", f"{cause} Trained rows would be lost. Correct the config."))
         size = Size(stated)
 
     checkpoint = Checkpoint(
@@ -50,6 +53,7 @@ def complete(found: Found, options: SourceOptions) -> Checkpoint:
         tuple(_real_rows(copy, size.rows) if copy.name in tables else copy for copy in whole.copies),
         dropped=tuple(found.dropped),
         warnings=tuple(found.warnings),
+        hazards=tuple(hazards),
         vocab_is_padded=size.is_padded,
         settings=settings_of(model),
     )

@@ -180,5 +180,6 @@ def leave(checkpoint: Checkpoint, model: Model) -> Checkpoint:
     section = Section(model.top.get("tokenizer", {}), "tokenizer.")
     names = ("add_sentinel_tokens_first", "add_sentinel_tokens_in_reverse_order")
     if section.get("num_sentinel_tokens", 0) and not all(section.get(name, False) for name in names):
-        checkpoint = checkpoint.warn("NeMo gave the <extra_id_N> tokens other ids than T5's tokenizer gives them.")
+        cause = "NeMo gave the <extra_id_N> tokens other ids than T5's tokenizer gives them."
+        checkpoint = checkpoint.risk("tokenizer-mismatch", f"{cause} Only text without them gives the same output.")
     return pairs.separate(checkpoint, _table(model))

@@ -36,7 +36,7 @@ def with_vocabulary(found: Found, model: Model, rows: int, options: SourceOption
         except BadInputError as error:  # another format may still take these files
             return replace(model, portable_files=portable, refusal=str(error)), size, {}
         found.members = packed.files
-        found.warnings += packed.warnings
+        model = replace(model, mismatches=packed.mismatches)
         model, special = _counted(found, model, rows, is_own=False)
         size = _size_for_new_tokenizer(found, model, size)
     elif not side_files.has_tokenizer(portable):

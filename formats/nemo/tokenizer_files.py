@@ -17,22 +17,26 @@ from .model import Model, Section
 from .tokens import REFERENCE
 
 NO_FILES = dict.fromkeys(FILE_FIELDS[:3])
+OTHER_IDS = (
+    "It would give other ids, unless it restores the archive with tokenizer.library=huggingface and tokenizer.type set "
+    "to the original tokenizer. --to nemo2 keeps the tokenizer as it is."
+)
 NEEDS = "NeMo needs a sentencepiece model, a byte-level BPE vocabulary with its merges, or a WordPiece vocab.txt"
 
 
 class Packed(NamedTuple):
-    """The fields of a tokenizer section, the members that they name, and how NeMo's use of them may differ."""
+    """The fields of a tokenizer section, the members that they name, and why NeMo would give other token ids."""
 
     fields: Config
     files: Members
-    warnings: tuple[str, ...] = ()
+    mismatches: tuple[str, ...] = ()
 
 
 def with_tokenizer(storage: Storage, model: Model, members: Members, given: Mapping[str, File]) -> tuple[Model, Packed]:
     """The model with another tokenizer, and its members. The special tokens that its type adds stay."""
     own = [reference for reference in references(model) if reference.section]
     kept = {name: file for name, file in members.items() if REFERENCE + name not in {item.value for item in own}}
-    fields, warnings = dict(model.fields), tuple[str, ...]()
+    fields, mismatches = dict(model.fields), tuple[str, ...]()
     bases = {item.section: _original_name(item.base_name) for item in own if item.field == "model"}
     for name in sections(model):
         files = given
@@ -45,8 +49,8 @@ def with_tokenizer(storage: Storage, model: Model, members: Members, given: Mapp
         old = model.top.get(name, {})
         packed = pack(storage, files, old)
         fields[name] = old | packed.fields | ({"tokenizer_model": None} if "tokenizer_model" in old else {})
-        kept, warnings = kept | packed.files, packed.warnings
-    return replace(model, fields=fields), Packed(fields, kept, warnings)
+        kept, mismatches = kept | packed.files, packed.mismatches
+    return replace(model, fields=fields), Packed(fields, kept, mismatches)
 
 
 def _original_name(name: str) -> str:
@@ -69,7 +73,14 @@ def pack(storage: Storage, files: Mapping[str, File], old: Config) -> Packed:
         if MODEL_FILE.fullmatch(name) and "/" not in name
     }
     if len(models := {name: content for name, content in models.items() if sentencepiece.parse(content)}) == 1:
-        return packed("sentencepiece", None, model=models.popitem())
+        name, content = models.popitem()
+        result, pieces = packed("sentencepiece", None, model=(name, content)), sentencepiece.parse(content)
+        listed = (hf_tokenizer.read_settings(storage, files).get("added_tokens_decoder") or {}).values()
+        listed = listed or hf_tokenizer.read_if_sound(storage, files.get(hf_tokenizer.FAST)).get("added_tokens") or ()
+        texts = [str(token.get("content")) for token in listed if isinstance(token, dict)]
+        if pieces and (added := [text for text in texts if text not in pieces.ids and "<extra_id_" not in text]):
+            return result._replace(mismatches=(f"NeMo uses {name}, which lacks {some(added)}. {OTHER_IDS}",))
+        return result
     fast = json_text.read(storage, files["tokenizer.json"]) if "tokenizer.json" in files else {}
     if pairs := _byte_pairs(storage, files, fast):
         result = packed(
@@ -77,12 +88,8 @@ def pack(storage: Storage, files: Mapping[str, File], old: Config) -> Packed:
         )
         if not fast or _splits_as_gpt2(fast):
             return result
-        warning = (
-            "NeMo runs this vocabulary with GPT-2's rules for splitting text and its one special token, and "
-            "tokenizer.json has others. For the same token ids, restore with tokenizer.library=huggingface and "
-            "tokenizer.type set to the original tokenizer."
-        )
-        return result._replace(warnings=(warning,))
+        cause = "NeMo splits text by GPT-2's rules, with its one special token, and tokenizer.json has others."
+        return result._replace(mismatches=(f"{cause} {OTHER_IDS}",))
     if words := _word_pieces(storage, files, fast):
         is_lower = hf_tokenizer.read_settings(storage, files).get("do_lower_case", not _is_cased(str(old.get("type"))))
         return packed(
@@ -140,7 +147,7 @@ def unpack(storage: Storage, model: Model, members: Members) -> Members:
         names = {"model": "spiece.model"}
         settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": section.get("num_sentinel_tokens", 0)}
     elif section.get("library", "") == "sentencepiece":
-        names, settings = {"model": "tokenizer.model"}, {"tokenizer_class": "LlamaTokenizer"}
+        return {"tokenizer.model": file} if (file := found.get("model")) else {}  # a job converts it if it has to
     elif found.get("merge_file"):
         names, settings = {"vocab_file": "vocab.json", "merge_file": "merges.txt"}, {"tokenizer_class": "GPT2Tokenizer"}
     else:

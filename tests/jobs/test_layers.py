@@ -18,7 +18,9 @@ VISION = transformers.AutoModelForImageTextToText
 
 
 def config_of(folder):
-    return read_json(folder / "config.json")
+    """Without the second spelling of the base, which an edit adds."""
+    config = read_json(folder / "config.json")
+    return {name: value for name, value in config.items() if name != "rope_theta" or "rope_parameters" not in config}
 
 
 @pytest.mark.parametrize("through", ["hf", "hf-bin", "megatron", "megatron-ranks"])

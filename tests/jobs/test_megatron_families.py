@@ -8,7 +8,7 @@ import transformers
 
 from ckptflow.models.families import FAMILIES, read_architecture
 from support import families
-from support.families import MODELS, WITH_EXPERTS, family_of
+from support.families import MODELS, WITH_EXPERTS, allowed_for, family_of
 from support.jobs import made, refuses, run
 from support.models import IDS, assert_same_weights, edit_json, edit_weights, logits, read_json, weights
 from support.oracles import largest_difference
@@ -40,7 +40,9 @@ def test_every_family_has_a_model_here():
 def test_through_every_format_and_back(shelf, tmp_path, out, name):
     folder = source = shelf[name].folder
     for to, layout in zip(FORMATS, [{"tp": 2}, {"tp": 2, "pp": 2}, {"pp": 2}, {"tp": 2}], strict=True):
-        folder = made(folder, tmp_path / to, to=to, ep=2 if name in WITH_EXPERTS else 1, **layout)
+        folder = made(
+            folder, tmp_path / to, to=to, ep=2 if name in WITH_EXPERTS else 1, allow=allowed_for(name, to), **layout
+        )
     back, expected = weights(made(folder, out, to="hf")), exported_weights(source)
     if name == "baichuan":
         head = torch.nn.functional.normalize(expected.pop("lm_head.weight"))
@@ -52,12 +54,19 @@ def test_through_every_format_and_back(shelf, tmp_path, out, name):
 @pytest.mark.parametrize("to", ["megatron", "bridge", "nemo2"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_formats_own_settings_say_all_that_the_config_does(shelf, tmp_path, out, name, to):
-    there = made(shelf[name].folder, tmp_path / "there", to=to, validate="none")
+    there = made(shelf[name].folder, tmp_path / "there", to=to, validate="none", allow=allowed_for(name, to))
     shutil.rmtree(there / "huggingface")
-    run(there, out, to="hf", validate="none", model_type=family_of(name) if to != "nemo2" else None)
+    run(
+        there,
+        out,
+        to="hf",
+        validate="none",
+        model_type=family_of(name) if to != "nemo2" else None,
+        allow=allowed_for(name, to),
+    )
     source, derived = (read_architecture(read_json(path / "config.json")) for path in (shelf[name].folder, out))
-    is_open = (name, to) == ("gemma3_text", "bridge")  # Bridge's versions count its window in two ways
-    assert source.differences(derived) == ({"sliding_window": (3, 2)} if is_open else {})
+    is_moved = (name, to) == ("gemma2", "nemo2")
+    assert source.differences(derived) == ({"sliding_layers": ((0, 2), (1, 3))} if is_moved else {})
     if to == "megatron" and name not in families.REPACK:  # transformers must read the derived config as we do
         model = transformers.AutoModelForCausalLM.from_pretrained(out, attn_implementation="eager")
         assert largest_difference(model(torch.tensor([IDS])).logits[0], shelf[name].logits) < 1e-5
@@ -108,7 +117,9 @@ def test_baichuans_head_is_normalised_and_the_report_says_so(copy_of, tmp_path, 
     assert any("lm_head.weight is normalised" in text and "cannot be undone" in text for text in result.report.warnings)
     expected = torch.nn.functional.normalize(head.float())
     torch.testing.assert_close(load_rank(out, "00")["model"]["output_layer.weight"][:101], expected, rtol=3e-7, atol=0)
-    assert "--model-type llama" in run(out, tmp_path / "back", to="hf").report.warnings[0]
+    (out / "release").rename(out / "iter_0000010")
+    (out / "latest_checkpointed_iteration.txt").write_text("10")
+    refuses("trained the head without that.*--model-type llama", out, tmp_path / "new" / "back", to="hf")
     assert_same_weights(made(source, tmp_path / "same", to="hf"), source)
 
 
@@ -177,11 +188,6 @@ def test_deepseeks_prediction_layer_is_dropped_and_its_router_bias_keeps_its_bit
 def test_what_the_target_cannot_compute_is_refused_by_name(copy_of, out, name, to, change, cause):
     edit_json((source := copy_of(name)) / "config.json", **change)
     refuses(cause, source, out, to=to)
-
-
-def test_routing_that_megatron_does_in_another_way_is_pointed_out(copy_of, out):
-    edit_json((source := copy_of("deepseek_v3")) / "config.json", num_experts_per_tok=3)
-    assert "may choose other experts" in run(source, out, to="megatron", dry_run=True).report.warnings[0]
 
 
 @pytest.mark.parametrize(

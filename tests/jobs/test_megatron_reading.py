@@ -89,7 +89,12 @@ def test_a_vocabulary_that_padding_cannot_explain_is_not_trusted(tmp_path, out):
     edit_args(folder, vocab_size=50)
     edit_json(small := folder / "huggingface" / "config.json", vocab_size=101)
     refuses("more padding than Megatron adds", folder, out, to="hf")
-    assert "real tokens" in run(folder, out, to="hf", config=small, dry_run=True).report.warnings[0]
+    assert (
+        read_json(made(folder, tmp_path / "cut", to="hf", config=small, allow="config-mismatch") / "config.json")[
+            "vocab_size"
+        ]
+        == 101
+    )
     small.unlink()
     refuses("vocab_size.*--config", folder, out, to="hf")
 

@@ -74,7 +74,7 @@ def test_any_chain_of_reshardings_returns_the_original_bits(tmp_path_factory, co
     for step, layout in enumerate(data.draw(st.lists(layouts(read_architecture(config)), min_size=2, max_size=3))):
         if folder != source and read_json(folder / "ckptflow.json")["recipe"]["to"] == layout["to"]:
             layout["layers"] = config["num_hidden_layers"]  # so that uneven stages are not inherited
-        folder = made(folder, work / str(step), validate="none", **layout)
+        folder = made(folder, work / str(step), validate="none", allow="different-arithmetic", **layout)
     assert_same_weights(made(folder, work / "back", to="hf", validate="none"), source)
     assert read_json(work / "back" / "config.json") == config
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from ckptflow.formats.meta.names import FOR_LLAMA_2
@@ -84,7 +85,12 @@ def test_layers_dtype_and_the_tokenizer(samples, source, tmp_path, out):
     assert {path.name for path in out.glob("*.*")} - {"ckptflow.json"} == {
         *("consolidated.00.pth", "consolidated.01.pth", "params.json", "tokenizer.model")
     }
-    back = made(made(out, tmp_path / "megatron", to="megatron", tp=2), tmp_path / "back", to="hf")
+    back = made(
+        made(out, tmp_path / "megatron", to="megatron", tp=2, allow="no-tokenizer"),
+        tmp_path / "back",
+        to="hf",
+        allow="no-tokenizer",
+    )
     assert_same_weights(back, made(samples / "llama3-2shards" / "hf", tmp_path / "cut", **options))
     assert (back / "tokenizer.model").read_bytes() == b"ranks"
     assert not any(FOR_LLAMA_2.encode() in content for content in snapshot(tmp_path / "megatron").values())
@@ -161,13 +167,16 @@ def test_mistrals_variant(tmp_path, out, file):
     params |= {"norm_eps": 1e-6, "vocab_size": 100, "rope_theta": 1e6, "sliding_window": "4"}
     (source / "params.json").write_text(json.dumps(params))
     (source / "config.json").write_bytes((twin / "config.json").read_bytes())
-    (source / "tekken.json").write_text("{}")
+    words = {"config": {"pattern": r"\S+|\s"}, "vocab": [{"token_bytes": code} for code in ("YQ==", "Yg==", "YWI=")]}
+    words["special_tokens"] = [{"rank": at, "token_str": text} for at, text in enumerate(("<unk>", "<s>", "</s>"))]
+    (source / "tekken.json").write_text(json.dumps(words))
 
     refuses("sliding_window = 4, head_dim = 8", source, out)
     run(source, out, to="hf")
     assert_same_weights(out, twin)
     assert torch.equal(logits(out), logits(twin))
     assert (read_json(out / "config.json")["model_type"], (out / "tekken.json").exists()) == ("mistral", True)
+    assert transformers.AutoTokenizer.from_pretrained(out).encode("abb") == [1, 5, 4]
 
 
 def test_hugging_face_weights_beside_them_come_first(samples, source, out):

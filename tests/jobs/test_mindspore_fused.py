@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.fused import fuse
+from support.fused import fuse, with_old_rotary_order
 from support.jobs import command, made, refuses, run
 from support.llama_formats import plain_llama, unpack
 from support.models import assert_same_weights, logits
@@ -71,9 +71,9 @@ def test_weights_that_show_another_order_are_refused(trained, tmp_path, out, ran
     refuses(message, tmp_path / "fused", out, validate="none", **options)
 
 
-def test_a_stated_order_stands_against_the_weights_with_a_warning(trained, tmp_path, out):
+def test_a_stated_order_does_not_stand_against_the_weights(trained, tmp_path, out):
     options = fuse(trained, tmp_path / "fused")
-    assert "are interleaved, not stacked" in about_order(run(tmp_path / "fused", out, fused_order="stacked", **options))
+    refuses("are interleaved, not stacked", tmp_path / "fused", out, fused_order="stacked", **options)
 
 
 @pytest.mark.parametrize("value", [0.0, 0.5, torch.nan, torch.inf])
@@ -98,3 +98,32 @@ def test_another_order_rewrites_the_output(stacked, tmp_path, out):
 
 def test_the_option_is_for_mindspore_alone(trained, out):
     refuses("--fused-order does not apply to a hf source", trained, out, fused_order="stacked")
+
+
+@pytest.fixture(scope="module")
+def rotating(tmp_path_factory):
+    """Each pair of its query rows is the key's pair, turned, as in a head that attends to a fixed distance."""
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 32}
+    model = plain_llama(tmp_path_factory.mktemp("rotating") / "hf", **sizes)
+    weights = load_file(model / "model.safetensors")
+    for name in [name for name in weights if "q_proj" in name]:
+        first, second = weights[name.replace("q_proj", "k_proj")].view(4, 2, 16, -1).unbind(1)
+        weights[name] = weights[name] + torch.stack([second, -first], 1).flatten(0, 2) / 3
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    return model
+
+
+@pytest.mark.parametrize("is_old", [True, False])
+def test_trained_weights_show_their_rotary_order(rotating, tmp_path, out, is_old):
+    options = fuse(with_old_rotary_order(rotating, tmp_path / "old") if is_old else rotating, tmp_path / "ms")
+    advice = "Give --old-rotary-layout" if is_old else "Leave out --old-rotary-layout"
+    refuses(advice, tmp_path / "ms", out, old_rotary_layout=not is_old, **options)
+    assert_same_weights(made(tmp_path / "ms", out, old_rotary_layout=is_old, **options), rotating)
+
+
+def test_the_defaults_of_mindformers_are_not_taken_for_a_later_models(tmp_path, out):
+    file = made(plain_llama(tmp_path / "hf", vocab_size=32016), tmp_path / "there", to="mindspore") / "model.ckpt"
+    (bare := tmp_path / "bare").mkdir()
+    (bare / "params.json").write_text('{"dim": 48, "n_heads": 4}')
+    file.rename(bare / "m.ckpt")
+    refuses("rope_theta is 10000.*--allow guessed-setting", bare / "m.ckpt", out, to="hf", config=bare / "params.json")

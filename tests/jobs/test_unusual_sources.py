@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-import yaml
 
 from support import families, nemo
 from support.jobs import made, refuses, run, snapshot
@@ -28,21 +27,11 @@ def warnings_of(source, destination, **options):
     return " ".join(run(source, destination, **options).report.warnings)
 
 
-@pytest.mark.parametrize(("stored", "taken", "other"), [(512, 512, 513), (511, 512, 511)])
-def test_gemma3s_window_in_bridge_is_never_taken_silently(tmp_path, out, stored, taken, other):
+def test_a_config_may_state_the_window_that_an_old_bridge_gave_gemma_3(tmp_path, out):
     source = families.make("gemma3_text", tmp_path / "source", sliding_window=512).folder
-    assert "511, which is exact for Bridge up to 0.3.1" in warnings_of(source, out, to="bridge")
-    content = yaml.safe_load((path := out / "iter_0000000" / "run_config.yaml").read_text())
-    assert content["model"]["window_size"] == 511
-    content["model"]["window_size"] = stored
-    path.write_text(yaml.safe_dump(content))
-    assert "window" not in warnings_of(out, tmp_path / "carried", to="hf")
-
-    shutil.rmtree(out / "huggingface")
-    assert "--config settles it" in warnings_of(out, tmp_path / "bare", to="hf")
-    assert read_json(tmp_path / "bare" / "config.json")["sliding_window"] == taken
-    edit_json(config := source / "config.json", sliding_window=other)
-    assert read_json(made(out, tmp_path / "given", to="hf", config=config) / "config.json")["sliding_window"] == other
+    made(source, out, to="bridge")
+    edit_json(config := source / "config.json", sliding_window=513)
+    assert read_json(made(out, tmp_path / "given", to="hf", config=config) / "config.json")["sliding_window"] == 513
     edit_json(config, sliding_window=256)
     refuses("sliding_window is 256", out, tmp_path / "wrong", to="hf", config=config)
 
@@ -103,7 +92,9 @@ def test_a_given_tokenizer_replaces_that_of_a_training_runs_args(llama, tmp_path
 def test_only_added_tokens_may_lie_beyond_the_rows(llama, tmp_path, out):
     content = {"model": {"vocab": {"a": 100, "<image>": 101}}, "added_tokens": [{"id": 101}, {"id": 102}]}
     given = write_files(tmp_path / "given", {"tokenizer.json": content})
-    assert "103 tokens, but the model has embeddings for only 101" in warnings_of(llama, out, tokenizer=given)
+    assert "103 tokens, but the model has embeddings for only 101" in warnings_of(
+        llama, out, tokenizer=given, allow="tokenizer-mismatch"
+    )
     assert read_json(out / "tokenizer.json") == content
     edit_json(given / "tokenizer.json", added_tokens=[{"id": 102}])
     refuses("embeddings for only 101", llama, tmp_path / "other", tokenizer=given)
@@ -113,7 +104,7 @@ def test_only_added_tokens_may_lie_beyond_the_rows(llama, tmp_path, out):
 def test_a_raw_tokenizer_is_carried_but_not_named_as_hugging_faces(llama, out, to):
     (llama / "tokenizer.json").rename(llama / "tokenizer.model")
     (llama / "tokenizer_config.json").unlink()
-    result = run(llama, out, to=to)
+    result = run(llama, out, to=to, allow="no-tokenizer")
     assert "give one with --tokenizer" in " ".join(result.report.warnings)
     files = snapshot(out)
     assert any(name.endswith("tokenizer.model") for name in files)

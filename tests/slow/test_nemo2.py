@@ -11,7 +11,7 @@ from ckptflow.formats.megatron.nemo2 import MODELS as PACKAGE
 from ckptflow.models.families import read_architecture
 from support import families
 from support.families import LLAMA3, MODELS
-from support.jobs import made, run
+from support.jobs import made
 from support.models import assert_same_weights, read_json, weights
 from support.oracles import batch_logits, largest_difference, run_script
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.conformance
 
 CASES = {name: (name, {}) for name in MODELS if name != "llama-3.1"} | {
     "llama-3.1": ("llama-3.1", {"rope_scaling": {"rope_type": "llama3", **LLAMA3, "high_freq_factor": 8.0}}),
-    "gemma2": ("gemma2", {"sliding_window": 8}),
+    "gemma2": ("gemma2", {"layer_types": ["full_attention", "sliding_attention"] * 2}),
 }
 LAYOUTS = {"mistral": {"tp": 2, "pp": 2, "first_stage_layers": 1}, "mixtral": {"tp": 2, "ep": 2, "vocab_multiple": 64}}
 CLASSES = {
@@ -40,7 +40,6 @@ def work(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sources(work, fixtures):
     found = {case: families.make(name, work / case, **changes) for case, (name, changes) in CASES.items()}
-    found["gemma2-window"] = families.make("gemma2", work / "gemma2-window")
     transformers.AutoTokenizer.from_pretrained(fixtures / "llama-nemo2" / "hf").save_pretrained(found["llama"].folder)
     for file in (fixtures / "llama-nemo2" / "hf").glob("*token*"):
         shutil.copy(file, found["mistral"].folder)
@@ -62,12 +61,6 @@ def test_nemo_gives_the_logits_of_transformers(sources, nemo_logits, case):
     assert largest_difference(nemo_logits[case], sources[case].logits) < 1e-4
 
 
-def test_nemos_gemma2_slides_in_the_other_layers_as_the_warning_says(work, sources, nemo_logits, out):
-    swapped = families.make("gemma2", work / "swapped", layer_types=["full_attention", "sliding_attention"] * 2)
-    assert largest_difference(nemo_logits["gemma2-window"], swapped.logits) < 1e-4
-    assert "layers 1, 3, 5" in run(sources["gemma2-window"].folder, out, to="nemo2").report.warnings[0]
-
-
 @pytest.mark.parametrize("case", CLASSES)
 def test_the_context_has_the_familys_classes_and_the_tokenizer(work, nemo_logits, case):
     report = read_json(work / f"{case}.json")
@@ -79,7 +72,10 @@ def test_the_context_has_the_familys_classes_and_the_tokenizer(work, nemo_logits
 @pytest.mark.parametrize("case", CASES)
 def test_what_nemo_saves_converts_to_the_source(work, sources, nemo_logits, out, case):
     source, given = sources[case].folder, {"config": sources[case].folder / "config.json"} if case in LAYOUTS else {}
-    back, expected = weights(made(work / f"{case}.theirs", out, to="hf", **given)), weights(source)
+    back, expected = (
+        weights(made(work / f"{case}.theirs", out, to="hf", allow=families.allowed_for(case, "nemo2"), **given)),
+        weights(source),
+    )
     for name in [name for name in expected if "inv_freq" in name or (case == "baichuan" and "lm_head" in name)]:
         del expected[name]
         back.pop(name, None)

@@ -8,8 +8,9 @@ import transformers
 
 from support import demo
 from support.environment import with_real_hub
-from support.jobs import command
-from support.models import load_strictly
+from support.fused import fuse, with_old_rotary_order
+from support.jobs import command, made, refuses
+from support.models import assert_same_weights, load_strictly
 
 pytestmark = pytest.mark.hub
 
@@ -52,3 +53,15 @@ def test_two_layers_from_the_hub(tmp_path, out, name):
         scores = model(**inputs).prediction_logits[0]
     assert scores.isfinite().all()
     assert scores.std() > 0.1
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_trained_model_shows_its_rotary_order(tmp_path, out, is_old):
+    source, pinned = (
+        tmp_path / "hf",
+        "hf://HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    )
+    assert command("convert", pinned, source, "--layers", 4, "--direct", env=with_real_hub(tmp_path)).returncode == 0
+    options = fuse(with_old_rotary_order(source, tmp_path / "old") if is_old else source, tmp_path / "ms")
+    refuses("The weights show that wq and wk", tmp_path / "ms", out, old_rotary_layout=not is_old, **options)
+    assert_same_weights(made(tmp_path / "ms", out, old_rotary_layout=is_old, **options), source)

@@ -79,6 +79,11 @@ def family_of(name):
     return name.partition("-")[0]
 
 
+def allowed_for(name, to):
+    """NeMo moves Gemma 2's window, and does not say whether it trained Baichuan2's head."""
+    return ["different-arithmetic"] if to == "nemo2" and family_of(name) in ("gemma2", "baichuan") else []
+
+
 def make(name, folder, dtype=torch.float32, **changes):
     model_type, fields = MODELS[name]
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(fields | changes)))

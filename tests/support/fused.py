@@ -35,3 +35,14 @@ def fuse(model, folder, ranks=None):
     folder.mkdir()
     save_file(weights, folder / "model.safetensors")
     return {"config": model / "config.json", "to": "hf"}
+
+
+def with_old_rotary_order(model, folder):
+    config, weights = read_json(model / "config.json"), load_file(model / "model.safetensors")
+    half = config["hidden_size"] // config["num_attention_heads"] // 2
+    for name in [name for name in weights if name.endswith(("q_proj.weight", "k_proj.weight"))]:
+        weights[name] = weights[name].unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
+    folder.mkdir()
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_bytes((model / "config.json").read_bytes())
+    return folder
