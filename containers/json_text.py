@@ -1,11 +1,15 @@
 """JSON as users' editors save it, read strictly where a guess could change the result."""
 
 import json
+import re
 from typing import Any
 
+from .. import pasted
 from ..errors import BadInputError
 from ..storage import File, Storage
 from . import limits, signatures
+
+STRING = re.compile(r'"((?:[^"\\]|\\.)*+)"')
 
 
 def parse_object(content: bytes, where: str) -> dict[str, Any]:
@@ -26,6 +30,7 @@ def parse_object(content: bytes, where: str) -> dict[str, Any]:
     except RecursionError:
         raise limits.NESTING.exceeded(where) from None
     except ValueError as error:
+        _blame_pasted(error, where)
         raise BadInputError(f"{where} is not valid JSON: {_cause(error, content)}.") from None
     if not isinstance(parsed, dict):
         raise BadInputError(f"{where} must hold a JSON object, not {type(parsed).__name__}.")
@@ -37,7 +42,23 @@ def parse_config(content: bytes, where: str) -> dict[str, Any]:
     limits.CONFIG.require(len(content), where)
     config = parse_object(content, where)
     limits.require_counts(config, where)
+    require_none_pasted(content, where)
     return config
+
+
+def require_none_pasted(content: bytes, where: str) -> None:
+    """In settings, where a key with a character that cannot be seen would be another key, and be ignored."""
+    if content.isascii() and b"\0" not in content:
+        return
+    text = decode(content)
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        _blame_pasted(error, where)
+        return
+    for string in STRING.finditer(text):
+        if character := pasted.stray_in_word(string[1]):
+            raise pasted.refusal(where, text.count("\n", 0, string.start()) + 1, character)
 
 
 def read(storage: Storage, file: File) -> dict[str, Any]:
@@ -55,6 +76,14 @@ def decode(content: bytes) -> str:
 
 def render(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
+
+
+def _blame_pasted(error: Exception, where: str) -> None:
+    if not isinstance(error, json.JSONDecodeError):
+        return
+    character = error.doc[error.pos : error.pos + 1]
+    if not character.isascii() and pasted.ANY.match(character):
+        raise pasted.refusal(where, error.lineno, character) from None
 
 
 def _cause(error: ValueError, content: bytes) -> str:

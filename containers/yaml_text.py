@@ -5,9 +5,10 @@ from typing import Any
 
 import yaml
 
+from .. import pasted
 from ..errors import BadInputError
 from ..storage import File, Storage
-from . import limits, signatures
+from . import json_text, limits, signatures
 
 EXPONENT = re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$")  # YAML 1.1 takes 1e-5 for a string
 
@@ -47,15 +48,24 @@ def parse_mapping(content: bytes, where: str) -> dict[str, Any]:
         loader = _Loader(content)
         node = loader.get_single_node()
         limits.require_bounded([node], len(content), where)  # merge keys would multiply while the values are built
+        pasted.require_none_in_yaml(json_text.decode(content), node, where)
         parsed = node and loader.construct_document(node)
     except RecursionError:
         raise limits.NESTING.exceeded(where) from None
     except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:  # as for `!!bool x`
+        blame_pasted(error, content, where)
         raise BadInputError(f"{where} is not valid YAML: {_cause(error)}") from None
     if not isinstance(parsed, dict):
         raise BadInputError(f"{where} must hold a mapping, not {type(parsed).__name__}.")
     limits.require_counts(parsed, where)
     return parsed
+
+
+def blame_pasted(error: Exception, content: bytes, where: object) -> None:
+    """Raise if a pasted character can explain an error of PyYAML or ruamel."""
+    mark, text = getattr(error, "problem_mark", None), json_text.decode(content)
+    if "\N{REPLACEMENT CHARACTER}" not in text and "\0" not in text:
+        pasted.blame_in_yaml(text, mark and mark.line + 1, where)
 
 
 def read(storage: Storage, file: File) -> dict[str, Any]:

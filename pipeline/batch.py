@@ -9,7 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from ..containers import limits
+from .. import pasted
+from ..containers import json_text, limits, yaml_text
 from ..errors import BadInputError
 from ..storage.local import disk_errors
 from ..storage.spelling import hub_name, normalise
@@ -50,14 +51,16 @@ def read_jobs(path: Path) -> list[tuple[str, Fields]]:
     if not isinstance(jobs, list):
         raise BadInputError(f"{path}: jobs must be a list, in which each job starts with `- `.")
     defaults = checked_keys(sections.get("defaults"), OPTIONS, f"{path}: defaults")
-    matrix, exclusions = _matrix(sections, str(path)), _exclusions(sections, str(path))
+    matrix, exclusions = _matrix(sections, str(path)), _exclusions(sections.get("exclude"), str(path))
     found = []
     for number, written in enumerate(jobs, 1):
         where = f"{path}, job {number}" if "jobs" in sections else str(path)
-        job = checked_keys(written, (*OPTIONS, "matrix", "exclude"), where)
+        job = checked_keys(written, (*OPTIONS, "matrix"), where)
+        patterns, combinations = _split_exclude(job.pop("exclude", None))
         own = {name: value for name, value in job.items() if name in OPTIONS}
+        own |= {"exclude": patterns} if patterns else {}
         axes = {name: values for name, values in matrix.items() if name not in own} | _matrix(job, where)
-        unwanted = exclusions + _exclusions(job, where)
+        unwanted = exclusions + _exclusions(combinations, where)
         found += [(where, fields) for fields in _combinations(defaults | own, axes, unwanted)]
     if not found:
         raise BadInputError(f"{path} holds no jobs.")
@@ -69,15 +72,20 @@ def _load(path: Path) -> Any:
         content = stream.read(limits.YAML.most + 1)
     limits.YAML.require(len(content), path)
     try:
-        limits.require_bounded([YAML(typ="safe", pure=True).compose(content)], len(content), path)
+        node = YAML(typ="safe", pure=True).compose(content)
+        limits.require_bounded([node], len(content), path)
+        pasted.require_none_in_yaml(json_text.decode(content), node, path)
         return YAML(typ="safe", pure=True).load(content)
     except RecursionError:
         raise limits.NESTING.exceeded(path) from None
     except ReaderError as error:
+        yaml_text.blame_pasted(error, content, path)
         raise BadInputError(f"{path} is not UTF-8 text at byte {error.position}. Save the file as UTF-8.") from None
     except (YAMLError, ValueError, LookupError, TypeError) as error:  # as for a date that is none, or an odd key
+        yaml_text.blame_pasted(error, content, path)
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        problem += ". Put a pattern that starts with * in quotes" if "alias" in str(error) else ""
         raise BadInputError(
             f"{path}{f', line {mark.line + 1},' if mark else ''} is not valid YAML: {problem}."
         ) from None
@@ -91,10 +99,21 @@ def _matrix(section: Fields, where: str) -> dict[str, list[Any]]:
     return axes
 
 
-def _exclusions(section: Fields, where: str) -> list[Fields]:
-    listed = section.get("exclude") or []
-    if not isinstance(listed, list) or not all(listed):
-        raise BadInputError(f"{where}: exclude must be a list, such as [{{to: hf, tp: 2}}].")
+def _split_exclude(given: Any) -> tuple[list[str], Any]:
+    """In a job, `exclude` lists patterns of files, which are text, and combinations, which are mappings."""
+    listed = [given] if isinstance(given, str) and given else given
+    if not isinstance(listed, list):
+        return [], given
+    return [item for item in listed if isinstance(item, str)], [item for item in listed if not isinstance(item, str)]
+
+
+def _exclusions(given: Any, where: str) -> list[Fields]:
+    listed = given or []
+    if not isinstance(listed, list) or not all(item and not isinstance(item, str) for item in listed):
+        raise BadInputError(
+            f"{where}: exclude must be a list, such as [{{to: hf, tp: 2}}]. "
+            "Patterns of files go under defaults, or in a job."
+        )
     return [checked_keys(item, OPTIONS, f"{where}: exclude") for item in listed]
 
 

@@ -1,5 +1,6 @@
 """What a job is. The command line, the Python API and the Prefect form are all views of this one model."""
 
+import os
 import re
 import warnings
 from decimal import Decimal
@@ -16,6 +17,7 @@ from pydantic import (
     field_validator,
 )
 
+from .. import pasted
 from ..checks import Level
 from ..hazards import HazardName
 from ..models.layers import parse_selection
@@ -173,3 +175,12 @@ class Recipe(BaseModel):
     @classmethod
     def _spelled_as_usual(cls, value: Any, info: ValidationInfo) -> Any:
         return usual_spelling(str(info.field_name), value)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_pasted(cls, value: Any) -> Any:
+        for text in map(_path_as_text, value if isinstance(value, list | tuple) else [value]):
+            character = pasted.stray(text) if isinstance(text, str) and "\0" not in text else None
+            if character and not os.path.lexists(text):
+                raise ValueError(f"it has {pasted.named(character)}, as pasted text may. Type it again")
+        return value

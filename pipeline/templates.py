@@ -14,6 +14,7 @@ from .recipe import Recipe
 SOURCE_FACTS = ("name", "org", "revision")
 PARALLEL_SIZES = ("tp", "pp", "ep")
 SYNONYMS = {"src": "source", "model": "source", "dst": "destination", "output": "destination", "format": "to"}
+LISTS = ("include", "exclude", "allow")
 MACHINE_SETTINGS = ("cache_dir", "native_python", "trust_remote_code")
 
 
@@ -48,7 +49,7 @@ def placeholders(template: str) -> set[str]:
         parts = [(name, spec, flag) for _, name, spec, flag in Formatter().parse(template) if name is not None]
     except ValueError:
         raise BadInputError(f"The braces in {template} do not match. Write {{{{ and }}}} for real ones.") from None
-    known = [*SOURCE_FACTS, *(name for name in Recipe.model_fields if name not in FIELDS)]
+    known = [*SOURCE_FACTS, *(name for name in Recipe.model_fields if name not in (*FIELDS, *LISTS))]
     for name, spec, flag in parts:
         if name not in known or spec or flag:
             raise BadInputError(f"{template} has the unknown placeholder {{{name}}}. {_suggestion(name, known)}")
@@ -81,6 +82,6 @@ def _explain(name: str, fault: Mapping[str, Any]) -> str:
     if fault["type"] == "missing":
         return f"{name} is missing."
     message = f"{name} {fault['input']!r:.60}: {fault['msg'].removeprefix('Value error, ')}."
-    if isinstance(fault["input"], list):
+    if isinstance(fault["input"], list) and name not in LISTS:
         return f"{message} To run a job for each value, put the list under matrix."
     return message + (" Put a value that starts with { in quotes." if isinstance(fault["input"], dict) else "")

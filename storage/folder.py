@@ -1,11 +1,14 @@
 """A folder at a pinned revision, on any storage."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import BadInputError
 from .files import File, Listing, is_inside
+from .local import lies_within
 from .threads import map_in_threads
 
 if TYPE_CHECKING:
@@ -17,6 +20,7 @@ FILE_SUFFIXES = (".nemo", ".ckpt")  # of checkpoints that are one file
 STREAM_MEMORY = 64 << 20
 HEADER_READERS = 8
 DEEPEST = 16
+MOST_ROUTES = 100  # to one folder; links to links would otherwise multiply without end
 
 Item = TypeVar("Item")
 Header = TypeVar("Header")
@@ -33,25 +37,29 @@ class Folder:
         self.chosen: str | None = None  # the file that the user named, of those that the folder holds
         self._path = location
         self._children: dict[str, Folder] = {}
+        self._home = location  # the folder that was opened, of which this one may be a part
+        self._routes: Counter[str] = Counter()
 
     def __str__(self) -> str:
         return self._path
 
     def __truediv__(self, name: str) -> "Folder":
         if name not in self._children:
-            self._children[name] = Folder(self.storage, f"{self}/{name}", self.revision)
+            child = self._children[name] = Folder(self.storage, f"{self}/{name}", self.revision)
+            child._home, child._routes = self._home, self._routes
         return self._children[name]
 
     def only(self, name: str) -> "Folder":
         """One file of this folder as a source: it has the file's location, and lists nothing else."""
         single = Folder(self.storage, f"{self._path.removesuffix('/')}/{name}", self.revision)
         single.listing, single.directory = Listing({name: self.listing.files[name]}), self
+        single._home = self._home
         return single
 
     def choosing(self, name: str) -> "Folder":
         """The same folder, with one file singled out. Its location is that file's, so that it opens the same again."""
         whole = Folder(self.storage, self.only(name).location, self.revision)
-        whole.listing, whole.chosen, whole._path = self.listing, name, self._path
+        whole.listing, whole.chosen, whole._path, whole._home = self.listing, name, self._path, self._home
         return whole
 
     def listed(self) -> Iterator["Folder"]:
@@ -67,7 +75,15 @@ class Folder:
 
     @cached_property
     def listing(self) -> Listing:
+        if self.is_local:
+            self._routes[real := os.path.realpath(self.location)] += 1
+            if self._routes[real] > MOST_ROUTES:
+                raise BadInputError(f"Links in {self._home} lead to {real} in over {MOST_ROUTES} ways. Remove them.")
         return self.storage.list_folder(self.location)
+
+    def owns(self, location: str) -> bool:
+        """False for a file or folder in here that is really elsewhere, behind a link."""
+        return not self.is_local or lies_within(location, self._home)
 
     def find(self, path: str) -> File | None:
         if not is_inside(path):
@@ -78,7 +94,7 @@ class Folder:
     def walk(self, levels: int = DEEPEST) -> dict[str, File]:
         """Every file below this folder, by its path."""
         if levels < 0:
-            raise BadInputError(f"{self} lies more than {DEEPEST} folders deep. A link may point to a folder above it.")
+            raise BadInputError(f"{self} lies more than {DEEPEST} folders deep.")
         files = dict(self.listing.files)
         for name in sorted(self.listing.folders):
             files |= {f"{name}/{path}": file for path, file in (self / name).walk(levels - 1).items()}

@@ -5,11 +5,13 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import PurePath
 
 from ..errors import BadInputError, TransientError
 from .files import File, Listing, Range
 
 PASSING_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY}  # network file systems
+SNAPSHOTS, BLOBS = "snapshots", "blobs"
 
 
 @contextmanager
@@ -27,6 +29,21 @@ def disk_errors(action: str, path: object) -> Iterator[None]:
 def pin(path: str, status: os.stat_result) -> File:
     # The change time shows a rewrite even when a tool such as rsync has put the modification time back.
     return File(path, status.st_size, f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
+
+
+def lies_within(path: str, folder: str) -> bool:
+    """Whether all links on the path end in the folder or, for a snapshot in the Hub's cache, among its blobs.
+
+    Hidden places do not count: `.git/config` and `.env` are the user's own, even in a stranger's repository.
+    """
+    real, home = PurePath(os.path.realpath(path)), PurePath(os.path.realpath(folder))
+    places = [home, home / ".git/annex/objects"]
+    for snapshots in (parent for parent in (home, *home.parents) if parent.name == SNAPSHOTS):
+        places += [snapshots.parent / BLOBS, snapshots.parent.parent / BLOBS]  # the second is shared by repositories
+    if real == home / os.path.relpath(path, folder):  # there is no link on the way
+        return True
+    inside = (real.relative_to(place) for place in places if real.is_relative_to(place))
+    return any(not any(part.startswith(".") for part in rest.parts) for rest in inside)
 
 
 def read_fully(descriptor: int, offset: int, buffer: memoryview) -> bool:
@@ -55,7 +72,7 @@ class LocalDisk:
                 listing.unreadable.add(name)
                 continue
             if stat.S_ISDIR(status.st_mode):
-                listing.folders.add(name)
+                (listing.unreadable if _leads_back(path) else listing.folders).add(name)
             elif stat.S_ISREG(status.st_mode):
                 listing.files[name] = pin(path, status)
             else:
@@ -85,6 +102,14 @@ class LocalDisk:
 
     def distrust(self) -> None:
         """Nothing was downloaded."""
+
+
+def _leads_back(path: str) -> bool:
+    """Whether this is a link to a folder that the path to it has passed through."""
+    if not os.path.islink(path):
+        return False
+    target = os.path.realpath(path)
+    return any(os.path.realpath(passed) == target for passed in PurePath(path).parents)
 
 
 def _changed(file: File) -> BadInputError:

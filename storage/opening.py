@@ -5,8 +5,10 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from .. import pasted
 from ..errors import BadInputError, TransientError, some
 from .folder import HUB_SCHEME, S3_SCHEME, Folder
+from .local import BLOBS, SNAPSHOTS
 from .spelling import REPOSITORY, hub_name, normalise, parse_hub_name
 
 if TYPE_CHECKING:
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
 
 PATH_FIRST = re.compile(rf"(?P<repository>{REPOSITORY})/(?P<path>[^@]+)(?P<revision>@.+)?")
 COMMIT_FIRST = re.compile(rf"(?P<repository>{REPOSITORY})(?P<revision>@[0-9a-f]{{40}})/(?P<path>.+)")
-SNAPSHOTS = "snapshots"
 COMMIT_LENGTH = 40
 
 
@@ -51,7 +52,7 @@ def _open_path(storage: "Storage", location: str) -> Folder:
         raise BadInputError(f"{location} is neither a file nor a folder.")
     if os.path.islink(path):
         raise BadInputError(f"{location} is a dangling link: {os.readlink(path)} does not exist.")
-    raise BadInputError(f"{location} does not exist.")
+    raise BadInputError(f"{location} does not exist.{pasted.hint(location)}")
 
 
 def _open_prefix(storage: "Storage", location: str) -> Folder:
@@ -66,7 +67,7 @@ def _open_prefix(storage: "Storage", location: str) -> Folder:
         with suppress(BadInputError):  # the right to list may end at the prefix
             if name in (around := Folder(storage, parent)).listing.files:
                 return around.only(name)
-    raise BadInputError(f"{folder} does not exist. Give the prefix that holds the checkpoint.")
+    raise BadInputError(f"{folder} does not exist.{pasted.hint(location)} Give the prefix that holds the checkpoint.")
 
 
 def _snapshot(folder: Folder) -> Folder:
@@ -75,7 +76,7 @@ def _snapshot(folder: Folder) -> Folder:
     if name == SNAPSHOTS and parent.rpartition("/")[2].startswith("models--"):
         folder = Folder(folder.storage, parent)
     elif SNAPSHOTS not in folder.listing.folders or not (
-        name.startswith("models--") or folder.listing.folders >= {"blobs", "refs"}
+        name.startswith("models--") or folder.listing.folders >= {BLOBS, "refs"}
     ):
         return folder
     commits = sorted((folder / SNAPSHOTS).listing.folders)
@@ -97,6 +98,8 @@ def _snapshot(folder: Folder) -> Folder:
 
 def _open_repository(storage: "Storage", name: str) -> Folder:
     """A subfolder or file is `org/name/path[@revision]` or `org/name@revision/path`."""
+    if hint := pasted.hint("/".join(name.split("/")[:2])):
+        raise BadInputError(f"That is no name of a repository on the Hub.{hint}")
     if within := PATH_FIRST.fullmatch(name) or COMMIT_FIRST.fullmatch(name):
         name = within["repository"] + (within["revision"] or "")
     repository, revision = parse_hub_name(name)

@@ -63,6 +63,8 @@ def test_a_plain_list_is_a_job_file_however_it_was_saved(tmp_path, encoding):
         ("- {source: a, destination: b, dry_run: true, dry-run: false}", "dry_run twice"),
         ("- !!python/name:os.getcwd", "not valid YAML"),
         ("format_version: '1'", "holds no jobs"),
+        ("exclude: ['*.md']", "Patterns of files go under defaults"),
+        ("- {source: a, destination: b, include: [*.sh]}", "starts with * in quotes"),
         ("format_version: 2", "format_version 2"),
     ],
 )
@@ -92,6 +94,18 @@ def test_a_matrix_downloads_its_source_once_and_one_failure_stops_nothing(hub, l
     table = capsys.readouterr().out
     assert (table.count("\nup to date "), jobs[1]["error"] in table) == (4, True)
     assert table.endswith("4 of 6 jobs succeeded.\n")
+
+
+def test_exclude_takes_both_patterns_of_files_and_combinations(tmp_path):
+    text = """
+        defaults: {source: a, exclude: "*.md", include: ["*.sh"]}
+        matrix: {tp: [1, 2]}
+        jobs:
+          - {destination: "b{tp}", exclude: [{tp: 2}]}
+          - {destination: "c{tp}", exclude: [{tp: 1}, "*.txt"]}
+        """
+    found = [(job.destination, job.include, job.exclude) for job in read_recipes(job_file(tmp_path, text))]
+    assert found == [("b1", ("*.sh",), ("*.md",)), ("c2", ("*.sh",), ("*.txt",))]
 
 
 def test_workers_are_refused_outside_a_deployed_job(llama, out, capsys):
