@@ -2,7 +2,7 @@
 
 from ..containers import size_of, total_size
 from ..errors import BadInputError, CheckFailedError, some
-from ..formats import Format, Output, SourceOptions
+from ..formats import Format, Output, SourceOptions, selection
 from ..formats.partition import padded_vocab
 from ..models import Checkpoint, Layout, rename
 from ..models.families import read_architecture
@@ -13,7 +13,7 @@ from .report import Check
 def read_back(folder: Folder, target: Format, expected: Checkpoint) -> Checkpoint:
     """The output as the format's reader sees it, under the source's names."""
     try:
-        actual = target.read(folder, SourceOptions())
+        actual = selection.reclaim(target.read(folder, SourceOptions()), expected.side_files)
         if actual.obstacle:
             raise BadInputError(actual.obstacle)
         if actual.redundant.keys() & expected.tensors.keys():

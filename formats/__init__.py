@@ -32,7 +32,10 @@ SUBFOLDERS_TRIED = 20
 
 def portable(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint under a naming that `rename` can start from. Refuses a model that only its own format can hold."""
-    return next(known for known in FORMATS.values() if known.naming == checkpoint.naming).export(checkpoint)
+    exported = next(known for known in FORMATS.values() if known.naming == checkpoint.naming).export(checkpoint)
+    return (
+        nemo.artifacts.with_other_members(exported, checkpoint) if checkpoint.naming == nemo.NEMO.naming else exported
+    )
 
 
 def candidates(folder: Folder) -> list[Format]:

@@ -21,6 +21,7 @@ from .load_line import for_python
 
 EXPLICIT_WEIGHTS = "transformers_weights"
 ANY_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
+OWN_FILES = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 
 Tensors = dict[str, Tensor]
 
@@ -75,9 +76,9 @@ def _container_of(folder: Folder) -> Container | None:
             return container
     near = [name for name in names if side_files.CONFIG in names or ANY_WEIGHTS.fullmatch(name)]
     near = [name for name in near if not (name.startswith(".") or side_files.ADAPTER_WEIGHTS.fullmatch(name))]
-    if any(name.endswith(SAFETENSORS.suffix) for name in near):
+    if any(name.removesuffix(".index.json").endswith(SAFETENSORS.suffix) for name in near):
         return SAFETENSORS
-    return BIN if any(map(ANY_WEIGHTS.fullmatch, near)) else None
+    return BIN if any(ANY_WEIGHTS.fullmatch(name) or hf_shards.INDEX.fullmatch(name) for name in near) else None
 
 
 def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
@@ -99,10 +100,15 @@ def read(container: Container, folder: Folder, options: SourceOptions) -> Checkp
         shards = hf_shards.usual(folder, container.stem, container.suffix)
     why = f"{shards.entry if shards.weight_map else side_files.CONFIG} names it"
     files = [folder.require(name, why) for name in shards.names]
-    tensors = hf_shards.join(folder, shards, folder.read_headers(partial(container.read, folder.storage), files))
+    tensors = hf_shards.join(folder, shards, folder.read_headers(partial(_read_file, container, folder.storage), files))
     carried, left = side_files.collect(folder, used=[shards.entry, *shards.names])
     checkpoint = Checkpoint(HUGGING_FACE, unwrapped(tensors, folder), config, carried, dropped=left)
     return fit.checked(checkpoint.warn(*shards.warnings))
+
+
+def _read_file(usual: Container, storage: Storage, file: File) -> Tensors:
+    """An index may name files of either container."""
+    return next((own for own in (SAFETENSORS, BIN) if file.location.endswith(own.suffix)), usual).read(storage, file)
 
 
 def plan(container: Container, checkpoint: Checkpoint, options: TargetOptions) -> Output:

@@ -56,6 +56,7 @@ def at(folder: Folder, entry: str) -> Shards:
     if not (isinstance(weight_map, dict) and weight_map and all(isinstance(name, str) for name in weight_map.values())):
         raise BadInputError(f"{file.location} has no weight_map from tensor names to file names.")
     limits.TENSORS.require(len(weight_map), file.location)
+    weight_map = {tensor: name.removeprefix("./") for tensor, name in weight_map.items()}
     return Shards(entry, sorted(set(weight_map.values())), weight_map)
 
 
@@ -101,6 +102,8 @@ def _single(folder: Folder, single: str, index: str, there: set[str]) -> Shards:
         listed = at(folder, index).names
     if listed == [single]:
         return shards
+    if single in listed:  # with further files, as for a prediction layer
+        return at(folder, index)
     if there.isdisjoint(listed):
         return shards.warn(f"{index} is stale: it names no file that is there. {single} is read, as by transformers.")
     raise BadInputError(
@@ -116,6 +119,10 @@ def _unusual(folder: Folder, stem: str, suffix: str, found: list[str], numbered:
     sets = {(match["before"], match["after"]) for match in map(NUMBERED.fullmatch, numbered) if match}
     if len(variants) == 1 and (not sets or INDEX.fullmatch(variants[0])):
         return at(folder, variants[0])
+    if len(indexes := list(filter(INDEX.fullmatch, found))) == 1 and not variants:
+        shards = at(folder, indexes[0])
+        if set(numbered) <= set(shards.names):
+            return shards
     if len(sets) == 1 and not variants:
         return _numbered_like(folder, numbered[0])
     raise BadInputError(

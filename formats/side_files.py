@@ -1,38 +1,53 @@
 """The files that travel with the weights: tokenizer, chat template, generation config, licence, and so on.
 
-Everything is carried unless a rule here leaves it behind, because a list of known names always misses one.
+A reader collects them by their names alone. `selection` then settles the rest for a job.
 """
 
 import json
+import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from ..containers import json_text
-from ..errors import BadInputError, human_size, some
+from ..containers import json_text, limits
+from ..errors import BadInputError, some
 from ..models import Checkpoint, Dropped
 from ..storage import File, Folder
+from ..storage.folder import HUB_SCHEME
 from ..tensors import whole_file
+from . import belonging
 from .base import Files
+from .further_weights import may_be_part
 
 CONFIG = "config.json"
 RECORD = "ckptflow.json"
-LARGEST = 256_000_000
 DEEPEST = 4
 
 WEIGHTS = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|ggml|onnx|onnx_data|tflite|mlmodel|nemo|distcp|npz|pdparams)"
     r"(\.index(\.\w+)?\.json)?$"
 )
-TRAINING_STATE = re.compile(r"^(trainer_state\.json|zero_to_fp32\.py|latest|events\.out\.tfevents\..*)$")
-TRAINING_FOLDER = re.compile(r"^(runs|logs|wandb|__pycache__|checkpoint-\d+|global_step\d+)$")
+ARRAYS = re.compile(r"\.(npy|pkl|pickle|joblib|hdf5|keras)$")
+# As the Trainer, accelerate, DeepSpeed, FSDP, verl and Megatron name theirs.
+TRAINING_STATE = re.compile(
+    r"trainer_state\.json|zero_to_fp32\.py|latest|events\.out\.tfevents\..*"
+    r"|(optim(izer)?([\d_.-].*)?|(lr_)?scheduler[\d_]*|(grad_)?scaler|rng_state.*|random_states.*|sampler[\d_]*"
+    r"|(dl|train(ing|er)?)_(args|state).*|.*_(optim|model)_states|.*_world_size_\d+_rank_\d+|custom_checkpoint_\d+"
+    r"|distrib_optim)\.(pt|pth|bin|pkl|safetensors)"
+)
+TRAINING_FOLDER = re.compile(
+    r"runs|logs|wandb|mlruns|tensorboard|lightning_logs|checkpoints|(tmp-)?(checkpoint|ckpt|(global_)?step|epoch|iter)[_-]?\d+"
+    r"|.*(step|epoch)=\d+.*"
+)
+EXPORT_FOLDER = re.compile(r"original|onnx|openvino|coreml|tflite|gguf|metal|mlx", re.IGNORECASE)
+LITTER = re.compile(r"\.git(attributes|ignore)?|\.cache|\._.*|\.DS_Store|__pycache__|\..*\.ckptflow")
 TOKENIZER = re.compile(r"^(tokenizer.*|spiece\.model|vocab\.(json|txt)|.*tiktoken.*|tekken\.json)$")
 RAW_TOKENIZER = re.compile(r"tokenizer\.model(\.v\w+)?|tokenizer_checklist\.chk|tekken\.json")
 PARAMS = "params.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = re.compile(r"adapter_model\.(safetensors|bin)")
-ADAPTER_RULE = "adapter beside the weights"
+ADAPTER_FILE = re.compile(rf"{re.escape(ADAPTER_CONFIG)}|{ADAPTER_WEIGHTS.pattern}")
 # As browsers, wget, aria2, rclone, gsutil, the AWS CLI and huggingface_hub name a file until it is whole.
 UNFINISHED = re.compile(
     r"(?P<name>.+?)(\.(incomplete|part|crdownload|download|aria2)|(\.[0-9a-f]{8})?\.partial|_\.gstmp"
@@ -43,30 +58,87 @@ SETTINGS = re.compile(r"(.*_config|special_tokens_map|added_tokens|chat_template
 LARGEST_SETTINGS = 2_000_000
 
 
+class Rule:
+    """Why a file stays behind, in the report's words."""
+
+    FOREIGN = "no part of the model (--include carries it)"
+    AROUND = "beside the checkpoint (--include carries it)"
+    TRAINING = "training state"
+    COPY = "other copy of the weights"
+    WEIGHTS = "further weights"
+    ADAPTER = "adapter beside the weights"
+    MERGED = "adapter that --lora merges"
+    PARAMS = "config of other weights"
+    UNFINISHED = "unfinished download"
+    UNREADABLE = "unreadable file"
+    LINK = "link that leads out of the source"
+    DEEP = f"folder more than {DEEPEST} levels down"
+    EXCLUDED = "--exclude"
+
+
+@dataclass(frozen=True)
+class Left(Dropped):
+    """A file, or a folder that was not looked into, that stays unless `selection` finds a reason to carry it."""
+
+    file: File | None = None
+    folder: Folder | None = None
+
+
 def collect(folder: Folder, used: Collection[str] = ()) -> tuple[dict[str, File], tuple[Dropped, ...]]:
-    """The side files under a folder, and those left behind. `used` names files that the caller reads itself."""
+    """The files that travel on the strength of their names, and the others. The caller reads those in `used` itself."""
     carried: dict[str, File] = {}
     left: list[Dropped] = []
+    skipped = {RECORD, *used}
+
+    def wanted(names: Iterable[str], prefix: str) -> list[str]:
+        return sorted(name for name in names if prefix + name not in skipped and not LITTER.fullmatch(name))
 
     def visit(current: Folder, prefix: str) -> None:
-        left.extend(Dropped(prefix + name, "unreadable file") for name in sorted(current.listing.unreadable))
-        for name, file in sorted(current.listing.files.items()):
-            if prefix + name in (CONFIG, RECORD, *used) or name.startswith("."):
-                continue
-            if rule := _file_rule(name, file):
-                left.append(Dropped(prefix + name, rule))
-            elif name == PARAMS and _describes_other_weights(current, file):
-                left.append(Dropped(prefix + name, "config of other weights"))
-            else:
-                carried[prefix + name] = file
-        for name in sorted(name for name in current.listing.folders if not name.startswith(".")):
+        listing = current.listing
+        left.extend(Left(prefix + name, Rule.UNREADABLE) for name in wanted(listing.unreadable, prefix))
+        for name in wanted(listing.files, prefix):
+            path, file = prefix + name, listing.files[name]
+            if not current.owns(file.location):
+                left.append(Left(path, Rule.LINK, file))
+            elif rule := _file_rule(current, path, file):
+                left.append(Left(path, rule, file))
+            elif path != CONFIG:
+                carried[path] = file
+        for name in wanted(listing.folders, prefix):
             if rule := _folder_rule(name, current / name, prefix.count("/")):
-                left.append(Dropped(f"{prefix}{name}/", rule))
+                left.append(Left(f"{prefix}{name}/", rule, folder=current / name))
             else:
                 visit(current / name, f"{prefix}{name}/")
 
     visit(folder, "")
     return carried, tuple(left)
+
+
+def is_published(folder: Folder) -> bool:
+    """Whoever made a repository has chosen its files already."""
+    return folder.location.startswith(HUB_SCHEME)
+
+
+def holds_weights(path: str) -> bool:
+    name = posixpath.basename(path)
+    return bool(WEIGHTS.search(name) or ARRAYS.search(name)) and not name.startswith(("tokenizer.", "vocab."))
+
+
+def is_needed(path: str) -> bool:
+    """As far as its name shows, whether the model is another without this file."""
+    if path.endswith("/"):
+        return bool(belonging.PART_FOLDER.fullmatch(path[:-1]) or may_be_part(path) or re.search("lora|adapter", path))
+    if holds_weights(path):
+        return may_be_part(path) and not TRAINING_STATE.fullmatch(posixpath.basename(path))
+    return bool(ADAPTER_FILE.fullmatch(path)) or (belonging.by_name(path) and belonging.is_needed(path))
+
+
+def unusable(item: Left, folder: Folder) -> str:
+    """What is wrong with a file that is there only in name, and the remedy."""
+    if item.rule == Rule.UNFINISHED:
+        return f"{item.name} in {folder} shows that a download was interrupted. Finish it."
+    cause = "a link that leads out of it, which is not followed" if item.rule == Rule.LINK else "a dangling link"
+    return f"{item.name} in {folder} is {cause}. Put the file itself there, as with cp -L."
 
 
 def plan(checkpoint: Checkpoint, prefix: str = "", *, with_config: bool = True) -> list[Files]:
@@ -77,18 +149,28 @@ def plan(checkpoint: Checkpoint, prefix: str = "", *, with_config: bool = True) 
     return [{prefix + name: segments} for name, segments in sorted(files.items())]
 
 
-def without_byte_order_marks(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
+def as_plain_text(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
     """transformers reads JSON only as plain UTF-8, and would drop a generation config that Notepad has saved."""
-    files = checkpoint.side_files
-    names = [name for name, file in files.items() if SETTINGS.fullmatch(name) and file.size <= LARGEST_SETTINGS]
-    plain = {}
-    for name, content in zip(
-        names, folder.read_headers(folder.storage.read, [files[name] for name in names]), strict=True
-    ):
-        if (encoding := json.detect_encoding(content)) != "utf-8":
+    storage, files = folder.storage, checkpoint.side_files
+
+    def plain(name: str) -> File:
+        file = files[name]
+        if file.size > LARGEST_SETTINGS and (is_published(folder) or _is_utf8(storage.read(file, 0, 4))):
+            return file
+        content = limits.INDEX.read(storage, file.whole)
+        if name.endswith("generation_config.json"):
+            json_text.require_none_pasted(content, file.location)
+        if not _is_utf8(content):
             with suppress(UnicodeError):
-                plain[name] = folder.storage.hold(name, content.decode(encoding).encode())
-    return replace(checkpoint, side_files=files | plain) if plain else checkpoint
+                return storage.hold(name, content.decode(json.detect_encoding(content)).encode())
+        return file
+
+    names = list(filter(SETTINGS.fullmatch, files))
+    return replace(checkpoint, side_files=files | dict(zip(names, folder.read_headers(plain, names), strict=True)))
+
+
+def _is_utf8(start: bytes) -> bool:
+    return json.detect_encoding(start) == "utf-8"
 
 
 def has_tokenizer(files: Mapping[str, File]) -> bool:
@@ -119,22 +201,35 @@ def _describes_other_weights(folder: Folder, file: File) -> bool:
     return False
 
 
-def _file_rule(name: str, file: File) -> str | None:
-    if TRAINING_STATE.match(name):
-        return "training state"
+def _file_rule(folder: Folder, path: str, file: File) -> str | None:
+    name = posixpath.basename(path)
+    if name.startswith("."):
+        return Rule.FOREIGN
+    if TRAINING_STATE.fullmatch(name):
+        return Rule.TRAINING
     if UNFINISHED.fullmatch(name):
-        return "unfinished download"
-    if name == ADAPTER_CONFIG:  # without its weights, transformers would fail on it
-        return ADAPTER_RULE
-    original = copy["name"] if (copy := SPARE_COPY.fullmatch(name)) else name
-    if WEIGHTS.search(original) and not TOKENIZER.match(name):
-        return "file of other weights or of training state"
-    return f"side file above {human_size(LARGEST)}" if file.size > LARGEST else None
+        return Rule.UNFINISHED
+    if ADAPTER_FILE.fullmatch(name):
+        return Rule.ADAPTER
+    if (copy := SPARE_COPY.fullmatch(name)) and holds_weights(copy["name"]):
+        return Rule.COPY
+    if holds_weights(name):
+        return Rule.WEIGHTS
+    if name == PARAMS and _describes_other_weights(folder, file):
+        return Rule.PARAMS
+    return None if is_published(folder) or belonging.by_name(path) else Rule.FOREIGN
 
 
 def _folder_rule(name: str, folder: Folder, depth: int) -> str | None:
-    if TRAINING_FOLDER.match(name):
-        return "training state"
+    if not folder.owns(folder.location):
+        return Rule.LINK
+    if name.startswith("."):
+        return Rule.FOREIGN
+    if TRAINING_FOLDER.fullmatch(name):
+        return Rule.TRAINING
     if depth >= DEEPEST:
-        return f"folder more than {DEEPEST} levels down"
-    return "folder of other weights" if any(map(WEIGHTS.search, folder.listing.files)) else None
+        return Rule.DEEP
+    if any(map(ADAPTER_FILE.fullmatch, folder.listing.files)):
+        return Rule.ADAPTER
+    is_distributed = not folder.listing.files.keys().isdisjoint((".metadata", "common.pt", "model_optim_rng.pt"))
+    return Rule.COPY if is_distributed or EXPORT_FOLDER.fullmatch(name) else None

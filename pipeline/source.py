@@ -1,16 +1,18 @@
 """Opening a source: pinning it, detecting its format, and reading its headers."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from .. import formats
 from ..errors import BadInputError, some
-from ..formats import Format, SourceOptions, causes, hf, megatron, meta, nemo, side_files, tokenizer_swap
+from ..formats import Format, SourceOptions, causes, hf, megatron, meta, nemo, selection, side_files, tokenizer_swap
+from ..formats.around import with_files_around
 from ..formats.base import FusedOrder
-from ..models import Checkpoint, Dropped
+from ..models import Checkpoint
 from ..models.blank import UnknownShapesError, blank_from_config, blank_from_headers
 from ..models.ties import settle_stored_head
-from ..storage import Folder, Storage
+from ..storage import File, Folder, Storage
 from ..storage.folder import HUB_SCHEME
 from .given_config import read_config
 from .job import Job
@@ -45,6 +47,7 @@ def open_source(
 ) -> Source:
     options = source_options(config, model_type, checkpoint_name, megatron_legacy, old_rotary_layout, fused_order)
     source = _read(formats.open_checkpoint(storage, location), options)
+    source = _with_side_files(source)
     obstacle = source.checkpoint.obstacle or causes.missing_tokenizer(storage, source.checkpoint.side_files)
     return replace(source, checkpoint=replace(source.checkpoint, obstacle=obstacle))
 
@@ -61,7 +64,10 @@ def open_job_source(job: Job) -> Source:
         recipe.fused_order,
     )
     if recipe.tokenizer:
-        options = replace(options, tokenizer=tokenizer_swap.collect(job.storage, recipe.tokenizer))
+        options = replace(options, tokenizer=_given_tokenizer(job.storage, recipe.tokenizer))
+    if job.lora and os.path.exists(os.path.expanduser(job.lora)):
+        adapter = job.storage.open(job.lora).directory
+        selection.require_own_files_beside_adapter(adapter, gives_tokenizer=bool(recipe.tokenizer))
     folder = formats.open_checkpoint(job.storage, job.source)
     if recipe.fill == "real":
         source = _read(folder, options)
@@ -75,19 +81,48 @@ def open_job_source(job: Job) -> Source:
     return replace(source, checkpoint=_tidied(job, source))
 
 
+def _given_tokenizer(storage: Storage, location: str) -> dict[str, File]:
+    """A link is followed wherever it leads only if the user has named that very file."""
+    files = tokenizer_swap.collect(storage, location)
+    if local := [file for file in files.values() if file.is_local]:
+        folder = storage.open(location)
+        found = (file for file in local if file.location != folder.location)
+        selection.require_own_files(folder.directory, found, "--tokenizer")
+    return files
+
+
+def _wishes(job: Job, checkpoint: Checkpoint) -> selection.Wishes:
+    recipe, lora = job.recipe, None
+    if job.lora and any(item.rule == side_files.Rule.ADAPTER for item in checkpoint.dropped):
+        with suppress(BadInputError):  # opening the adapter says what is wrong
+            lora = job.storage.open(job.lora).directory.location
+    return selection.Wishes(
+        recipe.include,
+        recipe.exclude,
+        lora,
+        is_filled=recipe.fill != "real",
+        is_cut=recipe.layers is not None or recipe.experts is not None,
+        gives_tokenizer=bool(recipe.tokenizer),
+        gives_config=bool(recipe.config),
+    )
+
+
+def _with_side_files(source: Source, job: Job | None = None) -> Source:
+    found = with_files_around(source.checkpoint, source.format, source.folder)
+    chosen = selection.choose(found, source.folder, _wishes(job, found) if job else selection.Wishes())
+    if found.naming == nemo.NEMO.naming:
+        nemo.artifacts.require_kept(chosen, found)
+    return replace(source, checkpoint=chosen)
+
+
 def _tidied(job: Job, source: Source) -> Checkpoint:
     """What takes a look at the content of files, and matters only to a job."""
     checkpoint = source.checkpoint
     if pointer := causes.missing_tokenizer(job.storage, checkpoint.side_files):
         raise BadInputError(pointer)
-    if not job.recipe.lora and Dropped(side_files.ADAPTER_CONFIG, side_files.ADAPTER_RULE) in checkpoint.dropped:
-        checkpoint = checkpoint.warn(
-            "The source also holds a PEFT adapter, which transformers would apply on loading. The output is the base "
-            "model alone: to merge the adapter, give the same folder as --lora."
-        )
     stays = choose_target(job.recipe, source.format) in hf.FORMATS
     checkpoint = settle_stored_head(checkpoint, job.storage, may_keep_both=stays)
-    return side_files.without_byte_order_marks(checkpoint, source.folder)
+    return side_files.as_plain_text(checkpoint, source.folder)
 
 
 def choose_target(recipe: Recipe, source: Format) -> Format:
@@ -98,11 +133,12 @@ def choose_target(recipe: Recipe, source: Format) -> Format:
 
 
 def _exported(job: Job, source: Source) -> Source:
-    if source.checkpoint.obstacle:
+    """With the side files that the job carries, and under names from which the target can be reached."""
+    if (source := _with_side_files(source, job)).checkpoint.obstacle:
         raise BadInputError(source.checkpoint.obstacle)
     if choose_target(job.recipe, source.format).naming == source.checkpoint.naming:
         return source
-    return replace(source, checkpoint=source.format.export(source.checkpoint))
+    return replace(source, checkpoint=formats.portable(source.checkpoint))
 
 
 def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
@@ -123,12 +159,13 @@ def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
     ):
         formats.detect(folder)  # says what is there
     try:
-        return Source(folder, found[0] if found else hf.HF, blank_from_config(hf.describe(folder, options), dtype))
+        described = blank_from_config(hf.describe(folder, options), dtype)
     except UnknownShapesError:
         with suppress(BadInputError):
             source = _exported(job, _read(folder, options))
             return replace(source, checkpoint=blank_from_headers(source.checkpoint, dtype))
         raise
+    return _exported(job, Source(folder, found[0] if found else hf.HF, described))
 
 
 def _read(folder: Folder, options: SourceOptions) -> Source:

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from ..base import Format
-from . import archive, equivalents, lightning, target, tokenizer_files
+from . import archive, artifacts, equivalents, lightning, target, tokenizer_files
 from .model import NEMO_NAMES
 
-__all__ = ["LIGHTNING", "NEMO", "equivalents", "target", "tokenizer_files"]
+__all__ = ["LIGHTNING", "NEMO", "artifacts", "equivalents", "target", "tokenizer_files"]
 
 NEMO = Format(
     "nemo",

@@ -1,21 +1,27 @@
 """Reading a `.nemo` archive in place, or the folder that one was unpacked into."""
 
+from collections import Counter
 from collections.abc import Collection
+from functools import partial
 
-from ...containers import limits, tar, torch_save, yaml_text
-from ...errors import BadInputError, human_size, some
+from ...containers import json_text, limits, tar, torch_save, yaml_text
+from ...errors import BadInputError, some
 from ...models import Checkpoint, Dropped
-from ...storage import Folder, Range
-from .. import hf, side_files
+from ...storage import File, Folder, Range, Storage
+from .. import belonging, hf, side_files
 from ..base import SourceOptions
+from ..side_files import Left, Rule
 from . import distributed, hyperparameters, merging
+from .artifacts import PACKED
 from .found import Found
 from .merging import RANK_FOLDER, Rank
-from .model import CONFIG, WEIGHTS
+from .model import CARRIED, CONFIG, WEIGHTS
 from .source import complete
+from .tokens import REFERENCE
 
 SUFFIX = ".nemo"
 DISTRIBUTED = "model_weights/"
+HELD_BYTES = 64_000_000
 
 
 def archives(folder: Folder) -> list[str]:
@@ -48,16 +54,14 @@ def choose(names: Collection[str], wanted: str | None, suffix: str, folder: Fold
 
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
-    storage = folder.storage
+    storage, left = folder.storage, list[Dropped]()
     if archives(folder) and not (is_unpacked(folder) and options.checkpoint_name is None):
         file = folder.listing.files[choose(archives(folder), options.checkpoint_name, SUFFIX, folder)]
         members, where = tar.members(storage, file), file.location
     elif options.checkpoint_name:
         raise BadInputError(f"--checkpoint-name does not apply to {folder}, which is one unpacked archive.")
     else:
-        listed = {path: file for path, file in folder.walk().items() if not path.endswith(SUFFIX)}
-        members = {path: file.whole for path, file in listed.items() if not path.startswith(".")}
-        where = folder.location
+        (members, left), where = _unpacked(folder), folder.location
     # macOS packs a file's attributes beside it.
     members = {path: place for path, place in members.items() if not path.rpartition("/")[2].startswith("._")}
 
@@ -68,14 +72,54 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     found = Found(storage, where, hyperparameters.overridden(fields, options.hparams))
     weights = {path: members.pop(path) for path in [*members] if _holds_weights(path)}
     _read_weights(found, weights, folder)
-    limits.HELD.require(sum(place.size for place in members.values() if place.size <= side_files.LARGEST), where)
-    for path, place in members.items():
-        if place.size > side_files.LARGEST:
-            found.dropped.append(Dropped(path, f"side file above {human_size(side_files.LARGEST)}"))
-            found.warnings.append(f"{path} in {where} has {human_size(place.size)}, and is left out.")
-        elif path != side_files.RECORD:
-            found.members[path] = storage.hold(f"{where}/{path}", storage.read(place.file, place.start, place.size))
+    members.pop(side_files.RECORD, None)
+    found.members = _as_files(storage, members, where)
+    found.dropped += left
     return complete(found, options)
+
+
+def _unpacked(folder: Folder) -> tuple[dict[str, Range], list[Dropped]]:
+    """The members, and the other files that have been put in the folder."""
+    files = {name: file for name, file in folder.listing.files.items() if _holds_weights(name)}
+    for name in sorted(folder.listing.folders):
+        if f"{name}/" == DISTRIBUTED:
+            files |= {DISTRIBUTED + path: file for path, file in (folder / name).walk().items()}
+        elif RANK_FOLDER.fullmatch(name) and (file := folder.find(f"{name}/{WEIGHTS}")):
+            files[f"{name}/{WEIGHTS}"] = file
+    config = folder.require(CONFIG, "it was listed")
+    if not folder.owns(config.location):
+        raise BadInputError(side_files.unusable(Left(CONFIG, Rule.LINK), folder))
+    text = json_text.decode(limits.YAML.read(folder.storage, config.whole))
+    carried, left = side_files.collect(folder, [CONFIG, DISTRIBUTED[:-1], *files, *archives(folder)])
+
+    def is_member(item: Left) -> bool:
+        if item.rule not in (Rule.FOREIGN, Rule.WEIGHTS) or item.name.startswith("."):
+            return False
+        is_portable = item.name.startswith(CARRIED) and belonging.by_name(item.name.removeprefix(CARRIED))
+        is_named = REFERENCE + item.name in text or (item.name in text and not belonging.OF_A_RUN.fullmatch(item.name))
+        return is_portable or is_named or bool(PACKED.fullmatch(item.name))
+
+    carried |= {item.name: item.file for item in left if isinstance(item, Left) and item.file and is_member(item)}
+    members = {path: file.whole for path, file in (files | carried | {CONFIG: config}).items()}
+    return members, [item for item in left if item.name not in members]
+
+
+def _as_files(storage: Storage, members: dict[str, Range], where: str) -> dict[str, File]:
+    """The smallest are held in memory, and so known by their content. The others are streamed like weights."""
+    uses = Counter(members.values())  # hard links can repeat a member without end
+    limits.HELD.require(sum(place.size for place in members.values() if uses[place] > 1), where)
+    files, room = {}, HELD_BYTES
+    for path, place in sorted(members.items(), key=lambda item: (item[1].size, item[0])):
+        if (room := room - place.size) >= 0:
+            files[path] = storage.hold(f"{where}/{path}", storage.read(place.file, place.start, place.size))
+        else:
+            read = partial(_read_within, storage, place)
+            files[path] = storage.derive(place.file, f"member-{place.start}-{place.stop}", place.size, read)
+    return {path: files[path] for path in members}
+
+
+def _read_within(storage: Storage, place: Range, offset: int, buffer: memoryview) -> None:
+    storage.read_into(place.file, place.start + offset, buffer)
 
 
 def _holds_weights(path: str) -> bool:

@@ -1,6 +1,7 @@
 """The files that a config refers to: finding them, and naming them as members of an archive."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,11 +9,16 @@ from typing import NamedTuple
 import xxhash
 
 from ...containers import limits
+from ...errors import BadInputError
+from ...models import Checkpoint, Dropped
 from ...storage import File, Storage
-from .model import Model, Section
+from .. import belonging, side_files
+from ..side_files import Rule
+from .model import CARRIED, Model, Section, model_of
 from .tokens import REFERENCE
 
 FILE_FIELDS = ("model", "vocab_file", "merge_file", "tokenizer_model")
+PACKED = re.compile(r"[0-9a-f]{32}_.+")  # as NeMo names the files that a config refers to
 Members = dict[str, File]
 
 
@@ -67,6 +73,38 @@ def gather(
         changed = {reference.field: REFERENCE + name}
         fields = fields | ({reference.section: fields[reference.section] | changed} if reference.section else changed)
     return replace(model, fields=fields), members, [item for item in lost if _is_opened(model, item)]
+
+
+def with_other_members(exported: Checkpoint, archive: Checkpoint) -> Checkpoint:
+    """On the way to another format, the members that a job has chosen arrive, or are listed."""
+    members = archive.side_files
+    gone = tuple(
+        item.name.removeprefix(CARRIED) for item in archive.dropped if item.rule in (Rule.EXCLUDED, Rule.WEIGHTS)
+    )
+    folders = tuple(name for name in gone if name.endswith("/"))
+    files = {
+        name: file for name, file in exported.side_files.items() if name not in gone and not name.startswith(folders)
+    }
+    left, tokenizer = [], _referred_to(archive)
+    for path, file in members.items():
+        name = path.removeprefix(CARRIED)
+        if name in files or path in tokenizer:
+            continue
+        is_part = side_files.holds_weights(name) and not side_files.TRAINING_STATE.fullmatch(posixpath.basename(name))
+        if path != name or is_part or belonging.is_document(name):
+            files[name] = file
+        else:
+            left.append(Dropped(path, "member of the archive that only NeMo reads"))
+    return replace(exported, side_files=files, dropped=(*exported.dropped, *left))
+
+
+def require_kept(chosen: Checkpoint, archive: Checkpoint) -> None:
+    if lost := sorted(_referred_to(archive) & archive.side_files.keys() - chosen.side_files.keys()):
+        raise BadInputError(f"--exclude matches {lost[0]}, which NeMo's config refers to. Narrow the pattern.")
+
+
+def _referred_to(archive: Checkpoint) -> set[str]:
+    return {reference.value.removeprefix(REFERENCE) for reference in references(model_of(archive))}
 
 
 def _is_opened(model: Model, reference: Reference) -> bool:

@@ -4,7 +4,9 @@ import os
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,12 +21,12 @@ from . import archive, distributed, hyperparameters, merging
 from .artifacts import Reference
 from .found import Found
 from .merging import RANK_FOLDER
+from .model import model_of
 from .source import complete
 
 SUFFIX = ".ckpt"
 HPARAMS = "hparams.yaml"
 OTHERS_FOLDER = re.compile(r"iter_\d+|release|weights|context|huggingface|\..*")
-TOKENIZER_FILE = re.compile(r"\.model$|vocab|merge|tokenizer|bpe|encoder\.json$|shape", re.IGNORECASE)
 TRAINING_STATE = ("optimizer_states", "lr_schedulers", "callbacks", "loops")
 
 Saved = dict[str, Any]
@@ -92,7 +94,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     saved = dict(zip(paths, own.read_headers(partial(_load, own), paths), strict=True))
     first, where = saved[paths[0]], f"{own}/{paths[0]}"
     found = Found(folder.storage, str(own), _config(root, first, where, options))
-    found.find = partial(_find, root, found.warnings, is_asked=options.hparams is not None)
+    found.find = finder = _Finder(root, options.hparams)
     if name in folders:
         ranges = {path: file.whole for path, file in own.walk().items()}
         found.whole, found.dropped = distributed.read(folder.storage, ranges, str(own))
@@ -107,7 +109,12 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
         )
     if others := archive.archives(folder):
         found.warnings.append(f"{folder} also holds {some(others)}. To read an archive, give its path.")
-    return complete(found, options)
+    checkpoint = complete(found, options)
+    if finder.declined and model_of(checkpoint).refusal and not options.tokenizer:
+        outside = finder.declined[0]
+        cause = f"The config's {outside.label} is {outside.value}, which leads out of {root} and so is not read."
+        return replace(checkpoint, obstacle=f"{cause} If that is the model's tokenizer, give it with --tokenizer.")
+    return checkpoint
 
 
 def _config(root: Folder, saved: Saved, where: str, options: SourceOptions) -> Config:
@@ -117,7 +124,7 @@ def _config(root: Folder, saved: Saved, where: str, options: SourceOptions) -> C
         if options.hparams is None:
             raise
         own = {}
-    if not own and (beside := root.find(HPARAMS)):
+    if not own and (beside := root.find(HPARAMS)) and root.owns(beside.location):
         own = hyperparameters.from_yaml(yaml_text.read(root.storage, beside))
     if not hyperparameters.is_complete(fields := hyperparameters.overridden(own, options.hparams)):
         raise BadInputError(f"{where} has no config of a NeMo Megatron model. Give the run's {HPARAMS} with --config.")
@@ -143,14 +150,44 @@ def _rank(saved: Saved, where: str, fields: Config) -> merging.Rank:
     return merging.as_rank(saved.get("state_dict", saved), where, fields)
 
 
-def _find(root: Folder, warnings: list[str], reference: Reference, *, is_asked: bool) -> File | None:
-    """A path of the training machine. Unasked, only a local checkpoint may leave its folder, for a tokenizer."""
-    value, storage = reference.value, root.storage
-    if is_inside(relative := posixpath.normpath(value)) and (file := root.find(relative)):
-        return file
-    may_leave = is_asked or (root.is_local and TOKENIZER_FILE.search(reference.base_name))
-    if may_leave and os.path.isfile(value := os.path.expanduser(value) if value.isprintable() else ""):
-        if not (path := os.path.abspath(value)).startswith(f"{root}/"):
-            warnings.append(f"The config's {reference.label} names {path}, outside {root}. That file is carried too.")
-        return storage.open(os.path.dirname(path)).find(os.path.basename(path))
-    return root.listing.files.get(reference.base_name)
+class _Finder:
+    """Looks for a path of the training machine. It may lead out of the source only if the user has typed it."""
+
+    def __init__(self, root: Folder, given: Config | None) -> None:
+        self._root = root
+        self._typed = set(_texts(given)) if given and not _is_own(root, given) else set()
+        self.declined: list[Reference] = []
+
+    def __call__(self, reference: Reference) -> File | None:
+        root, value = self._root, reference.value
+        path = os.path.abspath(os.path.expanduser(value)) if value.isprintable() else ""
+        for relative in (posixpath.normpath(value), path.removeprefix(f"{root}/")):
+            if is_inside(relative) and (file := root.find(relative)):
+                return self._own(reference, file)
+        if value in self._typed and os.path.isfile(path):
+            return root.storage.open(os.path.dirname(path)).find(os.path.basename(path))
+        if file := root.listing.files.get(reference.base_name):
+            return self._own(reference, file)
+        self.declined += [reference] if root.is_local and os.path.isfile(path) else []
+        return None
+
+    def _own(self, reference: Reference, file: File) -> File | None:
+        if self._root.owns(file.location) and "/." not in file.location.removeprefix(str(self._root)):
+            return file
+        self.declined.append(reference)
+        return None
+
+
+def _is_own(root: Folder, given: Config) -> bool:
+    """The run's own file is no more the user's word when --config names it."""
+    with suppress(BadInputError):
+        return any(yaml_text.read(root.storage, file) == given for file in filter(None, [root.find(HPARAMS)]))
+    return False
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for item in value.values():
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value

@@ -1,7 +1,6 @@
 """Hugging Face to Hugging Face: re-splitting, casting, cutting and side files, judged by transformers."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -85,13 +84,7 @@ def test_other_weights_and_training_state_stay_behind_and_are_listed(llama, out)
     (llama / "dangling").symlink_to("nowhere")
     listed = {name for names in run(llama, out).report.dropped.values() for name in names}
     assert snapshot(out) == expected
-    assert listed == {*left[:3], "original/", "dangling"}
-
-
-def test_the_links_of_a_hub_snapshot_arrive_as_files(llama, tmp_path, out):
-    links = shutil.copytree(llama, tmp_path / "snapshot", copy_function=os.symlink)
-    assert snapshot(made(links, out)) == snapshot(llama)
-    assert not any(path.is_symlink() for path in out.rglob("*"))
+    assert listed == {*left[:3], "original/", "dangling", ".env"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

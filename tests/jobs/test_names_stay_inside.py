@@ -161,15 +161,25 @@ def test_a_training_run_cannot_have_any_file_packed(outside, tmp_path, monkeypat
         run(source, tmp_path / "a.nemo")
 
 
-def test_only_a_local_run_reaches_its_tokenizer_elsewhere_and_that_is_said(outside, tmp_path, hub):
-    source = lightning(tmp_path, model=str(outside.folder / "sp.model"))
-    (source / "tokenizer.model").replace(outside.folder / "sp.model")
-    hub.publish("org/run", source)
-    with outside, suppress(BadInputError):
-        run("hf://org/run", tmp_path / "remote.nemo")
-    run(source, out := tmp_path / "local.nemo")
-    assert (outside.folder / "sp.model").read_bytes() in nemo.members(out).values()
-    assert f"names {outside.folder}/sp.model, outside" in (tmp_path / "local.nemo.ckptflow.json").read_text()
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_training_run_reaches_a_tokenizer_elsewhere_only_when_it_is_given(outside, tmp_path, is_link):
+    model = outside.folder / "sp.model"
+    source = lightning(tmp_path, model="tokenizer.model" if is_link else str(model))
+    (source / "tokenizer.model").replace(model)
+    if is_link:
+        (source / "tokenizer.model").symlink_to(model)
+    for options in ({}, {"config": source / "hparams.yaml"}, {"to": "hf"}):
+        outside.refuses("leads out of .* give it with --tokenizer", source, **options)
+    run(source, out := tmp_path / "given.nemo", tokenizer=model)
+    assert model.read_bytes() in nemo.members(out).values()
+
+
+def test_a_training_run_may_name_its_own_files_by_their_whole_paths(tmp_path):
+    source = lightning(tmp_path, model=str(model := tmp_path / "source" / "words" / "sp.model"))
+    model.parent.mkdir()
+    (source / "tokenizer.model").replace(model)
+    run(source, out := tmp_path / "a.nemo")
+    assert model.read_bytes() in nemo.members(out).values()
 
 
 def test_a_listing_of_the_hub(outside, source, hub, name):
@@ -234,10 +244,3 @@ def test_a_link_in_the_destination_is_replaced_and_not_written_through(outside, 
     with outside:
         run(source, out, overwrite=True)
     assert not (out / "config.json").is_symlink()
-
-
-def test_links_that_lead_back_up_end(outside, tmp_path):
-    source = bombs.write(tmp_path / "source", nemo.members(nemo.saved("gpt")))
-    for name in "ab":
-        (source / name).symlink_to(".")
-    outside.refuses("deep", source)

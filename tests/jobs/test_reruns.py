@@ -238,7 +238,8 @@ def test_a_passing_fault_of_the_file_system_is_retried_safely(llama, out, expect
 
 
 def test_the_source_is_never_written_to(llama, tmp_path, monkeypatch):
-    links = shutil.copytree(llama, tmp_path / "links", copy_function=os.symlink)
+    (links := shutil.copytree(llama, tmp_path / "links")).joinpath("model.safetensors").unlink()
+    (links / "model.safetensors").symlink_to(llama / "model.safetensors")
     for source, destination in [(llama, llama), (llama, llama / "inside"), (links, llama)]:
         refuses("overlaps the source", source, destination, overwrite=True)
     (here := tmp_path / "here").mkdir()

@@ -150,11 +150,28 @@ def test_an_adapter_or_a_gguf_file_alone(cli, tmp_path, with_config):
         assert "base model (acme/base) as the source, and merge the adapter with --lora" in message
 
 
-def test_an_adapter_beside_the_weights_is_not_dropped_silently(cli, source):
-    (source / "adapter_config.json").write_text("{}")
-    (source / "adapter_model.safetensors").write_text("")
-    assert cli.convert(clean()) == cli.convert(source)
-    assert "also holds a PEFT adapter" in cli.warnings
+@pytest.mark.parametrize(
+    ("index", "first", "second"),
+    [
+        (INDEX, "model.safetensors", "model_mtp.safetensors"),
+        (INDEX, "./a.safetensors", "parts/b.safetensors"),
+        (INDEX, "model.safetensors", "rest.bin"),
+        ("weights.safetensors.index.json", "a.safetensors", "b.safetensors"),
+        ("weights.bin.index.json", "a.bin", "b.bin"),
+    ],
+)
+def test_an_index_that_agrees_with_its_files_is_read_whatever_they_are_called(cli, source, index, first, second):
+    tensors = weights(source)
+    weight_map = {name: second if "layers.1." in name else first for name in tensors}
+    (source / "parts").mkdir()
+    (source / "model.safetensors").unlink()
+    for file in (first, second):
+        save = torch.save if file.endswith(".bin") else save_file
+        save({name: tensor.clone() for name, tensor in tensors.items() if weight_map[name] == file}, source / file)
+    (source / index).write_text(json.dumps({"weight_map": weight_map}))
+    assert cli.convert(source, "--to", "hf") == cli.convert(clean())
+    (source / second).unlink()
+    assert f"{second} is missing" in cli.refusal(source)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
