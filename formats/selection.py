@@ -121,7 +121,7 @@ class _Choice:
             if any(matches(name, (*include, *exclude)) for name in inner):
                 del self._left[item.name]
                 self._left |= inner
-        names = [*self._carried, *self._left]
+        names = [name for name in (*self._carried, *self._left) if name != side_files.CONFIG]
         for option, patterns in (("--include", include), ("--exclude", exclude)):
             if idle := [pattern for pattern in patterns if not any(matches(name, [pattern]) for name in names)]:
                 self._checkpoint = self._checkpoint.warn(f"{option} {some(idle)} matches no side file of the source.")
@@ -141,14 +141,10 @@ class _Choice:
         checkpoint = self._with_adapters(self._checkpoint)
         for name, doubt in self._doubts.items():
             if name in self._left and self._left[name].rule != Rule.EXCLUDED:
-                carry = (
-                    f"Carry it as it is with --include {quote(name)}, or leave"
-                    if _can_travel(self._left[name])
-                    else "Leave"
-                )
-                checkpoint = checkpoint.risk(
-                    "lost-weights", f"{name} {doubt}. {carry} it with --exclude {quote(name)}."
-                )
+                can_travel = _can_travel(self._left[name])
+                way = f"Carry it as it is with --include {quote(name)}" if can_travel else "Give it as the source"
+                cause = f"{name} {doubt}. {way}, or leave it with --exclude {quote(name)}."
+                checkpoint = checkpoint.risk("lost-weights", cause)
         others = (item for item in checkpoint.dropped if not isinstance(item, Left))
         return replace(
             checkpoint,
@@ -177,15 +173,12 @@ class _Choice:
 
     def _losses(self) -> Iterator[str]:
         for name, item in self._left.items():
-            awaited = (
-                match["name"]
-                if item.rule == Rule.UNFINISHED and (match := side_files.UNFINISHED.fullmatch(name))
-                else name
-            )
+            awaited = match["name"] if (match := side_files.UNFINISHED.fullmatch(name)) else name
             if awaited != name and (awaited in self._carried or awaited in self._left):
                 continue
             if item.rule in (*NEVER_CARRIED, Rule.UNFINISHED) and self._matters(awaited):
-                yield side_files.unusable(item, self._folder) + f" To do without it, pass --exclude {quote(name)}."
+                way = "give it with --config" if name == side_files.CONFIG else f"pass --exclude {quote(name)}"
+                yield f"{side_files.unusable(item, self._folder)} Or {way}."
 
     def _matters(self, name: str) -> bool:
         if name == side_files.CONFIG:

@@ -215,7 +215,7 @@ def test_a_link_is_followed_only_within_the_source(source, tmp_path, out):
 def test_a_file_that_matters_is_not_lost_behind_a_link(source, tmp_path, out, name):
     write(source, {"value_head.bin": HEAD})
     (source / name).symlink_to((source / name).rename(tmp_path / name))
-    refuses(f"{name} in .* leads out of it", source, out)
+    refuses(f"{name} in .* leads out of it", source, out, include=["*"], exclude=["config.*"])
     remedies = {"tokenizer.model": {"tokenizer": source / name}, "config.json": {"config": source / name}}
     run(source, out, dry_run=True, **remedies.get(name, {"exclude": [name]}))
     (tmp_path / name).unlink()
