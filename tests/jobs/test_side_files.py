@@ -48,7 +48,8 @@ def listed(result):
 
 
 def beyond_the_model(folder):
-    return snapshot(folder).keys() - snapshot(clean()).keys()
+    """Some jobs convert the raw tokenizer."""
+    return snapshot(folder).keys() - {*snapshot(clean()), "tokenizer.json", "tokenizer_config.json"}
 
 
 @pytest.fixture

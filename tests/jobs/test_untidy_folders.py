@@ -79,7 +79,7 @@ def test_a_pointer_in_place_of_the_tokenizer_is_not_copied(cli, source):
     assert "tokenizer.model is a Git LFS pointer" in cli.refusal(source)
     assert "tokenizer.model is a Git LFS pointer" in cli("inspect", source)["obstacle"]
     assert "tokenizer.model is a Git LFS pointer" in cli.refusal(clean(), "--tokenizer", source)
-    assert cli.convert(source, "--tokenizer", clean()) == cli.convert(clean())
+    assert cli.convert(source, "--tokenizer", clean()) == cli.convert(clean(), "--tokenizer", clean())
 
 
 def test_the_remains_of_downloads_stay_behind(cli, source):
