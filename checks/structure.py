@@ -16,8 +16,6 @@ def read_back(folder: Folder, target: Format, expected: Checkpoint) -> Checkpoin
         actual = selection.reclaim(target.read(folder, SourceOptions()), expected.side_files)
         if actual.obstacle:
             raise BadInputError(actual.obstacle)
-        if actual.redundant.keys() & expected.tensors.keys():
-            actual = actual.with_redundant()
         return rename(actual, expected.naming)
     except BadInputError as error:
         cause = str(error) if folder.is_local else str(error).replace(folder.location, "output")

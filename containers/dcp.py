@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..errors import BadInputError
 from ..storage import Folder, Range
 from ..storage.assumptions import Assumption
+from ..storage.stated_crcs import Member
 from ..tensors import DType, Stored, Tensor, Zeros, concatenate
 from ..tensors.expressions import Shape
 from . import limits, pickle_reader, torch_save, zip_archive
@@ -133,7 +134,7 @@ class Reader:
         return BadInputError(f"{self._where} is damaged, or is no checkpoint index: {cause}.")
 
     def _read_item(self, key: str, place: Range) -> Any:
-        return torch_save.read_range(self._folder.storage, place, f"The item of {key} in {place.file.location}")
+        return torch_save.read_range(self._folder.storage, place, _item_name(key, place))
 
     def _kind(self, key: str, chunk: Chunk) -> object:
         """On a server, where a header costs requests, the same tensor of each layer and expert is of one kind."""
@@ -150,9 +151,13 @@ class Reader:
         header, tensors = storage.read(place.file, place.start, size) if chunks[1:] and is_alone else b"", [first]
         if not header.startswith(zip_archive.LOCAL_HEADER):  # torch's older form names a storage after its address
             return [first, *(self._read_chunk(*other) for other in chunks[1:])]
-        for _, (_, _, (file, start, _)) in chunks[1:]:
+        members = storage.crcs.within(first.span)
+        for key, (_, _, (file, start, _)) in chunks[1:]:
             tensors.append(replace(first, offset=start + size))
             storage.assumptions.add(Assumption(Range(file, start, start + size), tensors[-1].span, header.__eq__))
+            for member in members:
+                data = Range(file, *(edge - place.start + start for edge in member.data[1:]))
+                storage.crcs.add(Member(data, _item_name(key, data), member.name, None))
         return tensors
 
     def _read_chunk(self, key: str, chunk: Chunk) -> Stored:
@@ -162,6 +167,10 @@ class Reader:
         if not len(chunk.offsets) == len(chunk.sizes) == len(entry.shape):
             raise BadInputError(f"The chunks of {key} in {self._folder} do not have the axes of the whole tensor.")
         return tensor
+
+
+def _item_name(key: str, place: Range) -> str:
+    return f"The item of {key} in {place.file.location}"
 
 
 def _dtype(properties: Any) -> DType | None:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from ..errors import BadInputError
 from ..storage import Range, Storage
 from ..storage.assumptions import Assumption
+from ..storage.stated_crcs import Member
 from . import limits, signatures
 
 LOCAL_HEADER = b"PK\x03\x04"
@@ -85,6 +86,12 @@ class Archive:
         return name in self._entries
 
     def locate(self, name: str) -> Range:
+        """The entry's CRC is checked once all of this range has been read."""
+        data = self._locate(name)
+        self._storage.crcs.add(Member(data, self.where, name, self._entries[name].CRC))
+        return data
+
+    def _locate(self, name: str) -> Range:
         """Only an entry's local header knows the length of its padding, and on a server each would cost a request."""
         entry = self._entry(name)
         if self._span.file.is_local or not (self._is_aligned and (start := self._likely_start(entry))):

@@ -69,7 +69,7 @@ class Checkpoint:
     `obstacle` says why the checkpoint can be inspected but not converted. `config_is_derived` is set when the source
     had no such config, and `vocab_is_padded` when it does not say where its padding starts, so that `vocab_size`
     counts the padding too. `settings` are those of the source's framework that change no output, for a writer of the
-    same framework to hand on. `redundant` tensors are stored, but were dropped because no loader needs them.
+    same framework to hand on.
     """
 
     naming: "Naming"
@@ -88,7 +88,6 @@ class Checkpoint:
     is_trained: bool = False  # in the framework that saved it, and not just converted for that
     settings: dict[str, Any] = field(default_factory=dict)
     checksums: tuple[Checksum, ...] = ()
-    redundant: dict[str, Tensor] = field(default_factory=dict)
 
     def weight_files(self) -> set[File]:
         return {source.file for tensor in self.tensors.values() for source in tensor.ranges()}
@@ -98,17 +97,12 @@ class Checkpoint:
         own = next((item.rows for item in self.padding if item.name == name), like.slice(0, 0, 0))
         return pad(cast(own.slice(0, 0, min(count, own.shape[0])), like.dtype, name), 0, count)
 
-    def without_redundant(self, names: Collection[str], rule: str) -> "Checkpoint":
+    def without(self, names: Collection[str], rule: str) -> "Checkpoint":
         return replace(
             self,
             tensors={name: tensor for name, tensor in self.tensors.items() if name not in names},
             dropped=(*self.dropped, *(Dropped(name, rule) for name in names)),
-            redundant=self.redundant | {name: self.tensors[name] for name in names},
         )
-
-    def with_redundant(self) -> "Checkpoint":
-        dropped = tuple(item for item in self.dropped if item.name not in self.redundant)
-        return replace(self, tensors=self.tensors | self.redundant, dropped=dropped, redundant={})
 
     def warn(self, *warnings: str) -> "Checkpoint":
         return replace(self, warnings=self.warnings + warnings)

@@ -56,7 +56,7 @@ def checked(checkpoint: Checkpoint) -> Checkpoint:
 def _without_frequencies(checkpoint: Checkpoint) -> Checkpoint:
     """Old releases of transformers saved them. It works them out from the config, and never reads them."""
     buffers = [name for name in checkpoint.tensors if name.endswith(FREQUENCIES)]
-    return checkpoint.without_redundant(buffers, DERIVED_RULE) if buffers else checkpoint
+    return checkpoint.without(buffers, DERIVED_RULE) if buffers else checkpoint
 
 
 def _miscount(config: Config, names: Iterable[str]) -> str | None:

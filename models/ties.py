@@ -41,7 +41,7 @@ def settle_stored_head(checkpoint: Checkpoint, storage: Storage, *, may_keep_bot
         return checkpoint
     if samples[0] == samples[1]:
         copies = (*checkpoint.copies, Copy(embedding, f"{head}, which tie_word_embeddings ties to it", kept, other))
-        return replace(checkpoint, copies=copies).without_redundant([head], TIED_RULE)
+        return replace(checkpoint, copies=copies).without([head], TIED_RULE)
     found = (
         f"The source's {embedding} is not equal to {head}, which tie_word_embeddings ties to it. "
         "transformers 5 uses both, while a loader that trusts the config uses only one."

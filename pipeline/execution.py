@@ -72,6 +72,7 @@ def _record(job: Job, work: Workload, report: Report) -> Record:
         adapter=RecordedSource(location=adapter.location, revision=adapter.revision, format="peft")
         if adapter
         else None,
+        inputs=work.inputs,
         recipe=job.recipe.model_dump(mode="json"),
         format=work.blueprint.draft.target.name,
         files=files,

@@ -89,6 +89,7 @@ class Job(ExitStack):
             output_memory=self.memory * 3 // 8,
             say=lambda message: self.progress.say(message),  # a flow run replaces `progress`
         )
+        self.storage.crcs.is_collecting = True
         self.bytes_downloaded = 0
         self._counting = threading.Lock()
 

@@ -18,20 +18,22 @@ from ..tensors import whole_file
 from .job import Job
 from .plan import make_plan
 from .planning import Blueprint
+from .privacy import PATH, Privacy, hashed
 
 CARD = "README.md"
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
 LICENCE_FILE = re.compile(r".*(licen[sc]e|notice|copying|use_policy)[^/]*", re.IGNORECASE)
 # Evaluation results are left out, since a cut or cast model has not earned them.
 CARRIED_FIELDS = ("license", "license_name", "license_link", "language", "datasets")
+PLACE_FIELDS = ("base_model", "datasets")  # trainers write their own paths there, and into the text
 LONGEST_CARD = 1 << 20
 
 
-def with_model_card(job: Job, blueprint: Blueprint, repository: str) -> tuple[Blueprint, bytes]:
+def with_model_card(job: Job, blueprint: Blueprint, repository: str, privacy: Privacy) -> tuple[Blueprint, bytes]:
     """The blueprint with the card and the licence files at its top level, and the card itself."""
     draft, output = blueprint.draft, blueprint.plan.output
     side_files = draft.converted.side_files
-    card = _render(job, blueprint, repository, side_files.get(CARD))
+    card = _render(job, blueprint, repository, side_files.get(CARD), privacy)
     planned = {name for name, _ in output.files()}
     licences = [name for name in side_files if "/" not in name and LICENCE_FILE.fullmatch(name)]
     added: list[Files] = [{name: [whole_file(side_files[name])]} for name in licences if name not in planned]
@@ -43,32 +45,36 @@ def with_model_card(job: Job, blueprint: Blueprint, repository: str) -> tuple[Bl
     return replace(blueprint, draft=draft, plan=plan), card
 
 
-def _render(job: Job, blueprint: Blueprint, repository: str, original: File | None) -> bytes:
+def _render(job: Job, blueprint: Blueprint, repository: str, original: File | None, privacy: Privacy) -> bytes:
     content = job.storage.read(original, 0, min(original.size, LONGEST_CARD)) if original else b""
     fields, text = _split(json_text.decode(content))
+    paths = [value for name in PLACE_FIELDS for value in _listed(fields.get(name)) if PATH.fullmatch(str(value))]
     header = {name: fields[name] for name in CARRIED_FIELDS if name in fields}
+    if any(value in paths for value in _listed(header.get("datasets"))):
+        header["datasets"] = [value for value in _listed(header["datasets"]) if value not in paths]
     folder = blueprint.draft.source.folder
-    if folder.location.startswith(HUB_SCHEME):
+    if not privacy.is_private(folder.location):
         base = folder.location.removeprefix(HUB_SCHEME).partition("@")[0]
         header |= {"base_model": base} if base != repository else {}
         origin = f"`{base}` at commit `{folder.revision}`"
     else:
-        origin = f"the checkpoint `{folder.location.rpartition('/')[2]}`"
+        origin = f"the private checkpoint `{hashed(folder.location)}`"
     header |= {"library_name": "transformers"} if blueprint.draft.target.name.startswith("hf") else {}
     front_matter = yaml.safe_dump(header | {"tags": ["ckptflow"]}, allow_unicode=True, sort_keys=False)
     lines = [
         f"---\n{front_matter}---\n",
         f"# {repository.partition('/')[2]}\n",
         f"ckptflow made this checkpoint from {origin}, whose licence applies to it.\n",
-        *(f"- {fact}" for fact in _facts(job, blueprint)),
+        *(f"- {fact}" for fact in _facts(job, blueprint, privacy)),
         "\n`ckptflow.json` has the whole recipe, the hashes of the files, and what was checked.",
     ]
     if text.strip():
+        text = privacy.without_places(text, paths)
         lines += ["\n## The source's model card\n", "What follows describes the source.\n", text.strip()]
     return ("\n".join(lines) + "\n").encode()
 
 
-def _facts(job: Job, blueprint: Blueprint) -> list[str]:
+def _facts(job: Job, blueprint: Blueprint, privacy: Privacy) -> list[str]:
     """Only what the files depend on, so that another --memory or --validate gives the same card."""
     draft, layout, recipe = blueprint.draft, blueprint.layout, job.recipe
     facts = [f"Format: `{draft.target.name}`, from `{draft.source.format.name}`"]
@@ -79,9 +85,8 @@ def _facts(job: Job, blueprint: Blueprint) -> list[str]:
         f"Dtype: {after}" + (f", {'dequantised' if before.is_fp8 else 'cast'} from {before}" if before != after else "")
     )
     if adapter := draft.adapter:
-        facts.append(
-            f"**Merged with** the LoRA adapter {_named(adapter.location, adapter.revision)}, whose licence applies too"
-        )
+        name = _named(adapter.location, adapter.revision, privacy)
+        facts.append(f"**Merged with** the LoRA adapter {name}, whose licence applies too")
     if recipe.layers is not None:
         count = stated_layer_count(draft.source.checkpoint.config)
         facts.append(f"**Cut down** with `--layers {recipe.layers}`" + (f", from {count} layers" if count else ""))
@@ -92,10 +97,13 @@ def _facts(job: Job, blueprint: Blueprint) -> list[str]:
     return facts
 
 
-def _named(location: str, revision: str | None) -> str:
-    """A path or a bucket is not told to the Hub."""
-    if not location.startswith(HUB_SCHEME):
-        return f"`{location.rpartition('/')[2]}`"
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _named(location: str, revision: str | None, privacy: Privacy) -> str:
+    if privacy.is_private(location):
+        return f"`{hashed(location)}`"
     return f"`{location.removeprefix(HUB_SCHEME).replace(f'@{revision}', '')}` at commit `{revision}`"
 
 

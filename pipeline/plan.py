@@ -115,7 +115,11 @@ def source_ranges(units: Iterable[Unit]) -> Iterator[Range]:
 
 
 def fingerprint(description: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps([WRITER_VERSION, description], separators=(",", ":")).encode())
+    return digest([WRITER_VERSION, description])
+
+
+def digest(description: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(description, separators=(",", ":")).encode())
 
 
 def make_plan(output: Output, unit_size: int) -> Plan:

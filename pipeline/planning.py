@@ -131,15 +131,5 @@ def reshard(job: Job, draft: Draft) -> Blueprint:
     return Blueprint(draft, layout, make_plan(output, job.unit_size))
 
 
-def with_redundant_tensors(job: Job, draft: Draft) -> Blueprint | None:
-    """The job as earlier releases planned it, if that differs: they copied redundant tensors to hf and hf-bin."""
-    source = draft.source
-    if not source.checkpoint.redundant or draft.target not in hf.FORMATS or draft.adapter or job.recipe.fill != "real":
-        return None
-    stored = source.checkpoint.with_redundant()
-    draft = Draft(replace(source, checkpoint=stored), draft.target, stored, stored)
-    return reshard(job, convert(job, truncate(job, draft)))
-
-
 def plan_job(job: Job) -> Blueprint:
     return reshard(job, convert(job, truncate(job, download(job))))

@@ -39,11 +39,14 @@ class RecordedFile(BaseModel):
 
 
 class Record(BaseModel):
+    """`inputs` holds hashes of what the job read. The first release wrote none."""
+
     format_version: Literal[1] = 1
     ckptflow_version: str
     fingerprint: str
     source: RecordedSource
     adapter: RecordedSource | None = None
+    inputs: dict[str, str] | None = None
     recipe: dict[str, Any]
     format: str
     files: dict[str, RecordedFile]

@@ -10,8 +10,10 @@ from ..formats import load_line
 from ..models.layers import stated_layer_count
 from ..models.precision import main_dtype
 from .job import Job
-from .validation import with_costs
+from .validation import earlier_hazards, with_costs
 from .workload import Workload
+
+MOST_NAMED = 200
 
 
 class Result(BaseModel):
@@ -28,6 +30,8 @@ class Result(BaseModel):
     pp: int
     ep: int
     files: dict[str, int]
+    removed: list[str] = []
+    replaced: list[str] = []
     dry_run: bool
     up_to_date: bool
     bytes_to_download: int
@@ -46,10 +50,10 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
     draft, plan, layout = work.blueprint.draft, work.blueprint.plan, work.blueprint.layout
     touched = {name for unit in work.written + work.pending() for name in unit.sizes}
     to_write = sum(unit.size for unit in work.written + work.pending())
-    notes = [*work.destination.notes]  # about this run, so they are not in the stored report
-    if work.altered:
-        notes.append(f"Changed since they were published, and so written again: {some(work.altered)}.")
-    report = with_costs(job, work, report.model_copy(update={"warnings": [*report.warnings, *notes]}))
+    notes = [*work.destination.notes, *_changes(job, work)]  # about this run, so they are not in the stored report
+    dropped = Report.of("none", [], draft.converted.dropped, []).dropped  # a report from the Hub names no files
+    report = report.model_copy(update={"warnings": [*report.warnings, *notes], "dropped": dropped})
+    report = with_costs(job, work, report)
     tensors = draft.converted.tensors.values()
     return Result(
         source=draft.source.folder.location,
@@ -63,6 +67,8 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         pp=layout.pp,
         ep=layout.ep,
         files={name: file.size for name, file in sorted(plan.files.items())},
+        removed=sorted(work.destination.removed),
+        replaced=sorted(work.destination.replaced),
         dry_run=job.recipe.dry_run,
         up_to_date=work.is_up_to_date,
         bytes_to_download=work.bytes_to_download,
@@ -78,8 +84,20 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
     )
 
 
+def _changes(job: Job, work: Workload) -> list[str]:
+    removed, replaced = ("Would remove", "Would replace") if job.recipe.dry_run else ("Removed", "Replaced")
+    changes = {
+        "Changed since they were published, and so written again": work.altered,
+        f"{removed} at the destination": work.destination.removed,
+        f"{replaced} at the destination": work.destination.replaced,
+        "These were added at the destination, and may change what loads": work.is_up_to_date
+        and work.destination.doomed(),
+    }
+    return [f"{what}: {some(sorted(names), MOST_NAMED)}." for what, names in changes.items() if names]
+
+
 def preview(job: Job, work: Workload) -> Result:
     """The result of a dry run."""
     blueprint = work.blueprint
     report = Report.of("none", [], blueprint.draft.converted.dropped, blueprint.warnings)
-    return summarise(job, work, report.accept(blueprint.hazards))
+    return summarise(job, work, report.accept([*blueprint.hazards, *earlier_hazards(work)]))

@@ -43,7 +43,7 @@ def join(job: Job, ticket: Ticket) -> Workload:
     candidates = work.destination.candidates(plan)
     if missing := [name for name in ticket.reused if name not in candidates]:
         raise BadInputError(f"This worker cannot reach {some(missing)} at {work.destination}.")
-    work.reuse({name: candidates[name] for name in ticket.reused})
+    work.reuse(job, {name: candidates[name] for name in ticket.reused})
     if not work.is_up_to_date:
         work.staging.require_plan(plan)
         work.finished = work.staging.claimed_entries(work.pending())

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from ..checks import MODEL_LEVELS, Check, Evidence, Report, checksums, source_copies, structure, values
 from ..checks.comparison import Comparer
 from ..checks.report import TaskCost
 from ..errors import BadWeightsError, CheckFailedError, some
 from ..formats import megatron
-from ..hazards import require_allowed
+from ..hazards import Hazard, HazardName, require_allowed
 from .job import Job, timed
 from .plan import source_ranges
 
@@ -53,9 +53,28 @@ def with_costs(job: Job, work: Workload, report: Report) -> Report:
 
 
 def standing_report(job: Job, work: Workload) -> Report | None:
-    """The published report, if it is about these very files and goes as far as the recipe asks."""
+    """The published report, if it is about these very files and goes as far as the recipe asks.
+
+    The first release looked for no hazards, so its reports do not stand.
+    """
     record = work.destination.record
-    return record.report if record and work.is_up_to_date and record.report.covers(job.recipe.validate) else None
+    if not (record and work.is_up_to_date and record.inputs is not None and record.report.covers(job.recipe.validate)):
+        return None
+    return record.report if all(hazard.name in record.report.allowed for hazard in work.blueprint.hazards) else None
+
+
+def earlier_hazards(work: Workload) -> list[Hazard]:
+    """Those that were allowed when these very files were published. A rerun may not look far enough to meet them."""
+    record = work.destination.record
+    if not (record and work.destination.holds(work.blueprint.plan)):
+        return []
+    names = [name for name in get_args(HazardName) if name in record.report.allowed]
+    return [
+        Hazard(name, text.removeprefix(start))
+        for name in names
+        for text in record.report.warnings
+        if text.startswith(start := f"Allowed as {name}: ")
+    ]
 
 
 @timed("validate")
@@ -66,6 +85,7 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
     draft, level = work.blueprint.draft, job.recipe.validate
     checks: list[Check] = []
     warnings = list(work.blueprint.warnings)
+    job.storage.crcs.is_collecting = False  # the output's are not the source's
     job.storage.fetch(work.copy_ranges())
     if level != "none" and not job.storage.is_streaming:  # so that whole files can be confirmed
         job.storage.fetch(source_ranges(work.blueprint.plan.units))
@@ -91,10 +111,12 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
         except CheckFailedError as error:
             published = f"An earlier run published it: delete {work.destination} and run the job again."
             raise CheckFailedError(f"{error} {published if work.is_up_to_date else 'Nothing was published.'}") from None
+    units = (unit.ranges() for unit in work.units)
+    checksums.finish_members(units, job.storage, job.memory, lambda _: job.advance("checksum", 0))
     if unconfirmed:
         names = some(draft.source.folder.path_of(file) for file in unconfirmed)
         report.not_checked.append(_unconfirmed(job, names))
-    return report
+    return report.accept([hazard for hazard in earlier_hazards(work) if hazard.name not in report.allowed])
 
 
 def _check_source_crc(job: Job, source: Source, report: Report) -> None:

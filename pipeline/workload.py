@@ -11,17 +11,18 @@ from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError, human_size, some
+from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError, human_size
+from ..hazards import require_allowed
 from ..storage import File, Folder, Range, Storage
 from ..storage.local import disk_errors
 from ..storage.threads import map_in_threads
-from . import validation
+from . import sameness, validation
 from .destination import Destination, open_destination
 from .destination.disk import DiskDestination, existing_parent
 from .job import PARALLEL_UNITS, Job
 from .manifest import Entry
 from .plan import Unit, source_ranges
-from .planning import Blueprint, with_redundant_tensors
+from .planning import Blueprint
 from .record import RecordedFile
 from .staging import DiskStaging, Staging
 
@@ -37,6 +38,8 @@ class Workload:
     blueprint: Blueprint
     destination: Destination
     staging: Staging
+    inputs: dict[str, str]
+    is_up_to_date: bool = False  # the destination is already this job's whole output
     reused: dict[str, RecordedFile] = field(default_factory=dict)
     altered: list[str] = field(default_factory=list)
     units: list[Unit] = field(default_factory=list)
@@ -44,16 +47,11 @@ class Workload:
     written: list[Unit] = field(default_factory=list)
     bytes_to_download: int = 0
 
-    @property
-    def is_up_to_date(self) -> bool:
-        """Whether the destination is already this job's whole output."""
-        plan = self.blueprint.plan
-        return self.destination.holds(plan) and self.reused.keys() == plan.files.keys()
-
     def output_folder(self, storage: Storage) -> Folder:
         """The finished output: staged or, if there was nothing to write, published. It may be on any storage."""
         is_local = isinstance(self.destination, DiskDestination)
-        if is_local and self.is_up_to_date and not self.destination.file_name:
+        is_alone = self.destination.content.keys() <= {self.destination.record_name, *self.reused}
+        if is_local and self.is_up_to_date and is_alone and not self.destination.file_name:
             return Folder(storage, self.destination.location)
         has_links_to_reused = is_local and not self.is_up_to_date and self.staging is self.destination.home
         if isinstance(self.staging, DiskStaging) and (has_links_to_reused or not self.reused):
@@ -78,9 +76,12 @@ class Workload:
         finally:
             self.destination.home.close(keep_finished_units=keep)
 
-    def reuse(self, files: dict[str, RecordedFile]) -> None:
+    def reuse(self, job: Job, files: dict[str, RecordedFile]) -> None:
+        plan = self.blueprint.plan
         self.reused = files
-        self.units = [unit.without(files) for unit in self.blueprint.plan.units]
+        self.units = [unit.without(files) for unit in plan.units]
+        must_tidy = job.recipe.overwrite and self.destination.doomed()
+        self.is_up_to_date = self.destination.holds(plan) and files.keys() == plan.files.keys() and not must_tidy
 
     def is_finished(self, unit: Unit) -> bool:
         return not unit.sizes or unit.number in self.finished
@@ -107,18 +108,17 @@ def open_workload(job: Job, blueprint: Blueprint) -> Workload:
     inputs = {str(source.folder), *(file.location for file in files)}
     inputs |= {os.path.expanduser(job.recipe.config)} if job.recipe.config else set()
     destination, staging = open_destination(job, blueprint.plan.output, inputs)
-    return Workload(destination.adapt(blueprint), destination, staging)
+    return Workload(destination.adapt(blueprint), destination, staging, sameness.inputs_of(job, destination.location))
 
 
 def look(job: Job, work: Workload) -> None:
-    """Read the destination. If an earlier release did this job there, go on with that release's plan."""
-    destination = work.destination
+    """Read the destination, and tell whether it holds this job's output."""
+    destination, blueprint = work.destination, work.blueprint
     destination.look()
-    if job.recipe.overwrite or not destination.record or destination.holds(work.blueprint.plan):
-        return
-    earlier = with_redundant_tensors(job, work.blueprint.draft)
-    if earlier and destination.holds(open_workload(job, earlier).blueprint.plan):
-        work.blueprint = destination.adapt(earlier)
+    if record := destination.record:
+        destination.is_own = destination.holds(blueprint.plan) or sameness.is_same_job(
+            job, blueprint.draft, record, work.inputs, destination.location, destination.recorded_at
+        )
 
 
 def check_destination(job: Job, blueprint: Blueprint) -> None:
@@ -126,7 +126,7 @@ def check_destination(job: Job, blueprint: Blueprint) -> None:
     work = open_workload(job, blueprint)
     work.destination.require_access()
     look(job, work)
-    work.reuse(work.destination.candidates(work.blueprint.plan))
+    work.reuse(job, work.destination.candidates(work.blueprint.plan))
     _admit(job, work)
 
 
@@ -148,12 +148,12 @@ def _survey(job: Job, work: Workload) -> None:
         work.lock()
     look(job, work)
     plan = work.blueprint.plan
-    if not job.recipe.overwrite and not destination.holds(plan):
+    if not job.recipe.overwrite and not destination.is_own:
         destination.require_replaceable(plan)
     _find_intact(job, work)
     _admit(job, work)
-    if work.is_up_to_date and job.recipe.overwrite and (foreign := destination.foreign_files(plan)):
-        destination.notes.append(f"The output is up to date, so the other files there were left: {some(foreign)}.")
+    if not work.is_up_to_date:
+        destination.note_changes(work.new_files())
     if acts and not work.is_up_to_date:
         work.lock()
         destination.require_unchanged()
@@ -166,11 +166,12 @@ def _survey(job: Job, work: Workload) -> None:
 
 def _find_intact(job: Job, work: Workload) -> None:
     plan, advance = work.blueprint.plan, partial(job.advance, "check")
-    candidates = work.destination.candidates(plan)
-    job.progress.begin("check", sum(file.size for file in candidates.values()))
-    intact = _passing(job, lambda name: work.destination.is_intact(name, candidates[name], advance), [*candidates])
-    work.reuse({name: candidates[name] for name in intact})
-    work.altered = sorted(candidates.keys() - work.reused.keys())
+    destination, candidates = work.destination, work.destination.candidates(plan)
+    checked = candidates if job.recipe.overwrite else destination.recorded(plan) | candidates
+    job.progress.begin("check", sum(file.size for file in checked.values()))
+    intact = _passing(job, lambda name: destination.is_intact(name, checked[name], advance), [*checked])
+    work.reuse(job, {name: candidates[name] for name in intact if name in candidates})
+    work.altered = sorted(checked.keys() - set(intact))
     if work.is_up_to_date:
         return
 
@@ -187,8 +188,10 @@ def _passing(job: Job, test: Callable[[Item], bool], items: list[Item]) -> list[
 def _admit(job: Job, work: Workload) -> None:
     if not work.is_up_to_date:
         if not job.recipe.overwrite:
-            work.destination.require_replaceable(work.blueprint.plan)
+            work.destination.require_replaceable(work.blueprint.plan, work.altered)
+        work.destination.require_free_paths()
         _admit_size(job, work)
+    require_allowed(validation.earlier_hazards(work), job.recipe.allow)
     if not validation.standing_report(job, work):
         validation.admit(job, work.blueprint, here=job.runs_models)
 

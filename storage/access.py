@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import BadInputError, DamagedDownloadError
+from ..errors import BadInputError, BadWeightsError, DamagedDownloadError
 from . import views
 from .assumptions import Assumptions
 from .files import Backend, File, Listing, Range, merge_ranges
@@ -17,6 +17,7 @@ from .remote import CachedRemote, Origin, StreamedRemote
 from .retained import Retained
 from .retries import Retrier
 from .revisited import Revisited
+from .stated_crcs import StatedCrcs
 from .threads import map_in_threads
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class Storage:
         self._parent: Storage | None = None
         self._disk = LocalDisk()
         self.assumptions = Assumptions()
+        self.crcs = StatedCrcs()
+        self.listings: dict[str, Listing] = {}  # every folder that was looked into
         self._retained = Retained()
         self._revisited = Revisited(
             lambda file, *at: self._backend(file.location).read_into(file, *at), (stream or 0) // 2
@@ -103,7 +106,7 @@ class Storage:
     def retain(self, ranges: Iterable[Range]) -> None:
         """From now on, keep these streamed bytes when they pass, as far as memory allows, and no others."""
         if self._stream:
-            self._retained = Retained(self.assumptions.with_headers(ranges), self._stream // 4)
+            self._retained = Retained(self._with_surroundings(ranges), self._stream // 4)
 
     def _backend(self, location: str) -> Backend:
         if location.startswith("/"):
@@ -136,13 +139,17 @@ class Storage:
         return open_location(self, location)
 
     def list_folder(self, location: str) -> Listing:
-        return self._backend(location).list_folder(location)
+        listing = self._backend(location).list_folder(location)
+        if not location.startswith(views.SCHEME):
+            self.listings[location] = listing
+        return listing
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         self._read_unchecked(file, offset, buffer)
         try:
-            self.assumptions.check(Range(file, offset, offset + len(buffer)), self._read_header)
-        except DamagedDownloadError:
+            self.assumptions.check(span := Range(file, offset, offset + len(buffer)), self._read_header)
+            self.crcs.check(span, buffer, self._read_header)
+        except (DamagedDownloadError, BadWeightsError):
             self._backend(file.location).distrust()
             raise
 
@@ -187,8 +194,13 @@ class Storage:
     def distrust(self, folder: Folder) -> None:
         self._backend(folder.location).distrust()
 
+    def _with_surroundings(self, ranges: Iterable[Range]) -> Iterator[Range]:
+        for span in self.assumptions.with_headers(ranges):
+            yield span
+            yield from self.crcs.descriptors(span)
+
     def _by_backend(self, ranges: Iterable[Range]) -> Iterator[tuple[Backend, tuple[Range, ...]]]:
-        wanted = self.assumptions.with_headers(ranges)
+        wanted = self._with_surroundings(ranges)
         merged = [(self._backend(item.file.location), item) for item in merge_ranges(wanted)]
         for backend in {backend for backend, _ in merged}:
             yield backend, tuple(item for owner, item in merged if owner is backend)

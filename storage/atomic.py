@@ -37,7 +37,7 @@ def replace_folder(new: Path, destination: Path, aside: Path) -> None:
     """Put `new` at `destination`. What was there is left at `new`, for the caller to delete."""
     if not destination.exists():
         new.rename(destination)
-    elif not _exchange(new, destination):
+    elif not exchange(new, destination):
         destination.rename(aside)
         try:
             new.rename(destination)
@@ -53,7 +53,7 @@ def restore_folder(destination: Path, aside: Path) -> None:
         aside.rename(destination)
 
 
-def _exchange(first: Path, second: Path) -> bool:
+def exchange(first: Path, second: Path) -> bool:
     """Swap two paths in one step, where the system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return bool(rename and rename(AT_FDCWD, bytes(first), AT_FDCWD, bytes(second), RENAME_EXCHANGE) == 0)

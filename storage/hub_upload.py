@@ -43,6 +43,21 @@ class Repository:
         except (NoSuchRepositoryError, NoSuchRevisionError):
             return None
 
+    def is_public(self) -> bool:
+        try:
+            return not self._request(lambda: self._api.model_info(self.name)).private
+        except BadInputError:
+            return False
+
+    def last_committed(self, title_end: str) -> float | None:
+        """The time of the newest commit with such a title, or else of the head. None where no history is served."""
+        try:
+            commits = self._request(lambda: self._api.list_repo_commits(self.name, revision=self.branch))
+        except BadInputError:
+            return None
+        found = [commit for commit in commits if commit.title.endswith(title_end)] or commits
+        return float(found[0].created_at.timestamp()) if found else None
+
     def require_write_access(self) -> None:
         """Changes nothing, and so passes a repository that is still to be created."""
         if not get_token():

@@ -116,6 +116,9 @@ class S3Client:
         """Returns the ETag."""
         return str(self.call("put_object", key, Body=content)["ETag"])
 
+    def written_at(self, key: Key) -> float:
+        return float(self.call("head_object", key)["LastModified"].timestamp())
+
     def list(self, prefix: Key, *, deep: bool, starting: str = "") -> tuple[dict[str, Stat], set[str]]:
         """The objects below a prefix and, unless `deep`, its subfolders; both by their relative names."""
         start = f"{prefix.path}/" if prefix.path else ""

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
 from ..errors import BadInputError, TransientError
-from .files import Range
+from .files import File, Range
 from .s3 import etag_of
 from .s3_client import CONNECTIONS, Key, MissingError, S3Client
 from .threads import map_in_threads
@@ -23,6 +24,11 @@ MOST_PARTS = 10_000
 def smallest_part(size: int) -> int:
     """With all parts but the last at least this large, an object of `size` is within S3's limits."""
     return max(SMALLEST_PART, -(-size // (MOST_PARTS - 1)))
+
+
+def copy_source(file: File) -> dict[str, Any]:
+    source = Key.parse(file.location)
+    return {"CopySource": {"Bucket": source.bucket, "Key": source.path}, "CopySourceIfMatch": etag_of(file)}
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,6 @@ class Upload:
 
     def copy(self, number: int, span: Range) -> None:
         """The server copies the range, if that object is still the version that was read."""
-        source = Key.parse(span.file.location)
         part = {} if span.size == span.file.size else {"CopySourceRange": f"bytes={span.start}-{span.stop - 1}"}
         with self._while_open():
             answer = self._client.call(
@@ -78,19 +83,21 @@ class Upload:
                 self.key,
                 UploadId=self._id,
                 PartNumber=number,
-                CopySource={"Bucket": source.bucket, "Key": source.path},
-                CopySourceIfMatch=etag_of(span.file),
+                **copy_source(span.file),
                 **part,
             )
         self._etags[number] = answer["CopyPartResult"]["ETag"]
 
-    def complete(self, client: S3Client, size: int) -> str:
-        """Returns the ETag. The key must be free: an object there proves that a lost answer was a success."""
+    def complete(self, client: S3Client, size: int, before: str | None = None) -> str:
+        """Returns the ETag. An object at the key, unless its ETag is `before`, proves a lost answer a success."""
         parts = [{"PartNumber": number, "ETag": etag} for number, etag in sorted(self._etags.items())]
         with self._while_open():
-            with suppress(MissingError):
+            try:
                 arguments = {"UploadId": self._id, "MultipartUpload": {"Parts": parts}}
                 client.call("complete_multipart_upload", self.key, **arguments)
+            except MissingError:
+                if client.call("head_object", self.key)["ETag"] == before:
+                    raise
             found = client.call("head_object", self.key)
         if found["ContentLength"] != size:
             raise TransientError(f"{self.key} came out with {found['ContentLength']} bytes in place of {size}.")

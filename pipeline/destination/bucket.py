@@ -1,50 +1,30 @@
-"""An S3 destination. S3 cannot rename, so publishing is a short switch in an order that never shows a false model.
+"""An S3 destination. S3 cannot rename, so publishing is a switch of objects that are with the server already.
 
-The new files are first copied into uploads that nobody can see. Then the old objects go, those that loaders look for
-first. Then the uploads are completed, those that loaders look for last, and the record at the very end. A journal
-lets the next run finish a switch that was cut off.
+Before an old object is touched, every new file is a whole object beside the destination.
 """
 
 import threading
-from collections.abc import Collection, Mapping
-from fnmatch import fnmatch
+import uuid
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import groupby
-from typing import Literal
-
-from pydantic import BaseModel, ValidationError
 
 from ...errors import BadInputError
 from ...storage import File, Range, s3
-from ...storage.folder import FILE_SUFFIXES
 from ...storage.retries import Retrier
-from ...storage.s3_assembly import Assembly
-from ...storage.s3_client import CONNECTIONS, Key, S3Client
+from ...storage.s3_assembly import Assembly, is_whole_object
+from ...storage.s3_client import CONNECTIONS, Key, S3Client, Stat
 from ...storage.threads import map_in_threads, with_grace
 from ..job import Job
 from ..plan import Plan
 from ..record import Record, RecordedFile
 from ..staging import Staging
 from ..staging.base import SUFFIX
-from ..staging.bucket import JOURNAL, BucketStaging
+from ..staging.bucket import WHOLE, BucketStaging
 from . import one_file
 from .base import Content, Destination
+from .switch import in_turns, is_entry
 
 GRACE_SECONDS = 10
-# By their base names, in the order in which they are written. No format loads without one of these.
-ENTRY_FILES = (
-    *(".metadata", "metadata.json", "*.index.json", "*.yaml", "io.json", "config.json", "params.json", "latest_*"),
-    *(f"*{suffix}" for suffix in FILE_SUFFIXES),
-)
-
-
-class Journal(BaseModel):
-    """A switch to the plan `fingerprint` has begun. It keeps the files `kept`, and may delete `replaced`."""
-
-    format_version: Literal[1] = 1
-    fingerprint: str
-    kept: dict[str, RecordedFile]
-    replaced: list[str]
 
 
 class BucketDestination(Destination):
@@ -59,83 +39,92 @@ class BucketDestination(Destination):
         super().__init__(job, location, BucketStaging(job.storage, str(sibling), location), file_name)
         self._key = Key(key.bucket, parent) if file_name else key
         self._client = job.storage.s3
-        self._journal: Journal | None = None
 
     def _read(self) -> tuple[Record | None, Content]:
         objects, _ = self._client.list(self._key, deep=True, starting=self.file_name or "")
-        record = Record.parse(self._client.read(self._key / self.record_name)) if self.record_name in objects else None
+        has_record = self.record_name in objects
+        record = Record.parse(self._client.read(self._key / self.record_name)) if has_record else None
+        self._read_journal(has_record)
         if self.file_name:
-            own = one_file.own_names(self.file_name, self._planned, record)
+            own = one_file.own_names(self.file_name, [*self._planned, *self._listed(record)])
             objects = {name: stat for name, stat in objects.items() if name.partition("/")[0] in own}
         return record, {name: s3.pin(self._key / name, stat) for name, stat in objects.items()}
 
-    def look(self) -> None:
-        super().look()
-        try:  # the old record goes first and the new one comes last, so with a record no switch is under way
-            content = None if self.record_name in self.content else self._client.read(self.home.root / JOURNAL)
-            self._journal = Journal.model_validate_json(content) if content else None
-        except ValidationError:
-            self._journal = None
-        self.home.keeps_journal = self._journal is not None
+    def recorded_at(self) -> float:
+        return self._client.written_at(self._key / self.record_name)
 
     def _stamp(self, file: File) -> str:
         return s3.etag_of(file)
 
-    def _begun(self, plan: Plan) -> Journal | None:
-        return self._journal if self._journal and self._journal.fingerprint == plan.fingerprint else None
-
-    def require_replaceable(self, plan: Plan) -> None:
-        if journal := self._begun(plan):
-            self._require_nothing_lost(self._doomed([*plan.files, *journal.replaced]))
-        else:
-            super().require_replaceable(plan)
-
-    def _held(self) -> str:
-        return "what another job left while it was publishing" if self._journal else super()._held()
-
-    def _recorded(self, plan: Plan) -> Mapping[str, RecordedFile]:
-        if journal := self._begun(plan):
-            return journal.kept
-        # Another model's entry files must go during the switch, even where the new ones are equal.
-        return {name: file for name, file in super()._recorded(plan).items() if self.holds(plan) or not _turn(name)}
+    def candidates(self, plan: Plan) -> dict[str, RecordedFile]:
+        """Another model's entry files must go during the switch, even where the new ones are equal."""
+        stay = self.is_own or self._begun(plan)
+        return {name: file for name, file in super().candidates(plan).items() if stay or not is_entry(name)}
 
     def publish(self, record: Record, staging: Staging, staged: Mapping[str, list[Range]]) -> None:
         if self.is_published:
             return
-        job = self._job
-        job.progress.begin("upload", sum(record.files[name].size for name in staged))
-        assembly = Assembly(job.storage.outputs, self.home.uploads, job.memory, partial(job.advance, "upload"))
-        assembly.prepare({self._key / name: ranges for name, ranges in staged.items()})
-        if not (job.recipe.overwrite or self.is_publishing):
-            self.require_unchanged()
-        replaced = self._begin_switch(record, record.files.keys() - staged.keys())
+        self._catch_up(record.files.keys() - staged.keys())
+        incoming = self._incoming(record, staged)
+        assembly = self._prepare({name: staged[name] for name in incoming})
+        self._catch_up(record.files.keys() - incoming)
+        self.note_changes(staged)
+        outgoing = self._begin_switch(record, staged, incoming)
+        self.is_publishing = True
+        hinge = self._hinge(record, outgoing, incoming)
+        before = {self._key / name: s3.etag_of(self.range_of(name).file) for name in hinge}
 
         def switch(give_up: threading.Event) -> None:
             client, etags = self._client.using(Retrier(give_up)), dict[str, str]()
-            for names in ([self.record_name], *reversed(_in_turns(replaced))):
+            for names in ([self.record_name], *reversed(in_turns(outgoing - hinge))):
                 client.delete(self._key / name for name in names)
-            for names in _in_turns(staged):
+            for names in ([*hinge], *in_turns(incoming - hinge)):
                 keys = [self._key / name for name in names]
-                etags |= zip(
-                    names, map_in_threads(partial(assembly.complete, client), keys, CONNECTIONS, give_up), strict=True
-                )
+                complete = partial(assembly.complete, client, before)
+                etags |= zip(names, map_in_threads(complete, keys, CONNECTIONS, give_up), strict=True)
             self._put_record(client, self._stamped(record, etags))
             self.is_published, self.home.keeps_journal = True, False
 
-        with_grace(switch, job.stop, GRACE_SECONDS)
+        with_grace(switch, self._job.stop, GRACE_SECONDS)
 
-    def _begin_switch(self, record: Record, kept: Collection[str]) -> list[str]:
-        """Returns the objects that must go."""
-        _, present = self._read()
-        for name in kept:
-            if present.get(name) != self.content[name]:
-                raise BadInputError(f"Something else wrote to {self._key / name} during the job. Run the job again.")
-        replaced, files = sorted(present.keys() - {self.record_name, *kept}), self._stamped(record, {}).files
-        journal = Journal(fingerprint=record.fingerprint, kept={name: files[name] for name in kept}, replaced=replaced)
-        self.home.confirm_lock()
-        self.is_publishing = self.home.keeps_journal = True
-        self._client.put(self.home.root / JOURNAL, journal.model_dump_json().encode())
-        return replaced
+    def _hinge(self, record: Record, outgoing: set[str], incoming: set[str]) -> set[str]:
+        """One old object that is not deleted but written over, before any other is written. So something stays."""
+        both = outgoing & incoming
+        if self.file_name in both or len(outgoing | incoming) == 1:
+            return both & {self.file_name} or both
+        return set(sorted((name for name in both if not is_entry(name)), key=lambda name: record.files[name].size)[-1:])
+
+    def _prepare(self, files: Mapping[str, Sequence[Range]]) -> Assembly:
+        """The new files, each one request away from its place."""
+        replaces = bool(self.doomed() or self.content.keys() & files.keys())
+        in_pieces = {name: ranges for name, ranges in files.items() if replaces and not is_whole_object(ranges)}
+        total = sum(item.size for group in (files, in_pieces) for ranges in group.values() for item in ranges)
+        self._job.progress.begin("upload", total)
+        if replaces and files:
+            self.home.uploads.start(self._key / min(files))  # shows, unseen, that the destination may be written to
+        assembly, whole = self._assembly(), {**files, **self._join(in_pieces)}
+        assembly.prepare({self._key / name: ranges for name, ranges in whole.items()}, copies=replaces)
+        return assembly
+
+    def _join(self, files: Mapping[str, Sequence[Range]]) -> dict[str, list[Range]]:
+        """Make each file one object in staging. A store that will not complete an upload says so here."""
+        if not files:
+            return {}
+        earlier, _ = self._client.list(self.home.root / WHOLE, deep=True)
+        keys = {name: self.home.root / WHOLE / uuid.uuid4().hex for name in files}
+        assembly = self._assembly()
+        assembly.prepare({keys[name]: ranges for name, ranges in files.items()})
+        complete = partial(assembly.complete, self._client, {})
+        etags = map_in_threads(complete, keys.values(), CONNECTIONS, self._job.stop)
+        self._client.delete(self.home.root / WHOLE / name for name in earlier)
+        return {
+            name: [s3.pin(key, Stat(sum(item.size for item in files[name]), etag)).whole]
+            for (name, key), etag in zip(keys.items(), etags, strict=True)
+        }
+
+    def _assembly(self) -> Assembly:
+        job = self._job
+        return Assembly(job.storage.outputs, self.home.uploads, job.memory, partial(job.advance, "upload"))
 
     def write_record(self, record: Record) -> None:
         self._put_record(self._client, self._stamped(record, {}))
@@ -143,13 +132,3 @@ class BucketDestination(Destination):
     def _put_record(self, client: S3Client, record: Record) -> None:
         self.home.confirm_lock(client)
         client.put(self._key / self.record_name, record.render())
-
-
-def _turn(name: str) -> tuple[int, ...]:
-    """Empty for a file that is no entry. Entries in subfolders come before those that lead to them."""
-    base = name.rpartition("/")[2]
-    return next(((turn, -name.count("/")) for turn, entry in enumerate(ENTRY_FILES) if fnmatch(base, entry)), ())
-
-
-def _in_turns(names: Collection[str]) -> list[list[str]]:
-    return [list(group) for _, group in groupby(sorted(names, key=_turn), _turn)]

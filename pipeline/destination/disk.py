@@ -1,28 +1,35 @@
 """A local destination. The output is put together in a hidden sibling, which is renamed into place."""
 
+import errno
 import os
+import shutil
 import stat
+import uuid
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import xxhash
 
 from ...errors import BadInputError
 from ...formats.side_files import RECORD
-from ...storage import File, Range, atomic
+from ...storage import File, Range, atomic, renames
 from ...storage.local import disk_errors, pin
 from ..job import Job
 from ..manifest import parts_match_on_disk
 from ..record import Record, RecordedFile
 from ..staging import DiskStaging, Staging
 from ..staging.base import SUFFIX
-from ..staging.disk import remove
+from ..staging.disk import OUTGOING, remove
 from . import one_file
 from .base import Content, Destination
+from .switch import in_turns
 
 LONGEST_NAME = 240
 COPY_BLOCK = 4 << 20
+MOST_LINKED = 20_000
+ITSELF = "."  # in the content of a destination that is a file where a folder will be
 
 
 def resolve(location: str, cache_dir: Path) -> Path:
@@ -69,30 +76,45 @@ class DiskDestination(Destination):
     def __init__(self, job: Job, path: Path, file_name: str | None) -> None:
         super().__init__(job, str(path), Sibling(path), file_name)
         self.path = path
-        self._moved: set[str] = set()
         self._root = path.parent if file_name else path
 
     def _read(self) -> tuple[Record | None, Content]:
         with disk_errors("read the destination", self.path):
             record = Record.load(self._root / self.record_name)
+            self._read_journal(os.path.lexists(self._root / self.record_name))
             if not self.file_name:
-                return record, {".": None} if self.path.is_file() else _files_under(self.path, self.path)
+                return record, {ITSELF: None} if self.path.is_file() else _files_under(self.path, self.path)
             if self.path.is_dir():
                 raise BadInputError(f"The destination {self} is a folder. Remove it, or name another file.")
             content: Content = {}
-            for name in one_file.own_names(self.file_name, self._planned, record):
+            for name in one_file.own_names(self.file_name, [*self._planned, *self._listed(record)]):
                 path = self._root / name
                 content |= {name: pin(str(path), path.stat())} if path.is_file() else _files_under(path, self._root)
             return record, content
 
+    def recorded_at(self) -> float:
+        with disk_errors("read", self._root / self.record_name):
+            return (self._root / self.record_name).stat().st_mtime
+
+    def _version(self, file: File) -> str:
+        """Without the change time, which a new link moves."""
+        return file.identity.rpartition(":")[0]
+
+    def _checkpoint_files(self, content: Content) -> set[str]:
+        return {ITSELF} if ITSELF in content else super()._checkpoint_files(content)
+
+    def note_changes(self, written: Collection[str]) -> None:
+        super().note_changes(written)
+        self.removed = {self.path.name if name == ITSELF else name for name in self.removed}
+
     def lock(self, staging: Staging) -> None:
         super().lock(staging)
-        if staging is not self.home and not self.is_publishing and staging.laid_out_plan():
+        if staging is not self.home and not self.is_published and staging.laid_out_plan():
             with disk_errors("write to", self.home.root):
                 remove(self.home.files)  # links that a killed job made would disqualify the staged files
 
     def _held(self) -> str:
-        return "a file" if "." in self.content else super()._held()
+        return "a file" if ITSELF in self.content else super()._held()
 
     def is_intact(self, name: str, recorded: RecordedFile, advance: Callable[[int], None]) -> bool:
         if not (file := self.content[name]) or not recorded.has_size_of(file):
@@ -117,37 +139,50 @@ class DiskDestination(Destination):
 
     def publish(self, record: Record, staging: Staging, staged: Mapping[str, list[Range]]) -> None:
         with disk_errors("publish to", self.path):
-            if staging is not self.home and not (self.is_published or self.is_publishing):
-                self._job.progress.begin("upload", sum(file.size for file in record.files.values()))
-                self.home.keep_only(set())
-                self._gather({name: [self.range_of(name)] for name in record.files.keys() - staged.keys()})
-                self._gather(staged)
-                if not self._job.recipe.overwrite:
-                    self.require_unchanged()
-            if self.file_name:
-                self._move_files(self.file_name, record, staged.keys())
-            elif not self.is_published:  # a second swap would bring the old content back
-                atomic.write_atomically(self.home.files / RECORD, record.render(), self.home.root / RECORD)
-                for folder, _, _ in os.walk(self.home.files):
-                    atomic.sync_folder(Path(folder))
-                atomic.replace_folder(self.home.files, self.path, self.home.aside)
-            self.is_published = True
+            if not self.is_published:  # a second swap would bring the old content back
+                kept = record.files.keys() - staged.keys()
+                if staging is not self.home:
+                    self._job.progress.begin("upload", sum(file.size for file in record.files.values()))
+                    self.home.keep_only(set())
+                    self._gather({name: [self.range_of(name)] for name in kept})
+                    self._gather(staged)
+                self._catch_up(kept)
+                self.note_changes(staged)
+                atomic.write_atomically(self.home.files / self.record_name, record.render(), self.home.root / RECORD)
+                if self.file_name or not self._swap():
+                    self._switch(record, staged.keys())
+                self.is_published, self.home.keeps_journal = True, False
             atomic.sync_folder(self.path.parent)
 
-    def _move_files(self, main: str, record: Record, staged: Collection[str]) -> None:
-        """The file itself comes last. The record comes first, so that a rerun knows what it finds as its own."""
-        waiting = [name for name in staged if name not in self._moved]
-        stale, self.is_publishing = self._doomed(record.files), True
-        if main in waiting and (stale or len(waiting) > 1):  # the old file must not be seen with new companions
-            self.path.unlink(missing_ok=True)
-        for name in stale:
-            (self._root / name).unlink(missing_ok=True)
-        self.write_record(record)
-        for name in sorted(waiting, key=lambda name: name == main):
-            (self._root / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.home.files / name).replace(self._root / name)
-            self._moved.add(name)
-            atomic.sync_folder((self._root / name).parent)
+    def _swap(self) -> bool:
+        """Replace the whole folder in one step. False if other things in it rule that out."""
+        for folder, _, _ in os.walk(self.home.files):
+            atomic.sync_folder(Path(folder))
+        going = {self.record_name, *self._planned, *self.doomed()}
+        if not renames.others_in(self.path, going):
+            atomic.replace_folder(self.home.files, self.path, self.home.aside)
+            return True
+        return len(self.content) <= MOST_LINKED and renames.swap_around_others(self.home.files, self.path, going)
+
+    def _switch(self, record: Record, staged: Collection[str]) -> None:
+        """The file that is the destination is never absent: it is replaced in one step, between the companions."""
+        root, aside = self._root, self.home.root / OUTGOING / uuid.uuid4().hex
+        incoming = self._incoming(record, staged)
+        outgoing = self._begin_switch(record, staged, incoming)
+        hinge = outgoing & incoming & {self.file_name}
+        going = [*({self.record_name} & self.content.keys()), *reversed([*chain(*in_turns(outgoing - hinge))]), *hinge]
+        coming = [*hinge, *chain(*in_turns(incoming - hinge)), self.record_name]
+        for name in outgoing & incoming:
+            with suppress(OSError):  # as private as the file that it replaces
+                shutil.copymode(root / name, self.home.files / name)
+        moves = [renames.Move(root / name, aside / name, leaves_link=name in hinge) for name in going]
+        try:
+            renames.move_all([*moves, *(renames.Move(self.home.files / name, root / name) for name in coming)])
+        except BaseException:
+            self.home.keeps_journal = bool(self._journal) or not all(os.path.lexists(root / name) for name in going)
+            raise
+        finally:
+            renames.remove_empty_folders(root, outgoing | incoming)
 
     def write_record(self, record: Record) -> None:
         with disk_errors("write", self._root / self.record_name):
@@ -200,12 +235,18 @@ def _link(file: File, target: Path) -> bool:
 
 
 def _files_under(path: Path, root: Path) -> Content:
-    def refuse(error: OSError) -> None:
-        raise error
-
+    """Git's folder, and one that cannot be read, count as one entry."""
     found: Content = {}
-    for folder, subfolders, names in os.walk(path, onerror=refuse) if path.is_dir() else ():
-        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
-        for file in (os.path.join(folder, name) for name in names + links):
-            found[os.path.relpath(file, root)] = pin(file, os.stat(file)) if os.path.isfile(file) else None
+
+    def pass_over(error: OSError) -> None:
+        if error.errno != errno.EACCES or error.filename == str(path):
+            raise error
+        found[os.path.relpath(error.filename, root)] = None
+
+    for folder, subfolders, names in os.walk(path, onerror=pass_over) if path.is_dir() else ():
+        closed = [name for name in subfolders if name == ".git" or os.path.islink(os.path.join(folder, name))]
+        subfolders[:] = set(subfolders) - set(closed)
+        for file in (os.path.join(folder, name) for name in names + closed):
+            with suppress(FileNotFoundError):
+                found[os.path.relpath(file, root)] = pin(file, os.stat(file)) if os.path.isfile(file) else None
     return found

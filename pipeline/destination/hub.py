@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from functools import cache, partial
 
 from ...errors import BadInputError, TransientError
-from ...formats.side_files import RECORD, TOKENIZER, WEIGHTS
+from ...formats.side_files import RECORD
 from ...storage import File, Range
 from ...storage.folder import HUB_SCHEME
 from ...storage.hub_upload import Addition, BranchMovedError, Repository, sha256_of
 from ...storage.spelling import hub_name, parse_hub_name
 from ...storage.threads import map_in_threads
 from ..job import Job
-from ..model_card import CARD, LICENCE_FILE, with_model_card
+from ..manifest import parts_match
+from ..model_card import CARD, with_model_card
 from ..plan import Plan
 from ..planning import Blueprint
+from ..privacy import Privacy
 from ..record import Record, RecordedFile
 from ..staging import Staging
 from .base import Content, Destination
@@ -22,11 +24,7 @@ from .base import Content, Destination
 SENDERS = 4
 GIT_FILES = (".gitattributes", ".gitignore")
 COMMIT = re.compile(r"[0-9a-f]{40}")
-# Left from another model, these would be loaded with the new weights.
-READ_BY_LOADERS = re.compile(
-    r".*config\.(json|yaml)|(special_tokens_map|added_tokens|params|modules|metadata|io)\.json|chat_template\..*"
-    r"|.*\.(jinja|model|spm)|merges\.txt|latest_checkpointed_iteration\.txt|\.metadata"
-)
+TITLE_END = "ckptflow"
 
 
 def canonical(location: str) -> str:
@@ -38,12 +36,13 @@ def canonical(location: str) -> str:
 
 
 class HubDestination(Destination):
+    _privacy: Privacy
+
     def __init__(self, job: Job, location: str, home: Staging) -> None:
         super().__init__(job, location, home)
         self._repository = Repository(job.storage, *parse_hub_name(location.removeprefix(HUB_SCHEME)))
         self._head: str | None = None
         self._card = b""
-        self._plan: Plan | None = None
         self._title = ""
         self._attempted: Record | None = None
 
@@ -52,9 +51,14 @@ class HubDestination(Destination):
         self._require_other_than("source", recipe.source, draft.source.folder.location)
         if draft.adapter and recipe.lora:
             self._require_other_than("adapter", recipe.lora, draft.adapter.location)
-        blueprint, self._card = with_model_card(self._job, blueprint, self._repository.name)
-        self._plan, self._title = blueprint.plan, f"Add a {blueprint.draft.target.name} checkpoint made by ckptflow"
-        return blueprint
+        self._privacy = Privacy(self._job, draft, cache(self._may_be_named))
+        blueprint, self._card = with_model_card(self._job, blueprint, self._repository.name, self._privacy)
+        self._title = f"Add a {blueprint.draft.target.name} checkpoint made by {TITLE_END}"
+        return super().adapt(blueprint)
+
+    def _may_be_named(self, repository: str) -> bool:
+        is_itself = repository.lower() == self._repository.name.lower()
+        return is_itself or Repository(self._job.storage, repository, None).is_public()
 
     def _require_other_than(self, what: str, asked: str, pinned: str) -> None:
         if pinned.lower().startswith(f"{HUB_SCHEME}{self._repository.name}@".lower()):
@@ -69,6 +73,9 @@ class HubDestination(Destination):
         self._head = head
         folder = self._job.storage.outputs.open(f"{HUB_SCHEME}{self._repository.name}@{head}")
         return Record.read(folder), {name: file for name, file in folder.walk().items() if name not in GIT_FILES}
+
+    def recorded_at(self) -> float | None:
+        return self._repository.last_committed(TITLE_END)
 
     def _stamp(self, file: File) -> str:
         return file.identity
@@ -91,15 +98,17 @@ class HubDestination(Destination):
                 self._repository.commit([], {}, self.content, self._head, "Start the branch empty")
                 self.look()
 
-    def _doomed(self, wanted: Collection[str]) -> set[str]:
-        """Pictures, papers and the like stay."""
-        ours = self.record.files if self.record else {}
-        return {
-            name for name in super()._doomed(wanted) if name in ours or _belongs_to_a_model(name.rpartition("/")[2])
-        }
+    def candidates(self, plan: Plan) -> dict[str, RecordedFile]:
+        """An edited card stands for the planned one."""
+        found, card, file = super().candidates(plan), self.recorded(plan).get(CARD), self.content.get(CARD)
+        if self.is_own and card and file and CARD not in found:
+            outputs = self._job.storage.outputs
+            if not (card.has_size_of(file) and parts_match(outputs, file, card.parts, lambda _: None)):
+                found[CARD] = card.model_copy(update={"fingerprint": plan.files[CARD].fingerprint})
+        return found
 
     def is_intact(self, name: str, recorded: RecordedFile, advance: Callable[[int], None]) -> bool:
-        if name == CARD and self._plan and self.holds(self._plan):
+        if name == CARD and self.is_own:
             return True  # cards are there to be edited
         file = self.content[name]
         if file and file.identity.startswith("sha256:") and (recorded.stamp or "").startswith("sha256:"):
@@ -117,32 +126,24 @@ class HubDestination(Destination):
         job.progress.begin("upload", sum(record.files[name].size for name in names))
         files, advance = job.storage.join(staged).walk(), partial(job.advance, "upload")
         sent = map_in_threads(lambda name: self._repository.send(name, files[name], advance), names, SENDERS, job.stop)
-        record = self._stamped(record, {addition.path_in_repo: f"sha256:{sha256_of(addition)}" for addition in sent})
+        stamps = {addition.path_in_repo: f"sha256:{sha256_of(addition)}" for addition in sent}
+        record = self._privacy.published(self._stamped(record, stamps))
         if not self._has_landed(record):
-            self._catch_up(record.files.keys() - staged.keys())
-            self._commit(record, sent, self._doomed(record.files), self._title)
+            self.is_publishing = False  # a commit that has not landed has changed nothing
+            self._catch_up(record.files.keys() - staged.keys())  # also since the commit must name the present head
+            self.note_changes(staged)
+            self._commit(record, sent, self.doomed(), self._title)
         self.is_published = True
 
     def write_record(self, record: Record) -> None:
-        self._commit(self._stamped(record, {}), [], (), "Update the report of ckptflow")
+        self._commit(self._privacy.published(self._stamped(record, {})), [], (), f"Update the report of {TITLE_END}")
 
     def _has_landed(self, record: Record) -> bool:
         """Whether a commit went through whose answer was lost."""
-        if not self.is_publishing:
+        if not self._attempted:
             return False
         found, content = self._read()
         return found is not None and found == self._attempted != self.record and content.keys() >= record.files.keys()
-
-    def _catch_up(self, kept: Collection[str]) -> None:
-        """Sending takes long, and the commit must name the present head."""
-        if not self._job.recipe.overwrite:
-            self.require_unchanged()
-            return
-        before = self._stamps(self.content)
-        self.look()
-        now = self._stamps(self.content)
-        if any(now.get(name) != before[name] for name in kept):
-            raise BadInputError(f"Something else wrote to {self} during the job. Run the job again.")
 
     def _commit(self, record: Record, sent: list[Addition], deleted: Collection[str], title: str) -> None:
         assert self._head
@@ -154,9 +155,3 @@ class HubDestination(Destination):
             if self._read()[0] == record != self.record:
                 return
             raise (TransientError(str(error)) if isinstance(error, BranchMovedError) else error) from None
-
-
-def _belongs_to_a_model(name: str) -> bool:
-    return bool(
-        WEIGHTS.search(name) or TOKENIZER.match(name) or LICENCE_FILE.fullmatch(name) or READ_BY_LOADERS.fullmatch(name)
-    )

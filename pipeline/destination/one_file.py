@@ -11,7 +11,7 @@ from ...formats import Output
 from ...storage.folder import FILE_SUFFIXES
 from ..plan import make_plan
 from ..planning import Blueprint
-from ..record import Record, record_name
+from ..record import record_name
 
 STEM = "model"
 
@@ -30,9 +30,8 @@ def renamed(blueprint: Blueprint, name: str, unit_size: int) -> Blueprint:
     return replace(blueprint, plan=make_plan(replace(output, groups=groups, how_to_load=how_to_load), unit_size))
 
 
-def own_names(name: str, planned: Collection[str], record: Record | None) -> set[str]:
+def own_names(name: str, paths: Collection[str]) -> set[str]:
     """What belongs to the destination in the folder around it. A `NAME.bak` does not."""
-    paths = [*planned, *(record.files if record else ())]
     return {name, record_name(name), *(path.partition("/")[0] for path in paths if path.startswith(f"{name}."))}
 
 

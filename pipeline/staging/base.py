@@ -14,6 +14,7 @@ from ..manifest import Entry, StagedObject
 from ..plan import Plan, Unit
 
 SUFFIX = ".ckptflow"
+JOURNAL = "publishing.json"  # the destination's; see destination/switch.py
 
 
 class Sink(Protocol):
@@ -33,6 +34,7 @@ class Staging(ABC):
     """One job holds the lock and lays the staging out. Other workers may then write units of the same plan."""
 
     location: str
+    keeps_journal = True  # and what else an unfinished switch of the destination has put here
 
     def __str__(self) -> str:
         return self.location
@@ -51,6 +53,12 @@ class Staging(ABC):
     @abstractmethod
     def close(self, *, keep_finished_units: bool) -> None:
         """Tidy up and give up the lock, if it is held. Never raises."""
+
+    @abstractmethod
+    def read_journal(self) -> bytes | None: ...
+
+    @abstractmethod
+    def write_journal(self, content: bytes) -> None: ...
 
     @abstractmethod
     def claimed_entries(self, units: Iterable[Unit]) -> dict[int, Entry]:

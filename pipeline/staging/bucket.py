@@ -5,6 +5,7 @@ plan        the fingerprint of the plan that was laid out
 units/      the objects, under their unit's fingerprint and a name that no other attempt uses
 manifest/   an entry per finished unit, named by its fingerprint
 uploads/    the keys at which multipart uploads were started
+whole/      the output's files as one object each, where they replace others
 """
 
 import threading
@@ -23,10 +24,10 @@ from ...storage.s3_upload import ObjectWriter, PartSender, Uploads
 from ...storage.threads import map_in_threads
 from ..manifest import Entry, StagedObject
 from ..plan import Plan, Unit
-from .base import Sink, Staging, parse_entry
+from .base import JOURNAL, Sink, Staging, parse_entry
 
 LOCK = "lock"
-JOURNAL = "publishing.json"  # the destination's; see destination/bucket.py
+WHOLE = "whole"
 HASTY_SECONDS = 5
 
 
@@ -35,7 +36,6 @@ class BucketStaging(Staging):
         self.root, self.location = Key.parse(root), root
         self._client, self._guarded = storage.s3, guarded
         self.uploads = Uploads(self._client, self.root / "uploads")
-        self.keeps_journal = True
         self._lease: Lease | None = None
 
     def exists(self) -> bool:
@@ -67,11 +67,18 @@ class BucketStaging(Staging):
             timer.cancel()
 
     def _tidy(self, client: S3Client, keep_finished_units: bool) -> None:
-        names = client.list(self.root, deep=True)[0].keys() - {LOCK, JOURNAL if self.keeps_journal else LOCK}
+        names = client.list(self.root, deep=True)[0].keys() - {LOCK}
         entries = {name for name in names if name.startswith("manifest/")}
-        if not (keep_finished_units and entries):
-            for group in (entries, names - entries):
-                client.delete(self.root / name for name in group)
+        of_switch = {name for name in names if name.partition("/")[0] in (JOURNAL, WHOLE)}
+        groups = [] if keep_finished_units and entries else [entries, names - entries - of_switch]
+        for group in groups if self.keeps_journal else [*groups, of_switch]:
+            client.delete(self.root / name for name in group)
+
+    def read_journal(self) -> bytes | None:
+        return self._client.read(self.root / JOURNAL)
+
+    def write_journal(self, content: bytes) -> None:
+        self._client.put(self.root / JOURNAL, content)
 
     def claimed_entries(self, units: Iterable[Unit]) -> dict[int, Entry]:
         present, _ = self._client.list(self.root / "manifest", deep=True)

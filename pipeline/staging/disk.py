@@ -4,6 +4,7 @@ lock        held by the one job that may write
 plan        the fingerprint of the plan that the files belong to
 files/      the output
 manifest/   an entry per finished unit, named by its fingerprint
+outgoing/   the destination's old files, while they are replaced one by one
 """
 
 import os
@@ -19,9 +20,10 @@ from ...storage.local import disk_errors, pin
 from ...storage.writer import CopyRace, FileWriter, reserve
 from ..manifest import Entry, StagedObject, parts_match_on_disk
 from ..plan import Plan, Unit
-from .base import Sink, Staging, parse_entry
+from .base import JOURNAL, Sink, Staging, parse_entry
 
 LOCK = "lock"
+OUTGOING = "outgoing"
 
 
 class DiskStaging(Staging):
@@ -51,9 +53,12 @@ class DiskStaging(Staging):
             return
         with suppress(OSError):
             self._recover()
+            of_switch = (JOURNAL, OUTGOING)
+            for name in () if self.keeps_journal else of_switch:
+                remove(self.root / name)
             if not (keep_finished_units and any(self._manifest.glob("*.json"))):
                 for path in (self._manifest, *self.root.iterdir()):
-                    if path.name != LOCK:
+                    if path.name not in (LOCK, *of_switch):
                         remove(path)
         self._lock.release()
         self._lock = None
@@ -62,6 +67,12 @@ class DiskStaging(Staging):
 
     def _recover(self) -> None:
         """Undo what a death in the middle of publishing left."""
+
+    def read_journal(self) -> bytes | None:
+        return _read(self.root / JOURNAL)
+
+    def write_journal(self, content: bytes) -> None:
+        atomic.write_atomically(self.root / JOURNAL, content, self.root / f"{JOURNAL}.partial")
 
     def claimed_entries(self, units: Iterable[Unit]) -> dict[int, Entry]:
         found = {unit.number: parse_entry(_read(self._entry_path(unit.fingerprint)), unit) for unit in units}

@@ -72,11 +72,13 @@ def test_a_second_run_commits_nothing_and_keeps_an_edited_card(hub, llama):
     assert hub.files(REPO)["README.md"] == b"Edited."
 
 
-def test_a_damaged_file_is_replaced(hub, llama):
+def test_a_changed_file_is_replaced_only_with_overwrite(hub, llama):
     run(llama, TARGET)
     before = uploaded(hub)
     hub.commit(REPO, hub.files(REPO) | {"model.safetensors": before["model.safetensors"][::-1], "plot.png": b"."})
-    assert run(llama, TARGET).files_written == 1
+    with pytest.raises(BadInputError, match=r"has changed model\.safetensors"):
+        run(llama, TARGET)
+    assert run(llama, TARGET, overwrite=True).files_written == 1
     assert (uploaded(hub), len(hub.uploads)) == (before | {"plot.png": b"."}, 1)
 
 

@@ -1,5 +1,6 @@
 """A checkpoint that is one file, with its companions, in a folder that holds other things."""
 
+import shutil
 from itertools import count
 from pathlib import Path
 
@@ -52,12 +53,14 @@ def test_it_resumes_within_the_file_and_is_repaired_and_checked_again(source, fo
     whole = content(snapshot(folder))
     assert whole == content(snapshot(made(source, tmp_path / "fresh" / "a.ckpt", **TO).parent)) | OTHERS
     flip_bit(folder / "a.ckpt", 5000)
-    assert run(source, folder / "a.ckpt", validate="none", **TO).files_written == 1
+    refuses(r"has changed a\.ckpt,", source, folder / "a.ckpt", **TO)
+    assert run(source, folder / "a.ckpt", validate="none", overwrite=True, **TO).files_written == 1
     assert run(source, folder / "a.ckpt", **TO).report.level == "bytes"
     assert content(snapshot(folder)) == whole
 
 
-def test_a_death_at_any_rename_leaves_no_mixture_and_is_finished_by_a_rerun(source, folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_death_at_any_rename_leaves_the_file_and_no_mixture(source, folder, tmp_path, monkeypatch, is_killed):
     new = content(snapshot(made(source, tmp_path / "fresh" / "a.ckpt", **TO).parent)) | OTHERS
     (other := plain_llama(tmp_path / "other", seed=1, num_hidden_layers=2)).joinpath("added_tokens.json").write_text(
         "{}"
@@ -67,7 +70,8 @@ def test_a_death_at_any_rename_leaves_no_mixture_and_is_finished_by_a_rerun(sour
         old, renames = content(snapshot(made(other, folder / "a.ckpt", overwrite=True, **TO).parent)), count()
 
         def die(path, target, fatal=fatal, renames=renames):
-            if ".a.ckpt.ckptflow" not in str(target) and next(renames) == fatal:
+            if not all(".a.ckpt.ckptflow/" in str(end) for end in (path, target)) and next(renames) == fatal:
+                shutil.copytree(folder, tmp_path / "at-death")
                 raise KeyboardInterrupt
             return replace(path, target)
 
@@ -77,11 +81,20 @@ def test_a_death_at_any_rename_leaves_no_mixture_and_is_finished_by_a_rerun(sour
                 run(source, folder / "a.ckpt", overwrite=True, **TO)
                 break
             except KeyboardInterrupt:
-                left = content(snapshot(folder))
-        assert left == old or "a.ckpt" not in left
-        run(source, folder / "a.ckpt", overwrite=True, **TO)
-        assert content(snapshot(folder)) == new
-    assert (fatal > 2, content(snapshot(folder))) == (True, new)
+                assert content(snapshot(folder)) == old
+        shutil.rmtree(folder if is_killed else tmp_path / "at-death")
+        if is_killed:
+            left = content(snapshot((tmp_path / "at-death").rename(folder)))
+            assert "a.ckpt" in left
+            assert left.items() <= old.items() or left.items() <= new.items()
+        run(source, folder / "a.ckpt", overwrite=not (is_killed and fatal), **TO)
+        assert (content(snapshot(folder)), list(folder.glob(".*"))) == (new, [])
+    assert (fatal > 4, content(snapshot(folder))) == (True, new)
+
+
+def test_a_private_file_stays_private(source, folder):
+    made(source, folder / "a.ckpt", layers=1, **TO).chmod(0o600)
+    assert made(source, folder / "a.ckpt", overwrite=True, **TO).stat().st_mode & 0o777 == 0o600
 
 
 def test_another_file_needs_overwrite_and_a_folder_is_never_replaced(source, folder):
@@ -102,8 +115,11 @@ def test_on_s3(s3, source, folder, out, prefix):
         run(source, target, **TO)
     s3.proxy.reset()
     run(source, target, overwrite=True, **TO)
-    written = [request.path for request in s3.proxy.requests if request.method == "PUT" and "/." not in request.path]
-    assert [path.rpartition("/")[2] for path in written[-2:]] == ["a.ckpt", "a.ckpt.ckptflow.json"]
+    changes = [request for request in s3.proxy.requests if request.method != "GET" and "/." not in request.path]
+    steps = [(request.method, request.path.rpartition("/")[2]) for request in changes if "?" not in request.path]
+    turn = steps.index(("PUT", "a.ckpt"))
+    assert [method for method, _ in steps] == ["DELETE"] * turn + ["PUT"] * (len(steps) - turn)
+    assert (("DELETE", "a.ckpt") in steps, steps[-1]) == (False, ("PUT", "a.ckpt.ckptflow.json"))
     stored = {key.removeprefix(prefix): s3.get(key) for key in s3.list()}
     assert content(stored) == content(snapshot(made(source, folder / "a.ckpt", **TO).parent))
     assert (run(source, target, **TO).up_to_date, s3.leftovers()) == (True, [])

@@ -65,7 +65,9 @@ def flip_keeping_the_time(path):
 @pytest.mark.parametrize("damage", [os.unlink, flip_keeping_the_time, lambda path: os.truncate(path, 10**6)])
 def test_a_hit_never_outlives_its_files(llama, out, expected, damage):
     damage(rank_path(made(llama, out, **RANKS), "01_000"))
-    result = run(llama, out, **RANKS)
+    if damage is not os.unlink:
+        refuses("has changed release/mp_rank_01_000/model_optim_rng.pt, .*--overwrite", llama, out, **RANKS)
+    result = run(llama, out, overwrite=damage is not os.unlink, **RANKS)
     assert (result.files_written, result.files_reused) == (1, len(expected) - 1)
     assert ("mp_rank_01_000" in " ".join(result.report.warnings)) == (damage is not os.unlink)
     assert snapshot(out) == expected
@@ -80,6 +82,7 @@ def test_a_deleted_destination_is_made_again(llama, out, expected):
 
 def test_an_unvalidated_output_is_validated_when_asked(llama, out):
     assert run(llama, out, validate="none").report.checks == []
+    (out / "NOTES.md").write_text("mine")
     result = run(llama, out)
     assert (result.bytes_written, [check.name for check in result.report.checks]) == (0, ["structure", "bytes"])
     assert read_json(out / "ckptflow.json")["report"]["level"] == "bytes"
@@ -172,9 +175,30 @@ def test_a_repair_never_deletes_what_training_added(llama, out):
     run(llama, out, **RANKS)
     shutil.copytree(out / "release", out / "iter_0000100")
     assert run(llama, out, **RANKS).up_to_date
-    assert "were left: iter_0000100" in run(llama, out, overwrite=True, **RANKS).report.warnings[-1]
-    (out / "latest_checkpointed_iteration.txt").write_text("100")
-    refuses("would delete iter_0000100", llama, out, **RANKS)
+    rank_path(out, "00_000").unlink()
+    assert run(llama, out, **RANKS).files_written == 1
+    (tracker := out / "latest_checkpointed_iteration.txt").write_text("100")
+    refuses("has changed latest_checkpointed_iteration.txt", llama, out, **RANKS)
+    assert run(llama, out, overwrite=True, **RANKS).replaced == [tracker.name]
+    assert snapshot(out / "iter_0000100") == snapshot(out / "release")
+
+
+def test_weights_that_were_saved_in_place_under_other_names_are_not_hidden_by_a_repair(llama, out):
+    (made(llama, out) / "model.safetensors").unlink()
+    make_llama(out, seed=1, max_shard_size="200KB")
+    refuses(r"has added model-00001-of-00002.safetensors, .*index.json", llama, out)
+
+
+def test_a_file_that_is_mended_during_a_repair_is_kept(llama, out):
+    (made(llama, out) / "model.safetensors").unlink()
+
+    def mend():
+        (out / "mended").write_text("{}")
+        (out / "mended").replace(out / "config.json")
+
+    with pytest.raises(BadInputError, match="Something else wrote"):
+        run(llama, out, progress=After(1000, mend))
+    assert read_json(out / "config.json") == {}
 
 
 def test_what_appears_at_the_destination_during_a_job_is_kept(llama, out):

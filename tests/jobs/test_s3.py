@@ -120,11 +120,14 @@ def test_a_copy_of_an_output_is_recognised_by_its_hashes(s3, llama, tmp_path):
 
 
 @pytest.mark.parametrize("deleted", [False, True])
-def test_a_published_file_that_was_damaged_is_written_again(s3, llama, expected, deleted):
+def test_a_published_file_that_was_changed_needs_overwrite_and_a_missing_one_does_not(s3, llama, expected, deleted):
     run(llama, s3.url("out"), **RANKS)
     key = next(key for key in s3.list() if "mp_rank_01_000" in key)
     s3.delete(key) if deleted else s3.put(key, s3.get(key)[::-1])
-    assert run(llama, s3.url("out"), **RANKS).files_written == 1
+    if not deleted:
+        with pytest.raises(BadInputError, match="has changed release/mp_rank_01_000"):
+            run(llama, s3.url("out"), **RANKS)
+    assert run(llama, s3.url("out"), overwrite=not deleted, **RANKS).files_written == 1
     assert (s3.snapshot("out"), s3.leftovers()) == (expected, [])
     assert run(llama, s3.url("out"), **RANKS).up_to_date
 
@@ -178,19 +181,23 @@ def test_other_content_needs_overwrite_which_leaves_nothing_stale(s3, llama, exp
 
 @pytest.mark.parametrize(
     ("options", "entry"),
-    [({"max_shard_size": "200KB"}, "config.json"), ({"to": "megatron"}, "latest_checkpointed_iteration.txt")],
+    [
+        ({"max_shard_size": "200KB"}, "config.json"),
+        ({"to": "megatron-ranks", "tp": 2}, "latest_checkpointed_iteration.txt"),
+    ],
 )
 def test_publishing_shows_no_false_model_at_any_step_and_can_be_finished(s3, llama, tmp_path, options, entry):
     """The same config and file names with other weights: the case in which a mixture would load."""
     old = snapshot(made(make_llama(tmp_path / "old", seed=1), tmp_path / "before", **options))
     new = snapshot(made(llama, tmp_path / "after", **options))
     s3.publish("out", tmp_path / "before")
-    states, lock = [], threading.Lock()
+    states, stored, lock = [], [], threading.Lock()
 
     def look(request):
         if request.method != "GET" and "/out/" in request.path:
             with lock, contextlib.suppress(s3.client.exceptions.NoSuchKey):
                 states.append(s3.snapshot("out"))
+                stored.append({s3.get(key) for key in s3.list() if "lock" not in key and "/uploads/" not in key})
                 if request.method == "PUT" and request.path.endswith(f"/out/{entry}"):
                     return 403, "AccessDenied"
         return None
@@ -198,8 +205,10 @@ def test_publishing_shows_no_false_model_at_any_step_and_can_be_finished(s3, lla
     s3.proxy.fault = look
     with pytest.raises(BadInputError, match="refused access"):
         run(llama, s3.url("out"), overwrite=True, **options)
-    assert len(states) > 6
+    assert len(states) > 5
     assert all(state == old or entry not in state for state in states)
+    assert all(any(name.endswith((".pt", ".safetensors")) for name in state) for state in states)
+    assert all(state == old or {*new.values()} <= there for state, there in zip(states, stored, strict=True))
     assert all(state.items() <= old.items() or state.items() <= new.items() for state in states)
 
     s3.proxy.reset()
@@ -207,6 +216,38 @@ def test_publishing_shows_no_false_model_at_any_step_and_can_be_finished(s3, lla
         run(llama, s3.url("out"), layers=1)
     assert run(llama, s3.url("out"), **options).bytes_written == 0
     assert (s3.snapshot("out"), s3.leftovers()) == (new, [])
+
+
+@pytest.mark.parametrize("refused", ["completion", "writing"])
+def test_a_store_that_refuses_leaves_the_old_model_whole(s3, llama, large, tmp_path, refused):
+    run(llama, s3.url("out"))
+    before = s3.snapshot("out", but=None)
+
+    def refuse(request):
+        if refused == "writing":
+            return (403, "AccessDenied") if request.method in ("PUT", "POST") and "/out/" in request.path else None
+        return (400, "InvalidPart") if request.method == "POST" and "uploadId" in request.path else None
+
+    s3.proxy.fault = refuse
+    with pytest.raises(BadInputError, match="S3 refused"):
+        run(large, s3.url("out"), overwrite=True, staging=tmp_path / "staging", layers=1, dtype="bf16", validate="none")
+    assert (s3.snapshot("out", but=None), s3.leftovers()) == (before, [])
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_model_that_differs_in_one_file_changes_in_one_step(s3, large, tmp_path, monkeypatch, in_parts):
+    monkeypatch.setattr(s3_assembly, "COPIED_AT_ONCE", 0 if in_parts else 64 << 20)
+    monkeypatch.setattr(s3_assembly, "COPIED_PART", 6 << 20)
+    options = {"layers": 1, "dtype": "bf16", "unit_size": 7_000_000, "validate": "none"}
+    run(large, s3.url("out"), fill="constant", **options)
+    s3.proxy.reset()
+    run(large, s3.url("out"), overwrite=True, **options)
+    changes = [request for request in s3.proxy.requests if request.method in ("PUT", "DELETE")]
+    paths = [(request.method, request.path.partition("/out/")[2]) for request in changes if "?" not in request.path]
+    copy = [] if in_parts else [("PUT", "model.safetensors")]
+    assert [item for item in paths if item[1]] == [("DELETE", "ckptflow.json"), *copy, ("PUT", "ckptflow.json")]
+    assert (s3.snapshot("out"), s3.leftovers()) == (snapshot(made(large, tmp_path / "local", **options)), [])
+    assert run(large, s3.url("out"), **options).up_to_date
 
 
 def test_a_source_that_fails_midway_leaves_no_object_and_no_upload(s3, hub, large):

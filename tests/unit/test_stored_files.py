@@ -2,7 +2,7 @@
 
 import pytest
 
-from ckptflow.pipeline.destination.bucket import Journal
+from ckptflow.pipeline.destination.switch import Journal
 from ckptflow.pipeline.manifest import Entry
 from ckptflow.pipeline.record import Record
 from ckptflow.storage.lease import Holder
