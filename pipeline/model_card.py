@@ -69,7 +69,7 @@ def _render(job: Job, blueprint: Blueprint, repository: str, original: File | No
         "\n`ckptflow.json` has the whole recipe, the hashes of the files, and what was checked.",
     ]
     if text.strip():
-        text = privacy.without_places(text, paths)
+        text = privacy.hider(paths)(text)
         lines += ["\n## The source's model card\n", "What follows describes the source.\n", text.strip()]
     return ("\n".join(lines) + "\n").encode()
 

@@ -5,6 +5,8 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from ..storage.folder import HUB_SCHEME, S3_SCHEME
@@ -44,8 +46,8 @@ class Privacy:
     def is_private(self, location: str) -> bool:
         return not (location.startswith(HUB_SCHEME) and self._is_public(repository_of(location)))
 
-    def without_places(self, text: str, others: Iterable[str] = ()) -> str:
-        """The job's own private places, and `others`, become hashes. A file in one keeps the rest of its path."""
+    def hider(self, others: Iterable[str]) -> Callable[[str], str]:
+        """What turns the job's own private places in a text, and `others`, into hashes."""
         spellings = {place: place for place in (*self._private, *others)}
         for place in self._private:
             if place.startswith(HUB_SCHEME):
@@ -53,21 +55,27 @@ class Privacy:
             elif not place.startswith(S3_SCHEME):
                 spellings.setdefault(os.path.realpath(place), place)
         known = "|".join(map(re.escape, sorted(spellings.keys() - {"/"}, key=len, reverse=True)))
-        return re.sub(rf"(?<![\w-])({known})(?![\w-])", lambda match: hashed(spellings[match[0]]), text)
+        return partial(re.compile(rf"(?<![\w-])({known})(?![\w-])").sub, lambda match: hashed(spellings[match[0]]))
 
     def published(self, record: Record) -> Record:
-        recipe = dict(record.recipe)
-        recipe |= {name: hashed(place) for name, place in self._options.items() if self.is_private(place)}
-        report = record.report.model_dump(mode="json")
-        if self.is_private(self._source):
-            recipe |= {name: hashed(recipe[name]) for name in FILE_OPTIONS if recipe.get(name)}
-            report["dropped"] = {rule: self._counting_files(names) for rule, names in report["dropped"].items()}
+        recipe = record.recipe | {
+            name: hashed(place) for name, place in self._options.items() if self.is_private(place)
+        }
+        report, names = record.report, list[str]()
+        if self.is_private(self._source):  # then the files that stayed behind are not named either
+            chosen = {option: value for option in FILE_OPTIONS if (value := recipe.get(option))}
+            recipe |= {option: hashed(value) for option, value in chosen.items()}
+            left = self._files_among(chain(*report.dropped.values()))
+            names = [*left, *chain(*([value] if isinstance(value, str) else value for value in chosen.values()))]
+            dropped = {rule: _counting(left, listed) for rule, listed in report.dropped.items()}
+            report = report.model_copy(update={"dropped": dropped})
+        hide = self.hider(name for name in names if not name.isalpha())  # a plain word may be the sentence's own
         return record.model_copy(
             update={
                 "source": self._named(record.source),
                 "adapter": record.adapter and self._named(record.adapter),
                 "recipe": recipe,
-                "report": record.report.model_validate(self._scrubbed(report)),
+                "report": report.model_validate(_scrubbed(report.model_dump(mode="json"), hide)),
             }
         )
 
@@ -76,20 +84,22 @@ class Privacy:
             return source
         return RecordedSource(location=hashed(source.location), revision=None, format=source.format)
 
-    def _counting_files(self, names: list[str]) -> list[str]:
-        """What stayed behind is not named either."""
+    def _files_among(self, names: Iterable[str]) -> set[str]:
         listings = self._job.storage.listings.values()
         files = {name for listing in listings for name in (*listing.files, *listing.folders, *listing.unreadable)}
-        tensors = [name for name in names if name.rstrip("/").rpartition("/")[2] not in files]
-        count = len(names) - len(tensors)
-        return [*tensors, f"{count} of the source's files and folders"] if count else tensors
+        return {name for name in names if name.rstrip("/").rpartition("/")[2] in files}
 
-    def _scrubbed(self, value: Any) -> Any:
-        """A checkpoint can name further paths, such as that of its tokenizer, and a report can quote them."""
-        if isinstance(value, dict):
-            return {self._scrubbed(key): self._scrubbed(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._scrubbed(item) for item in value]
-        if isinstance(value, str):
-            return ANY_PLACE.sub(lambda match: hashed(match[0]), self.without_places(value))
-        return value
+
+def _counting(files: set[str], names: list[str]) -> list[str]:
+    tensors = [name for name in names if name not in files]
+    count = len(names) - len(tensors)
+    return [*tensors, f"{count} of the source's files and folders"] if count else tensors
+
+
+def _scrubbed(value: Any, hide: Callable[[str], str]) -> Any:
+    """A checkpoint can name further paths, such as that of its tokenizer, and a report can quote them."""
+    if isinstance(value, dict):
+        return {key: _scrubbed(item, hide) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item, hide) for item in value]
+    return ANY_PLACE.sub(lambda match: hashed(match[0]), hide(value)) if isinstance(value, str) else value
