@@ -21,8 +21,8 @@ class Hub:
     def pin(self, repository: str, revision: str | None) -> str:
         """The commit that a revision names. It is asked once, so that a retry keeps to it."""
         if (repository, revision) not in self._commits:
-            commit = self._retry(lambda: hub_client.resolve_commit(repository, revision))
-            for entry in self._retry(lambda: hub_client.list_files(repository, commit), LISTING_SECONDS):
+            commit, entries = self._retry(lambda: hub_client.list_revision(repository, revision), LISTING_SECONDS)
+            for entry in entries:
                 identity = f"sha256:{entry.lfs.sha256}" if entry.lfs else f"git:{entry.blob_id}"
                 self._add(repository, commit, entry.path, entry.size, identity)
             self._commits[repository, revision] = commit

@@ -216,6 +216,29 @@ def test_missing_private_and_refused_each_have_their_message(hub, llama, out, mo
     refuses("no token is set. If it is private", f"hf://{REPO}", out)
 
 
+@pytest.mark.parametrize("status", [400, 401, 403, 404, 503])
+@pytest.mark.parametrize("part", ["/revision/", "/tree/", "/resolve/"])
+def test_an_error_names_the_request_and_the_servers_own_message(hub, llama, out, status, part):
+    hub.publish(REPO, llama)
+    hub.refuse = lambda _method, path: status if part in path else None
+    hub.reason = "See https://cdn.example/a?signature=secret\nnow"
+    said = rf"GET {hub.endpoint}/\S*{part}\S+ gave HTTP {status}: See https://cdn.example/a now"
+    with pytest.raises(CkptflowError, match=said):
+        run(f"hf://{REPO}@main", out)
+
+
+def test_a_head_that_cannot_be_listed_yet_is_asked_for_again(hub, llama, out, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    earlier, head = hub.publish(REPO, llama), hub.publish(REPO, llama)
+    hub.refuse = lambda _method, path: 404 if path.endswith(f"/tree/{head}") else None
+    with pytest.raises(TransientError, match=rf"is at {head}, but does not list that commit.*/tree/{head} gave"):
+        run(REPO, out)
+    assert run(f"{REPO}@{earlier}", out, dry_run=True).revision == earlier
+    refusals = [404]
+    hub.refuse = lambda _method, path: refusals.pop() if "/tree/" in path and refusals else None
+    assert run(REPO, out).revision == head
+
+
 @pytest.mark.parametrize("memory", ["128MB", "8MB"])
 def test_a_stream_keeps_nothing_and_fetches_only_what_is_kept(hub, tmp_path, out, memory):
     sizes = {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 512}

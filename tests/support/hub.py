@@ -42,6 +42,7 @@ class StandInHub:
         self.commits, self.branches, self.gated, self.reads = {}, {}, set(), []
         self.fault = lambda read, body: None
         self.refuse = lambda method, path: None
+        self.reason = "The test refuses"
         self.lfs_part = 100_000
         self.private, self.may_write, self.ignored = set(), True, set()
         self.history, self.times, self.stored, self.parts, self.uploads = {}, {}, {}, {}, []
@@ -80,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         if status := self.hub.refuse("GET", path):
-            return self.reply(status)
+            return self.reply(status, json.dumps({"error": self.hub.reason}).encode())
         if path == "/api/models":
             return self.list_models(parse_qs(urlsplit(self.path).query))
         if match := WRITE.fullmatch(path):
