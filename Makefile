@@ -1,60 +1,64 @@
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
-INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
+# Paths stay relative, or go through the shell's $PWD: make cannot hold one with a space.
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 PACKAGES := cli deployments flows tasks pipeline checks formats models containers tensors storage
 
-MINIO ?= $(CURDIR)/.tools/minio/bin/minio
+OWN_MINIO := .tools/minio/bin/minio
+NEEDED_MINIO := $(if $(MINIO),,$(OWN_MINIO))
+WITH_MINIO := TEST_MINIO="$(or $(MINIO),$$PWD/$(OWN_MINIO))"
 
 .PHONY: demo test test-frameworks test-demo test-service test-minio test-install conformance sweep faults fuzz lint format bench
 
+# At a fixed commit, so that a new one on the Hub cannot change or break it.
 demo: .venv/installed
-	"$(BIN)"/ckptflow convert HuggingFaceTB/SmolLM2-135M-Instruct out/smol --layers 4 --to megatron --tp 3
+	$(BIN)/ckptflow convert HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac out/smol --layers 4 --to megatron --tp 3
 
 test: .venv/installed-dev
-	"$(BIN)/pytest" --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-frameworks: .venv/installed-megatron
-	"$(BIN)/pytest" -m frameworks
+	$(BIN)/pytest -m frameworks
 
 test-demo: .venv/installed-megatron
-	"$(BIN)/pytest" -m hub
+	$(BIN)/pytest -m hub
 
-test-minio: .venv/installed-dev $(MINIO)
-	TEST_MINIO="$(MINIO)" "$(BIN)/pytest" -m s3
+test-minio: .venv/installed-dev $(NEEDED_MINIO)
+	$(WITH_MINIO) $(BIN)/pytest -m s3
 
 faults: .venv/installed-dev
-	"$(BIN)/pytest" -m faults
+	$(BIN)/pytest -m faults
 
 fuzz: .venv/installed-dev
-	FUZZ_EXAMPLES=$(or $(FUZZ_EXAMPLES),4000) "$(BIN)/pytest" --numprocesses auto tests/fuzz
+	FUZZ_EXAMPLES=$(or $(FUZZ_EXAMPLES),4000) $(BIN)/pytest --numprocesses auto tests/fuzz
 
 test-service: .venv/installed-dev
-	"$(BIN)/pytest" -m service
+	$(BIN)/pytest -m service
 
 conformance: .venv/installed-megatron
-	"$(BIN)/pytest" -m conformance
+	$(BIN)/pytest -m conformance
 
 sweep: .venv/installed-dev
-	"$(BIN)/pytest" -m sweep
+	$(BIN)/pytest -m sweep
 
 test-install: .venv/installed-dev
-	"$(BIN)/pytest" -m install
+	$(BIN)/pytest -m install
 
 # mypy and import-linter need the package in a folder of its own name.
 lint: .venv/installed-dev
-	"$(BIN)/ruff" check .
-	"$(BIN)/ruff" format --check .
-	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$(CURDIR)" "$$links/ckptflow" && cd "$$links" && \
-	"$(BIN)/mypy" --config-file ckptflow/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	links=$$(mktemp -d) && trap 'rm -r "$$links"' EXIT && ln -s "$$PWD" "$$links/ckptflow" && cd "$$links" && \
+	ckptflow/$(BIN)/mypy --config-file ckptflow/pyproject.toml --cache-dir "$$OLDPWD/.mypy_cache" \
 		-m ckptflow -m ckptflow.__main__ $(PACKAGES:%=-p ckptflow.%) && \
-	PYTHONPATH="$$links" "$(BIN)/lint-imports" --no-cache ckptflow/pyproject.toml
+	PYTHONPATH="$$links" ckptflow/$(BIN)/lint-imports --no-cache ckptflow/pyproject.toml
 
 format: .venv/installed-dev
-	"$(BIN)/ruff" check --fix-only .
-	"$(BIN)/ruff" format .
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
 
-bench: .venv/installed-dev $(MINIO)
-	TEST_MINIO="$(MINIO)" PYTHONPATH=tests "$(BIN)/python" benchmarks/run.py $(BENCH_OPTIONS)
+bench: .venv/installed-dev $(NEEDED_MINIO)
+	$(WITH_MINIO) PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(BENCH_OPTIONS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ckptflow needs Python 3.11 or newer: make PYTHON=python3.11")'
@@ -70,5 +74,5 @@ bench: .venv/installed-dev $(MINIO)
 	$(INSTALL) ".[megatron]"
 	touch $@
 
-$(CURDIR)/.tools/minio/bin/minio:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/minio" --channel conda-forge minio-server
+$(OWN_MINIO):
+	micromamba create --yes --quiet --prefix "$$PWD/.tools/minio" --channel conda-forge minio-server

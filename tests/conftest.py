@@ -21,6 +21,17 @@ S3_PROXY = Proxy()
 environment.isolate(Path(HOME.name), HUB.endpoint, S3_PROXY.endpoint)
 
 
+class _RootIsAFolder:
+    """pytest would import the root as a package, which fails under a name such as ckptflow-main."""
+
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(_RootIsAFolder())  # the hooks of this file reach only the folders below it
+
+
 def pytest_unconfigure():
     HUB.close()
     S3_PROXY.close()

@@ -17,7 +17,7 @@ KEPT_BYTES = 2 * (49152 * 576 + 576 + 4 * (2 * 576 * 576 + 2 * 192 * 576 + 3 * 1
 
 
 def test_the_demo(tmp_path):
-    project, env = copy_of_project(tmp_path / "project"), with_real_hub(tmp_path)
+    project, env = copy_of_project(tmp_path / "my ckptflow-main"), with_real_hub(tmp_path)
 
     def make_demo():
         done = subprocess.run(["make", "demo"], cwd=project, env=env, capture_output=True, text=True, timeout=1200)
@@ -25,14 +25,14 @@ def test_the_demo(tmp_path):
         return done
 
     first, output = make_demo(), project / "out" / "smol"
-    assert f"ckptflow {demo.ARGUMENTS}" in first.stdout
+    assert f"ckptflow {demo.PINNED_ARGUMENTS}" in first.stdout
     assert "embedded" in first.stderr
     needed = KEPT_BYTES + sum(map(len, snapshot(output / "huggingface").values()))
     reported = float(re.search(r"downloaded ([\d.]+) MB", first.stdout)[1]) * 1e6
     cached = sum(map(len, snapshot(tmp_path / "cache").values()))
     assert KEPT_BYTES < min(reported, cached) <= max(reported, cached) <= 1.05 * needed
 
-    expected = oracle_logits("hf", demo.MODEL, "--layers", 4, env=env)
+    expected = oracle_logits("hf", demo.original(tmp_path / "original", env), "--layers", 4, env=env)
     options = ["--config", output / "huggingface" / "config.json", "--tp", 3, "--extra-state", "engine"]
     assert largest_difference(oracle_logits("megatron", output, *options), expected) < 1e-3
 

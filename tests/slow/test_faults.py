@@ -253,11 +253,9 @@ def test_the_old_content_survives_a_disk_that_fills_up(models, hub, tmp_path, sh
 
 def test_the_real_smollm2_streams_to_s3_and_comes_back_bit_for_bit(s3, tmp_path, show):
     env = environment.with_real_hub(tmp_path) | environment.s3_settings(tmp_path, s3.client.meta.endpoint_url)
-    there = command("convert", demo.MODEL, s3.url("smol"), "--stream", "--to", "megatron", "--direct", env=env)
+    there = command("convert", demo.PINNED, s3.url("smol"), "--stream", "--to", "megatron", "--direct", env=env)
     assert (there.returncode, (tmp_path / "cache").exists()) == (0, False), there.stderr
     back = command("convert", s3.url("smol"), tmp_path / "back", "--to", "hf", "--direct", "--json", env=env)
     assert back.returncode == 0, back.stderr
-    fetch = f"import huggingface_hub as h; h.hf_hub_download({demo.MODEL!r}, 'model.safetensors', local_dir='original')"
-    subprocess.run([COMMAND[0], "-c", fetch], env=env, cwd=tmp_path, check=True)
-    assert_same_weights(tmp_path / "back", tmp_path / "original")
+    assert_same_weights(tmp_path / "back", demo.original(tmp_path / "original", env))
     show("SmolLM2 from the Hub to S3 to disk", {"parameters equal bit for bit": json.loads(back.stdout)["parameters"]})

@@ -37,7 +37,7 @@ def test_an_install_runs_the_main_job(tmp_path, programs, package):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     (tmp_path / "project").rename(tmp_path / "gone")
     printed = subprocess.check_output(
-        [programs / "ckptflow", *demo.ARGUMENTS.split(), "--json"], cwd=elsewhere, env=env
+        [programs / "ckptflow", *demo.PINNED_ARGUMENTS.split(), "--json"], cwd=elsewhere, env=env
     )
     result = json.loads(printed)
     assert (result["layers"], result["tp"], result["report"]["level"]) == (4, 3, "bytes")

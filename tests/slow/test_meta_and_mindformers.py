@@ -23,7 +23,7 @@ WRONG = "wrong rotary layout"
 def home(tmp_path_factory):
     """Holds the real model in hf/."""
     home = tmp_path_factory.mktemp("smol")
-    subprocess.run([*COMMAND, "convert", demo.MODEL, home / "hf", "--direct"], env=with_real_hub(home), check=True)
+    subprocess.run([*COMMAND, "convert", demo.PINNED, home / "hf", "--direct"], env=with_real_hub(home), check=True)
     return home
 
 

@@ -106,7 +106,7 @@ def test_native_judges_the_files_for_itself(llama, out, monkeypatch, mutation, o
 @pytest.mark.hub
 def test_the_whole_real_smollm2(tmp_path, out):
     options = ["--to", "megatron", "--tp", 3, "--dtype", "fp16", "--validate", "native", "--direct", "--json"]
-    done = command("convert", demo.MODEL, out, *options, env=with_real_hub(tmp_path))
+    done = command("convert", demo.PINNED, out, *options, env=with_real_hub(tmp_path))
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)["report"]
     assert [check["name"] for check in report["checks"]] == ["structure", "bytes", "logits", "native"]

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from support import nemo
+from support import demo, nemo
 from support.environment import with_real_hub
 from support.jobs import COMMAND, made
 from support.nemo import LAYOUTS, assert_same_tensors, edited, saved
@@ -90,17 +90,19 @@ def test_nemo_restores_every_type_and_gives_its_logits(tmp_path):
     assert {job: size for job, size in differences.items() if not size < TOLERANCE} == {}
 
 
-REAL = {"HuggingFaceTB/SmolLM2-135M-Instruct": 3, "google/flan-t5-small": 2}  # with their TP
+REAL = {demo.PINNED: 3, "google/flan-t5-small": 2}  # with their TP
 REFERENCE = """
 import sys, torch, transformers, huggingface_hub
 from safetensors.torch import save_file
 ids, found = torch.tensor([[5, 9, 17, 4, 33, 21, 8, 12]]), {}
 for name in sys.argv[2:]:
+    repository, _, commit = name.partition("@")
+    pin = {"revision": commit or None}
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
     inputs = {"decoder_input_ids": ids} if "t5" in name else {}
     with torch.no_grad():
-        found[name] = kind.from_pretrained(name, dtype=torch.float32)(ids, **inputs).logits[0]
-    print(huggingface_hub.hf_hub_download(name, "model.safetensors"))
+        found[name] = kind.from_pretrained(repository, dtype=torch.float32, **pin)(ids, **inputs).logits[0]
+    print(huggingface_hub.hf_hub_download(repository, "model.safetensors", **pin))
 save_file(found, sys.argv[1])
 """
 

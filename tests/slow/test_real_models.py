@@ -19,7 +19,7 @@ MODELS = {
     "openai-community/gpt2": ("AutoModelForCausalLM", ["transformer.h"]),
     "google-t5/t5-small": ("AutoModelForSeq2SeqLM", ["encoder.block", "decoder.block"]),
     "google-bert/bert-base-uncased": ("BertForPreTraining", ["bert.encoder.layer"]),  # it has both heads
-    demo.MODEL: ("AutoModelForCausalLM", ["model.layers"]),
+    demo.PINNED: ("AutoModelForCausalLM", ["model.layers"]),
 }
 
 

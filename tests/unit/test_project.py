@@ -1,8 +1,10 @@
 """The package holds what it should, and the docs list the whole public surface."""
 
 import re
+import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import ckptflow
 from ckptflow.cli.app import COMMANDS, app
@@ -12,7 +14,7 @@ from ckptflow.pipeline.difference import Diff
 from ckptflow.pipeline.inspection import Inspection
 from ckptflow.pipeline.record import Record
 from support import demo, manual
-from support.environment import ROOT, build_wheel, copy_of_project
+from support.environment import OUTER, ROOT, build_wheel, copy_of_project
 
 
 def test_the_wheel_holds_every_source_file_and_nothing_else(tmp_path):
@@ -57,4 +59,22 @@ def test_the_docs_list_every_flag_of_the_old_scripts():
 
 
 def test_the_readme_and_the_makefile_give_the_same_demo():
-    assert all(demo.ARGUMENTS in (ROOT / name).read_text() for name in ("README.md", "Makefile"))
+    assert demo.ARGUMENTS in (ROOT / "README.md").read_text()
+    assert demo.PINNED_ARGUMENTS in (ROOT / "Makefile").read_text()
+
+
+def test_make_works_in_a_folder_with_a_space_and_a_hyphen(tmp_path):
+    project = copy_of_project(tmp_path / "my ckptflow-main")
+    (project / ".venv").mkdir()
+    (project / ".venv" / "bin").symlink_to(Path(sys.executable).parent)
+    for stamp in ("installed", "installed-dev", "installed-megatron"):
+        (project / ".venv" / stamp).touch()
+    env = OUTER | {"PYTEST_ADDOPTS": "tests/unit/test_recipe.py", "PYTEST_XDIST_AUTO_NUM_WORKERS": "0"}
+
+    def make(*arguments):
+        done = subprocess.run(["make", *arguments], cwd=project, env=env, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, ""), done.stdout
+        return done.stdout
+
+    make("--dry-run", *re.search(r"\.PHONY: (.*)", (project / "Makefile").read_text())[1].split())
+    assert " passed" in make("test")
