@@ -8,6 +8,9 @@ class CkptflowError(Exception):
 
     exit_code = 2
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class BadInputError(CkptflowError):
     """The source, the recipe or the destination is wrong. Trying again cannot help."""
@@ -43,6 +46,11 @@ class StoppedError(CkptflowError):
     """Ends a worker thread after the job was interrupted or has failed elsewhere."""
 
     exit_code = 130
+
+
+def printable(text: str) -> str:
+    """Names come from other people's files, and must not be able to steer a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def some(names: Iterable[object], limit: int = 4) -> str:

@@ -89,9 +89,7 @@ def run(arguments: Sequence[str]) -> int:
         failure = StoppedError("Interrupted. The same command continues from the finished work.")
     else:
         return status if isinstance(status, int) else 0
-    from ..pipeline.wording import printable
-
-    print(f"Error: {printable(str(failure))}", file=sys.stderr)
+    print(f"Error: {failure}", file=sys.stderr)
     if "--json" in arguments:
         print(json.dumps({"error": str(failure), "exit_code": failure.exit_code}))
     return failure.exit_code

@@ -9,7 +9,7 @@ from ..errors import human_size
 from ..pipeline import cache_upkeep
 from ..pipeline.job import find_cache_dir
 from .options import size_given
-from .terminal import print_rows
+from .terminal import print_json, print_rows
 
 cache = App(name="cache", help="Show or prune the download cache.")
 
@@ -58,7 +58,7 @@ def prune(
 
 def _print(state: cache_upkeep.CacheState, json: bool) -> None:
     if json:
-        print(state.model_dump_json(indent=2))
+        print_json(state)
         return
     labelled = [*(("Removed", item) for item in state.removed), *((item.kind.title(), item) for item in state.items)]
     rows = [(label, f"{human_size(item.bytes):>8}  {item.last_used:%Y-%m-%d}  {item.name}") for label, item in labelled]

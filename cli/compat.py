@@ -7,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from ..errors import printable
 from . import compat_flags
 from .app import run
 
@@ -28,7 +29,7 @@ def compat(*words: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:
     from .compat_jobs import convert_arguments
 
     arguments = convert_arguments(script, flags)
-    print(shlex.join(["ckptflow", *arguments]), file=sys.stderr if flags.json else sys.stdout, flush=True)
+    print(printable(shlex.join(["ckptflow", *arguments])), file=sys.stderr if flags.json else sys.stdout, flush=True)
     return run(arguments)
 
 

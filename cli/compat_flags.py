@@ -29,6 +29,9 @@ def _count(text: str) -> int:
 def _path(text: str) -> str:
     if not text:
         raise ArgumentTypeError("the path is empty")
+    from ..storage.spelling import normalise
+
+    normalise(text)  # refuses a secret, which the printed line would show
     return text
 
 
@@ -95,6 +98,7 @@ def _parsers(script: str) -> tuple[_Parser, _Parser]:
     for name in ("--overwrite", "--dry-run", "--json"):
         later.add_argument(name, action="store_true", help="as for ckptflow convert")
     later.add_argument("--validate", help="as for ckptflow convert")
+    later.add_argument("--allow", action="append", default=[], metavar="NAME", help="as for ckptflow convert")
     return first, later
 
 

@@ -6,11 +6,10 @@ import sys
 from argparse import Namespace
 from typing import NamedTuple
 
-from ..errors import BadInputError
+from ..errors import BadInputError, printable
 from ..formats.nemo.model import NEMO_NAMES, TARGETS, Model, model_of
 from ..pipeline.job import find_cache_dir
 from ..pipeline.source import open_source
-from ..pipeline.wording import printable
 from ..storage import Storage
 
 MODEL_CLASS = re.compile(r"Megatron(GPT|T5|Bert|BART|NMT|Retrieval)\w*Model")
@@ -41,7 +40,7 @@ def convert_arguments(script: str, flags: Namespace) -> list[str]:
             arguments.append(f"--{name}")
         elif value:
             arguments += [f"--{name}={value}"] if str(value).startswith("-") else [f"--{name}", str(value)]
-    return arguments
+    return arguments + [word for name in flags.allow for word in ("--allow", name)]
 
 
 def _truncator(flags: Namespace) -> Conversion:

@@ -12,7 +12,7 @@ from ..pipeline.source import source_options
 from ..storage import Storage
 from ..storage.folder import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags
-from .terminal import ProgressBars, print_rows
+from .terminal import ProgressBars, print_json, print_rows
 
 
 def diff(
@@ -46,7 +46,7 @@ def diff(
     with ProgressBars() as progress:
         found = difference.diff(storage, (a, b), source_options(**vars(flags)), atol, progress)
     if json:
-        print(found.model_dump_json(indent=2))
+        print_json(found)
     else:
         print_rows(_headline(found, atol), _rows(found))
     return 0 if found.equal else CheckFailedError.exit_code

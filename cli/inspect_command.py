@@ -14,7 +14,7 @@ from ..pipeline.wording import human_count
 from ..storage import Storage
 from ..storage.folder import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags
-from .terminal import ProgressBars, print_rows
+from .terminal import ProgressBars, print_json, print_rows
 
 
 def inspect(
@@ -57,7 +57,7 @@ def inspect(
         raise
     found = inspection.inspect(opened, list_tensors=tensors, verification=verification)
     if json:
-        print(found.model_dump_json(indent=2))
+        print_json(found)
     else:
         print_rows(found.source, _rows(found))
     return CheckFailedError.exit_code if verification and not verification.passed() else 0

@@ -8,7 +8,7 @@ from ..pipeline.presentation import headline, summary
 from ..pipeline.report_pages import as_html
 from ..pipeline.result import Result
 from ..storage.local import disk_errors
-from .terminal import print_rows
+from .terminal import print_json, print_rows
 
 
 def check_report_path(report: Path | None) -> None:
@@ -30,6 +30,6 @@ def show(result: Result, *, json: bool, report: Path | None = None) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(as_html(result), encoding="utf-8")
     if json:
-        print(result.model_dump_json(indent=2))
+        print_json(result)
     else:
         print_rows(headline(result), summary(result) + ([("Report", str(report))] if report else []))

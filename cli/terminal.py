@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from pydantic import BaseModel
 from rich import progress as bars
 from rich.console import Console
 
-from ..errors import human_size
+from ..errors import human_size, printable
 from ..pipeline.job import Phase, Progress
-from ..pipeline.wording import printable
 
 LOG_EVERY_SECONDS = 15
 
@@ -33,7 +33,9 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
-def print_json(content: Mapping[str, Any]) -> None:
+def print_json(content: Mapping[str, Any] | BaseModel) -> None:
+    """In ASCII, since pydantic's own JSON lets some escape codes through."""
+    content = json.loads(content.model_dump_json()) if isinstance(content, BaseModel) else content
     print(json.dumps(content, indent=2))
 
 

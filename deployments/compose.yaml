@@ -52,10 +52,11 @@ services:
       context: ..
       dockerfile: deployments/Dockerfile
     restart: unless-stopped
-    command: [prefect, server, start, --host, 0.0.0.0]
+    command: [uvicorn, --factory, "ckptflow.deployments.server:make_app", --host, 0.0.0.0, --port, "4200", --no-access-log]
     environment:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres/prefect
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_API_AUTH_STRING}
+      CKPTFLOW_ALLOWED_HOSTS: server,${CKPTFLOW_ALLOWED_HOSTS:-}
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_ANALYTICS_ENABLED: "false"
     ports:

@@ -1,10 +1,13 @@
-"""The schema from which Prefect's UI draws the run form, and by which the server checks a recipe."""
+"""The schemas from which Prefect's UI draws a run's form, and by which the server checks its parameters."""
 
 from copy import deepcopy
 from typing import Any
 
+from prefect import Flow
+
 from ..flows.convert import convert
-from ..storage.spelling import HUB_HOST, REPOSITORY
+from ..pipeline.locations import FIELDS
+from ..storage.spelling import HUB_HOST, REPOSITORY, SECRET
 
 # The server checks these at once. The recipe's own validators, which are stricter, run only on the worker.
 WHOLE_LOCATION = rf"^(/|~|s3://|hf://|https://{HUB_HOST}/)"
@@ -33,13 +36,28 @@ TITLES = {
 }
 
 
-def schema() -> dict[str, Any]:
-    whole = deepcopy(convert.parameters.model_dump_for_openapi())
-    fields = whole["definitions"]["Recipe"]["properties"]
+NO_SECRET = {"not": {"type": "string", "pattern": SECRET}}
+CLEAN_RECIPE = {"properties": dict.fromkeys(FIELDS, NO_SECRET)}
+CLEAN_WATCH = {"properties": {"sources": {"items": NO_SECRET}, "recipes": {"items": CLEAN_RECIPE}}}
+CLEAN = {"Recipe": CLEAN_RECIPE, "Watch": CLEAN_WATCH}
+# The server quotes a value that fails a pattern. Of a `const` it says only that this was expected.
+REFUSAL = {"const": "A location without a password, token or signed query"}
+
+
+def schema(flow: Flow[..., Any]) -> dict[str, Any]:
+    whole = deepcopy(flow.parameters.model_dump_for_openapi())
+    for name, model in whole.get("definitions", {}).items():
+        if name in CLEAN:
+            model |= {"if": CLEAN[name], "else": REFUSAL}
+    if flow is convert:
+        _lay_out(whole["definitions"]["Recipe"]["properties"])
+    return whole
+
+
+def _lay_out(fields: dict[str, Any]) -> None:
     for position, name in enumerate(fields):
         title = TITLES.get(name, name.replace("_", " ").capitalize())
         fields[name] = _input(fields[name], PATTERNS.get(name)) | {"title": title, "position": position}
-    return whole
 
 
 def _input(field: dict[str, Any], pattern: str | None) -> dict[str, Any]:

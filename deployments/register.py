@@ -54,7 +54,7 @@ def register(client: SyncPrefectClient, changes: Changes) -> list[WorkPool]:
     policy.store()
 
     pools = [_register_pool(client, kind, changes.limits.get(kind)) for kind in POOLS]
-    job = apply(convert, "default", "cpu", policy, queue="default", schema=form.schema())
+    job = apply(convert, "default", "cpu", policy, queue="default")
     apply(write_share, "default", "cpu", policy)
     apply(gpu_preflight, "default", "gpu", policy)
     apply(gpu_validate, "default", "gpu", policy, queue="default")
@@ -72,7 +72,6 @@ def apply(
     policy: Policy,
     *,
     queue: str = PRIORITY_QUEUE,
-    schema: dict[str, Any] | None = None,
     schedules: list[Schedule] | None = None,
     parameters: dict[str, Any] | None = None,
 ) -> UUID:
@@ -88,8 +87,7 @@ def apply(
         schedules=list(schedules) if schedules else None,
         parameters=parameters,
     )
-    if schema:
-        deployment._parameter_openapi_schema = type(deployment._parameter_openapi_schema)(**schema)
+    deployment._parameter_openapi_schema = type(deployment._parameter_openapi_schema)(**form.schema(flow))
     identifier: UUID = deployment.apply()
     return identifier
 

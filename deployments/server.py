@@ -1,14 +1,26 @@
-"""The server of `ckptflow up`: Prefect's own, with its UI and its scheduler."""
+"""The server of `ckptflow up` and of the compose file: Prefect's own, with its UI and its scheduler, behind a gate."""
 
+import ipaddress
+import os
+import socket
 import sys
 
 from prefect.server.api.server import create_app
-from starlette.middleware.trustedhost import TrustedHostMiddleware
+from prefect.settings import get_current_settings
 
+from ..errors import BadInputError
 from ..flows.children import serve
+from ..flows.gate import HOSTS_VARIABLE, Gate
+
+
+def make_app(host: str = "", *, is_loopback: bool = False) -> Gate:
+    if not get_current_settings().server.api.auth_string:
+        raise BadInputError("The server needs a password. Set PREFECT_SERVER_API_AUTH_STRING=user:password.")
+    names = [host] if is_loopback else [host, socket.gethostname(), socket.getfqdn()]
+    allowed = os.environ.get(HOSTS_VARIABLE, "").replace(",", " ").split()
+    return Gate(create_app(final=True), names, allowed, any_address=not is_loopback)
+
 
 if __name__ == "__main__":
-    descriptor, *host_names = sys.argv[1:]
-    app = create_app(final=True)
-    # Without a password, a web page whose own name resolves to this machine must not be able to start jobs.
-    serve(TrustedHostMiddleware(app, host_names) if host_names else app, int(descriptor))
+    descriptor, host, address = sys.argv[1:]
+    serve(make_app(host, is_loopback=ipaddress.ip_address(address).is_loopback), int(descriptor))

@@ -1,6 +1,5 @@
 """`ckptflow up`: a server and a worker for each pool, as children that end with this process however it ends."""
 
-import fcntl
 import ipaddress
 import os
 import signal
@@ -14,7 +13,7 @@ from typing import IO
 from prefect import settings
 
 from ..errors import BadInputError, TransientError
-from ..flows import children, connection
+from ..flows import access, children, connection
 from ..storage.local import disk_errors
 from ..tasks.runs import POOLS, Kind
 from .gpus import NO_GPU, find_gpus
@@ -28,31 +27,28 @@ POLL_SECONDS = "2"
 def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM."""
     current = settings.get_current_settings()
-    secret = current.server.api.auth_string or current.api.auth_string
-    password = secret.get_secret_value() if secret else ""
+    given = current.server.api.auth_string or current.api.auth_string
     with ExitStack() as stack:
-        listener = stack.enter_context(_listen(host, port, is_protected=bool(password)))
+        listener = stack.enter_context(_listen(host, port))
         bound, port = listener.getsockname()[:2]
         address = ipaddress.ip_address(bound)
         near = ("::1" if address.version == 6 else "127.0.0.1") if address.is_unspecified else bound
         origin = _origin(near, port)
-        published = stack.enter_context(_claim_home())
-        if password:
-            stack.enter_context(settings.temporary_settings({settings.PREFECT_API_AUTH_STRING: password}))
-        stack.enter_context(connection.using(f"{origin}/api"))
+        published = stack.enter_context(access.claimed_home())
+        password = given.get_secret_value() if given else access.kept_password()
+        own = access.Server(f"{origin}/api", password)
+        stack.enter_context(connection.using(own))
 
         say("Starting the Prefect server. The first start takes a moment.")
-        names = [] if password else [host, "localhost", origin.removeprefix("http://").rpartition(":")[0]]
         log = stack.enter_context(_log("server"))
-        variables = _server_variables(origin, password)
+        variables = _server_variables(password)
         server = children.start_server(
-            f"{__package__}.server", listener, f"{origin}/api", variables, log, f"See {log.name}.", names
+            f"{__package__}.server", listener, own.url, variables, log, f"See {log.name}.", [host, bound]
         )
         stack.callback(children.stop, server)
         with connection.connect() as client:
             register(client, changes)
-        published.write(f"{origin}/api")
-        published.flush()
+        access.publish(own, published)
 
         workers = [_KeptWorker(kind, stack.enter_context(_log(f"{kind}-worker")), say) for kind in POOLS]
         stack.callback(_stop, workers)
@@ -61,7 +57,13 @@ def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> N
         _wait_until_online(workers)
         gpus = find_gpus()
         say(f"The GPU worker runs one job on each of {len(gpus)} GPUs." if gpus else NO_GPU)
-        say(f"Logs are in {connection.stack_folder()}. Ctrl-C stops the server and the workers.")
+        say(f"Logs are in {access.stack_folder()}. Ctrl-C stops the server and the workers.")
+        if given:
+            say("The password is the one in your Prefect settings.")
+        else:
+            say(f"The password is {password} (kept in {access.password_file()}).")
+        if not address.is_loopback:
+            say("This is plain HTTP, which shows the password to the network. Put a TLS proxy before it.")
         say(f"ckptflow is up. The UI is at {_origin(socket.gethostname(), port) if address.is_unspecified else origin}")
         with suppress(KeyboardInterrupt):
             while server.poll() is None:
@@ -76,53 +78,30 @@ def _origin(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _listen(host: str, port: int, *, is_protected: bool) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda item: item[0] != socket.AF_INET)
-        if not is_protected and not ipaddress.ip_address(address[0]).is_loopback:
-            raise BadInputError(
-                f"Whoever reaches {host} could run commands on this machine, so it needs authentication. "
-                "Set PREFECT_SERVER_API_AUTH_STRING=user:password, and on clients the same PREFECT_API_AUTH_STRING."
-            )
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise BadInputError(f"Cannot listen on {host}, port {port}: {cause}. Pass another --host or --port.") from None
 
 
-def _claim_home() -> IO[str]:
-    """Two servers on one database would each schedule its runs."""
-    path = connection.address_file()
-    with disk_errors("write", path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stream = path.open("a+")
-    try:
-        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        stream.close()
-        raise BadInputError(
-            f"ckptflow up is running already for {path.parents[1]}. Stop it, or set another PREFECT_HOME."
-        ) from None
-    stream.truncate(0)
-    return stream
-
-
 def _log(name: str) -> IO[str]:
-    path = connection.stack_folder() / f"{name}.log"
+    path = access.stack_folder() / f"{name}.log"
     with disk_errors("write", path):
         return path.open("w+", errors="replace")
 
 
-def _server_variables(origin: str, password: str) -> dict[str, str]:
+def _server_variables(password: str) -> dict[str, str]:
     defaults = {
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(connection.stack_folder() / "ui"),  # the package may be read-only
-        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": origin,  # Prefect's default lets any web page call the API
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(access.stack_folder() / "ui"),  # the package may be read-only
     }
     variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
-    return variables | ({"PREFECT_SERVER_API_AUTH_STRING": password} if password else {})
+    return variables | {"PREFECT_SERVER_API_AUTH_STRING": password}
 
 
 class _KeptWorker:

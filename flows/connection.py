@@ -1,10 +1,10 @@
 """Finds the Prefect server: the configured one, else that of a running `ckptflow up`, else the embedded one."""
 
-import fcntl
 import logging
+import os
+import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import httpx
@@ -14,51 +14,47 @@ from prefect.logging.handlers import PrefectConsoleHandler
 
 from ..errors import BadInputError, CkptflowError, TransientError
 from . import embedded
+from .access import Server, running_stack
+from .gate import HOSTS_VARIABLE
 
 ADVICE = "Check PREFECT_API_URL and your credentials."
 
 
-def stack_folder() -> Path:
-    """Where `ckptflow up` keeps its logs and its address."""
-    return settings.get_current_settings().home / "ckptflow"
-
-
-def address_file() -> Path:
-    """`ckptflow up` holds a lock on it for as long as the address in it is good."""
-    return stack_folder() / "address"
-
-
-def known_url() -> str | None:
-    if url := settings.get_current_settings().api.url:
-        return url
-    try:
-        with address_file().open() as stream:
-            try:
-                fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return stream.read() or None
-    except OSError:
-        pass
-    return None
+def known_server() -> Server | None:
+    url, stack = settings.get_current_settings().api.url, running_stack()
+    # The stack's own address replaces localhost, whose other address may be a stranger's.
+    if not url or (stack and url.rstrip("/").replace("//localhost:", "//127.0.0.1:", 1) == stack.url):
+        return stack
+    return Server(url)
 
 
 @contextmanager
-def using(url: str) -> Iterator[None]:
+def using(server: Server) -> Iterator[None]:
     changes: dict[Any, Any] = {}
-    if url != settings.get_current_settings().api.url:
-        changes = {settings.PREFECT_API_URL: url, settings.PREFECT_UI_URL: url.removesuffix("/api")}
+    if server.url != settings.get_current_settings().api.url:
+        changes = {settings.PREFECT_API_URL: server.url, settings.PREFECT_UI_URL: server.url.removesuffix("/api")}
+    if server.password:
+        changes[settings.PREFECT_API_AUTH_STRING] = server.password
+        _bypass_proxies(httpx.URL(server.url).host)
     with settings.temporary_settings(changes):
         yield
+
+
+def _bypass_proxies(host: str) -> None:
+    """A proxy would read the password. Prefect's clients take theirs only from the environment."""
+    proxies = urllib.request.getproxies()
+    if proxies.keys() - {"no"} and not urllib.request.proxy_bypass(host):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, [proxies.get("no"), host]))
 
 
 @contextmanager
 def connect(*, or_embedded: bool = False) -> Iterator[SyncPrefectClient]:
     """A client whose faults become messages. Only what needs no workers can make do with the embedded server."""
-    url = known_url()
-    if not url and not or_embedded:
+    server = known_server()
+    if not server and not or_embedded:
         raise BadInputError("No Prefect server is configured. Start one with ckptflow up, or set PREFECT_API_URL.")
     with ExitStack() as stack:
-        stack.enter_context(using(url or embedded.api_url()))
+        stack.enter_context(using(server or embedded.server()))
         client = stack.enter_context(get_client(sync_client=True))
         require_server(client, ADVICE)
         try:
@@ -79,6 +75,10 @@ def explain(error: httpx.HTTPError, client: SyncPrefectClient, advice: str) -> C
     if not isinstance(error, httpx.HTTPStatusError):
         return TransientError(f"{server} cannot be reached. {advice}")
     status = error.response.status_code
+    if status == httpx.codes.UNAUTHORIZED:
+        advice = f"It wants its password in PREFECT_API_AUTH_STRING, or on Cloud a PREFECT_API_KEY. {advice}"
+    if status == httpx.codes.BAD_REQUEST and HOSTS_VARIABLE in error.response.text:
+        advice = f"Add {client.api_url.host} to {HOSTS_VARIABLE} where it runs."
     if status in (httpx.codes.CONFLICT, httpx.codes.UNPROCESSABLE_ENTITY):
         return BadInputError(
             f"{server} refused: {error.response.text:.300} If its deployments are older, run ckptflow deploy."

@@ -3,7 +3,6 @@
 from contextvars import ContextVar
 from typing import Any
 
-from prefect import flow
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -22,6 +21,7 @@ from ..tasks.crew import Crew, dismiss_earlier_helpers
 from ..tasks.events import announce
 from ..tasks.gpu import GpuRoute
 from ..tasks.support import Handle, call
+from .guarded import guarded_flow
 from .launch import require_one_worker
 from .writing import write_all
 
@@ -39,7 +39,7 @@ def _announce(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
     announce(flow_run, state)
 
 
-@flow(
+@guarded_flow(
     name="convert",
     flow_run_name=_name,
     task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS),

@@ -13,25 +13,29 @@ from functools import cache
 from prefect.settings import get_current_settings
 
 from . import children
+from .access import Server, new_password
+from .gate import Gate
 
 
 @cache
-def api_url() -> str:
-    """Start the server on loopback, once per process, and wait until it answers."""
+def server() -> Server:
+    """Start the server on loopback, once per process and with a password of its own, and wait until it answers."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         listener = socket.create_server(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         advice = f"Check that {get_current_settings().home} is writable, or pass --direct to run without Prefect."
-        server = children.start_server(__name__, listener, url, {"PREFECT_SERVER_UI_ENABLED": "false"}, log, advice)
-    atexit.register(children.stop, server)
-    return url
+        password = new_password()
+        variables = {"PREFECT_SERVER_UI_ENABLED": "false", "PREFECT_SERVER_API_AUTH_STRING": password}
+        process = children.start_server(__name__, listener, url, variables, log, advice)
+    atexit.register(children.stop, process)
+    return Server(url, password)
 
 
 def is_in_use() -> bool:
-    return bool(api_url.cache_info().currsize) and get_current_settings().api.url == api_url()
+    return bool(server.cache_info().currsize) and get_current_settings().api.url == server().url
 
 
 if __name__ == "__main__":
     from prefect.server.api.server import create_app
 
-    children.serve(create_app(ephemeral=True, final=True), int(sys.argv[1]))
+    children.serve(Gate(create_app(ephemeral=True, final=True)), int(sys.argv[1]))

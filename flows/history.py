@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from prefect.states import AwaitingRetry
 from pydantic import BaseModel, ValidationError
 
 from ..errors import BadInputError, some
+from ..hazards import HazardName
 from ..pipeline.locations import absolute, comparable
 from ..pipeline.recipe import Recipe
 from ..tasks.runs import WORKER_LABEL, Notes, failure_of, find_runs, recipe_fields
@@ -124,6 +125,14 @@ def recipe_to_retry(run: FlowRun) -> Recipe:
         fault = error.errors()[0]
         raise BadInputError(f"The recipe of {run.name} can never run: {fault['loc'][0]}: {fault['msg']}.") from None
     return recipe if run.deployment_id else absolute(recipe, Notes.of(run).directory or os.getcwd())
+
+
+def allowing(client: SyncPrefectClient, run: FlowRun, recipe: Recipe, hazards: Sequence[HazardName]) -> Recipe:
+    """The recipe with these hazards allowed too. So is the run's own, from now on."""
+    allowed = tuple(dict.fromkeys([*recipe.allow, *hazards]))
+    if hazards:
+        client.update_flow_run(run.id, parameters={"recipe": recipe_fields(run) | {"allow": list(allowed)}})
+    return recipe.model_copy(update={"allow": allowed})
 
 
 def reschedule(client: SyncPrefectClient, run: FlowRun) -> None:

@@ -29,8 +29,8 @@ RECORDING_SECONDS = 15
 def run(job: Job, again: FlowRun | None = None) -> Result:
     """`again` is an earlier run without a deployment, of which this becomes the next attempt."""
     with ExitStack() as stack:
-        if url := connection.known_url():
-            stack.enter_context(connection.using(url))
+        if server := connection.known_server():
+            stack.enter_context(connection.using(server))
             with get_client(sync_client=True) as client:
                 connection.require_server(client, f"{connection.ADVICE} --direct runs without Prefect.")
         elif not FlowRunContext.get():
@@ -39,7 +39,7 @@ def run(job: Job, again: FlowRun | None = None) -> Result:
                 "No Prefect server is configured, so the embedded one is starting. "
                 "This takes a moment (--direct runs without it)."
             )
-            stack.enter_context(connection.using(embedded.api_url()))
+            stack.enter_context(connection.using(embedded.server()))
         if embedded.is_in_use():
             stack.enter_context(_recording_tasks())
         # The tag and the heartbeats let a server that ckptflow was deployed to notice when this process dies.

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 
-from prefect import flow, get_client, get_run_logger
+from prefect import flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import AwaitingRetry, Cancelled, Failed
@@ -12,6 +12,7 @@ from ..errors import TransientError
 from ..tasks.events import announce
 from ..tasks.policy import Policy
 from ..tasks.runs import CONVERT, TAG, Notes, deployment, find_runs, in_state
+from ..tasks.support import run_log
 from .schedules import drop_overdue_runs
 
 BACKOFF = timedelta(seconds=30)  # for each crash but the first
@@ -26,7 +27,7 @@ def recover() -> None:
         drop_overdue_runs(client)
         jobs = {"any_": [deployment(client, CONVERT).id]}
         for run in list(find_runs(client, deployment_id=jobs, state=in_state("CRASHED"))):
-            get_run_logger().info("%s: %s", run.name, settle(client, run, limit))
+            run_log().info("%s: %s", run.name, settle(client, run, limit))
         for run in list(find_runs(client, tags={"all_": [TAG]}, state=in_state("CANCELLING"))):
             if run.state and datetime.now(UTC) - run.state.timestamp > UNANSWERED_CANCEL:
                 client.set_flow_run_state(run.id, Cancelled(message="Its worker never answered."))

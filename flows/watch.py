@@ -1,6 +1,6 @@
 """The watch flow: one tick of a watch. It starts a job for each new release, and waits for none."""
 
-from prefect import flow, get_client, get_run_logger
+from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import flow_run
 
@@ -11,7 +11,9 @@ from ..pipeline.tick import Finding, Tick
 from ..pipeline.watch import Watch
 from ..tasks.ledger import Ledger
 from ..tasks.runs import CONVERT, deployment, find_runs, in_state, recipe_fields
+from ..tasks.support import run_log
 from . import remote
+from .guarded import guarded_flow
 from .schedules import drop_overdue_runs
 
 FLOW_NAME = "watch"
@@ -21,14 +23,14 @@ def _name() -> str:
     return f"watch {Watch.model_validate(flow_run.parameters['watch']).name}"
 
 
-@flow(name=FLOW_NAME, flow_run_name=_name, persist_result=False)
+@guarded_flow(name=FLOW_NAME, flow_run_name=_name, persist_result=False)
 def watch_releases(watch: Watch) -> None:
     """Look for new releases, and start a job for each. ckptflow watch add writes its parameter."""
     with get_client(sync_client=True) as client:
         drop_overdue_runs(client)
         findings = tick(client, watch)
     for finding in findings:
-        get_run_logger().info("%s is %s: %s", finding.source, finding.status, finding.detail)
+        run_log().info("%s is %s: %s", finding.source, finding.status, finding.detail)
     if errors := [f"{finding.source}: {finding.detail}" for finding in findings if finding.status == "error"]:
         raise CkptflowError(f"The next tick tries these again. {some(errors)}")
 

@@ -5,14 +5,13 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from ..errors import BadInputError
+from ..errors import BadInputError, printable
 from ..storage.folder import HUB_SCHEME
-from ..storage.spelling import hub_name, normalise
+from ..storage.spelling import hub_name, normalise, respell
 from .recipe import Recipe
 
 FIELDS = ("source", "destination", "config", "staging", "tokenizer", "lora")
 MAY_BE_HUB_NAMES = ("source", "tokenizer", "lora")
-WITH_PASSWORD = re.compile(r"\w+://[^/]*:")
 CACHED_MODEL = re.compile(r"/models--[^/]*--([^/]+)$")
 FILE_OF_FOLDER = re.compile(r"(model|pytorch_model|consolidated)\b.*\.(safetensors|bin|pth|json)|(config|params)\.json")
 
@@ -43,14 +42,14 @@ def require_absolute(recipe: Recipe) -> None:
 
 
 def require_no_password(locations: Iterable[object]) -> None:
-    """Prefect stores parameters in clear, so this comes before it sees them."""
-    if any(WITH_PASSWORD.match(normalise(str(location))) for location in locations):
-        raise BadInputError("A location cannot hold user:password@ or a port. Set AWS_* or HF_* variables instead.")
+    """For values that no `Recipe` has checked yet, before Prefect or a message gets them."""
+    for location in locations:
+        normalise(str(location))
 
 
 def comparable(location: str) -> str:
     """One spelling for each place, as far as the text shows."""
-    scheme, separator, rest = normalise(location).rpartition("://")
+    scheme, separator, rest = respell(location).rpartition("://")
     return scheme + separator + posixpath.normpath(rest) if separator else os.path.abspath(os.path.expanduser(rest))
 
 
@@ -65,4 +64,5 @@ def short_name(location: str) -> str:
 
 def run_name(recipe: Recipe) -> str:
     """Such as `SmolLM2-135M to smol-tp3 (megatron)`."""
-    return f"{short_name(recipe.source)} to {short_name(recipe.destination)}" + (f" ({recipe.to})" if recipe.to else "")
+    places = printable(f"{short_name(recipe.source)} to {short_name(recipe.destination)}")
+    return places + (f" ({recipe.to})" if recipe.to else "")

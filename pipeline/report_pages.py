@@ -5,10 +5,10 @@ from html import escape
 from typing import NamedTuple
 
 from ..checks import plot
-from ..errors import human_size, some
+from ..errors import human_size, printable, some
 from .presentation import headline, overview
 from .result import Result
-from .wording import counted, printable
+from .wording import counted
 
 NAMES_IN_MARKDOWN = 50
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"

@@ -1,9 +1,4 @@
-"""Counts and names as people read them."""
-
-
-def printable(text: str) -> str:
-    """Names come from other people's files, and must not be able to steer a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+"""Counts as people read them."""
 
 
 def human_count(count: int) -> str:

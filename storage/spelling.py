@@ -15,9 +15,29 @@ PAGE = re.compile(
     rf"(?!(datasets|spaces|collections)/)(?P<repository>{REPOSITORY}?)(\.git)?"
     r"(/(tree|blob|resolve|raw|commit)/(?P<revision>refs/(pr|convert)/[^/]+|[^/]+)(?P<path>/.+)?)?"
 )
+# The server and the UI match this too, so it keeps to what JSON Schema's patterns can say.
+SECRET = "|".join(
+    (
+        r"://[^/]*[:@]",
+        r"\?(.*&)?[\w-]*([Aa]mz|[Ss]ig|[Kk]ey|[Tt]oken|[Ss]ecret|[Pp]ass|AMZ|SIG|KEY|TOKEN|SECRET|PASS)[\w-]*=",
+        r"hf_[A-Za-z0-9]{34}",
+    )
+)
+UNKNOWN_QUERY = re.compile(r"^(?!s3://|hf://)[\w+.-]+://.*\?")  # in those two, ? can be part of a name or a pattern
 
 
 def normalise(location: str) -> str:
+    """As `respell`, for what a user gives. A location is stored and shown in clear, so it cannot hold a secret."""
+    location = respell(location)
+    if re.search(SECRET, location) or UNKNOWN_QUERY.match(location):
+        raise BadInputError(
+            "A location cannot hold user:password@, a token, a port or a signed query. Give s3://bucket/key or "
+            "hf://org/name, and set AWS_* or HF_* variables for the rest."
+        )
+    return location
+
+
+def respell(location: str) -> str:
     """An address from the browser becomes `hf://org/name/path@revision`, and a trailing slash goes."""
     if not (match := SCHEME.fullmatch(location)):
         return location.rstrip("/") or location
@@ -48,7 +68,6 @@ def hub_name(location: str, base: str = "") -> str | None:
 def parse_hub_name(name: str) -> tuple[str, str | None]:
     """The repository and the revision of `org/name[@revision]`."""
     if not HUB_NAME.fullmatch(name := name.rstrip("/")):
-        shown = "That location" if ":" in name else HUB_SCHEME + name  # user:secret@ is not echoed
-        raise BadInputError(f"{shown} is not of the form hf://org/name or hf://org/name@revision.")
+        raise BadInputError(f"{HUB_SCHEME}{name} is not of the form hf://org/name or hf://org/name@revision.")
     repository, _, revision = name.partition("@")
     return repository, revision or None

@@ -2,12 +2,12 @@
 
 from base64 import b64encode
 
-from prefect import get_run_logger
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
 
 from ..checks import plot
 from ..pipeline.report_pages import as_markdown
 from ..pipeline.result import Result
+from .support import run_log
 
 
 def publish_report(result: Result) -> None:
@@ -19,4 +19,4 @@ def publish_report(result: Result) -> None:
             url = f"data:image/svg+xml;base64,{picture}"
             create_image_artifact(url, key="ckptflow-error-per-layer", description="Error per layer")
     except Exception as error:
-        get_run_logger().warning("The report could not be stored as an artifact: %s", error)
+        run_log().warning("The report could not be stored as an artifact: %s", error)

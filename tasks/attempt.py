@@ -11,7 +11,6 @@ from typing import Any, Self, cast
 from uuid import UUID
 
 import httpx
-from prefect import get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.objects import FlowRun, State
@@ -20,9 +19,10 @@ from prefect.exceptions import Abort, ObjectNotFound
 from prefect.states import Cancelled
 from pydantic import BaseModel
 
-from ..errors import human_size
+from ..errors import human_size, printable
 from ..pipeline.job import Job, Phase, Progress
-from .runs import LONGEST_LABEL, Notes, store_result
+from .runs import Notes, shorten, store_result
+from .support import run_log
 
 TICK_SECONDS = 2.0
 LAST_WORD_SECONDS = 10
@@ -47,7 +47,7 @@ class Attempt(Progress):
         self.job, self.run = job, context.flow_run
         self.client = cast(SyncPrefectClient, context.client)  # the flows are synchronous
         self.as_parent = Parent(run=self.run.id, state=context.flow_run.state.id)
-        self.log = get_run_logger()
+        self.log = run_log()
         self.watchers: list[Callable[[], None]] = []
         self.notes = Notes(host=socket.gethostname(), pid=os.getpid(), directory=os.getcwd())
         earlier = Notes.of(self.run)
@@ -122,7 +122,7 @@ class Attempt(Progress):
         self._terminal.advance(phase, size)
 
     def say(self, message: str) -> None:
-        self.notes.message = message[:LONGEST_LABEL]
+        self.notes.message = shorten(printable(message))
         self.log.info("%s", message)
         self._terminal.say(message)
 

@@ -6,6 +6,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.events import emit_event
 from prefect.utilities.urls import url_for
 
+from ..errors import printable
 from .runs import recipe_fields
 
 COMPLETED = "ckptflow.job.completed"
@@ -22,9 +23,9 @@ def announce(run: FlowRun, state: State[Any]) -> None:
             "run": str(run.id),
             "name": run.name,
             "outcome": "completed" if state.is_completed() else "failed",
-            "source": recipe.get("source"),
-            "destination": recipe.get("destination"),
-            "cause": "" if state.is_completed() else (state.message or "").removeprefix(PREFECT_PREAMBLE),
+            "source": printable(str(recipe.get("source", ""))),
+            "destination": printable(str(recipe.get("destination", ""))),
+            "cause": "" if state.is_completed() else printable(state.message or "").removeprefix(PREFECT_PREAMBLE),
             "url": url_for(run) or "",
         },
     )

@@ -1,5 +1,6 @@
 """What ckptflow keeps on a Prefect server: the names of its objects, and what it notes on a run."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +19,8 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from pydantic import BaseModel
 
 from .. import errors
-from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
+from ..errors import BadInputError, CkptflowError, StoppedError, TransientError, printable
+from ..hazards import HazardError
 
 Kind = Literal["cpu", "gpu"]
 Model = TypeVar("Model", bound=BaseModel)
@@ -37,6 +39,7 @@ QUICK_PAUSE_SECONDS = 0.05
 LONGEST_LABEL = 1500
 LABEL_PREFIX = "ckptflow."
 WORKER_LABEL = "prefect.worker.name"
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class NoWorkerError(CkptflowError):
@@ -81,11 +84,17 @@ class Notes(BaseModel):
     def failed_with(self, error: BaseException) -> None:
         known = [kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _error_kinds()]
         self.error = known[0] if known else CkptflowError.__name__
-        self.cause = (str(error) if known else f"{type(error).__name__}: {error}")[:LONGEST_LABEL]
+        self.cause = shorten(printable(str(error) if known else f"{type(error).__name__}: {error}"))
+
+
+def shorten(text: str) -> str:
+    """To fit a label. The end stays, since it says what to do."""
+    half = LONGEST_LABEL // 2
+    return text if len(text) <= LONGEST_LABEL else f"{text[: half - 5]} ... {text[-half:]}"
 
 
 def _error_kinds() -> dict[str, type[CkptflowError]]:
-    kinds = [NoWorkerError, *(value for value in vars(errors).values() if isinstance(value, type))]
+    kinds = [NoWorkerError, HazardError, *(value for value in vars(errors).values() if isinstance(value, type))]
     return {kind.__name__: kind for kind in kinds if issubclass(kind, CkptflowError)}
 
 
@@ -109,7 +118,15 @@ def failure_of(run: FlowRun) -> CkptflowError | None:
 
 def store_result(client: SyncPrefectClient, run: UUID, result: BaseModel) -> None:
     """As JSON on the server. Prefect's own results are pickles on the disk of the worker that made them."""
-    client.create_artifact(ArtifactCreate(type="result", data=result.model_dump(mode="json"), flow_run_id=run))
+    client.create_artifact(ArtifactCreate(type="result", data=_inert(result.model_dump(mode="json")), flow_run_id=run))
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_inert(key): _inert(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_inert(item) for item in value]
+    return CONTROL.sub(lambda found: printable(found[0]), value) if isinstance(value, str) else value
 
 
 def read_result(client: SyncPrefectClient, run: FlowRun, model: type[Model]) -> Model:

@@ -1,17 +1,18 @@
-"""What every task shares: opaque arguments, the retry rule, and the Cached state."""
+"""What every task shares: opaque arguments, the retry rule, the Cached state, and the run's log."""
 
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Generic, ParamSpec, TypeVar
 from uuid import UUID
 
-from prefect import Task, task
+from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.context import TaskRunContext
 from prefect.states import Completed, State
 
-from ..errors import TransientError
+from ..errors import TransientError, printable
 from ..pipeline.job import RETRY_DELAYS
 
 Value = TypeVar("Value")
@@ -30,6 +31,17 @@ class Handle(Generic[Value]):
 
     def __init__(self, value: Value) -> None:
         self.value = value
+
+
+class RunLog(logging.LoggerAdapter[Any]):
+    """It reaches the worker's terminal and the server, and shows names from other people's files."""
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        self.logger.log(level, "%s", printable(str(msg) % args if args else str(msg)), **options)
+
+
+def run_log() -> RunLog:
+    return RunLog(get_run_logger())
 
 
 def finished(value: Value, *, cached: bool) -> State[Handle[Value]]:

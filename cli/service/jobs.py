@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter, validators
 
 from ...errors import BadInputError
+from ...hazards import HazardName
 from ..options import DEFAULT_MACHINE, Machine
 from ..terminal import ProgressBars, print_json, print_table
 from .outcomes import Outcome, show_outcomes
@@ -49,7 +50,13 @@ def _row(entry: "Entry") -> tuple[str, ...]:
     return str(entry.id)[:8], created, entry.state, progress, entry.name, entry.cause or ""
 
 
-def retry(*runs: str, failed: bool = False, json: bool = False, machine: Machine = DEFAULT_MACHINE) -> int:
+def retry(
+    *runs: str,
+    failed: bool = False,
+    allow: tuple[HazardName, ...] = (),
+    json: bool = False,
+    machine: Machine = DEFAULT_MACHINE,
+) -> int:
     """Continue runs from their finished units: deployed ones on the workers, and the others here.
 
     Parameters
@@ -58,6 +65,8 @@ def retry(*runs: str, failed: bool = False, json: bool = False, machine: Machine
         A run's id, the start of its id, or its name.
     failed
         Every run that failed or crashed, unless a later run has the same destination.
+    allow
+        Add this hazard, which a refusal has named, to those that the runs allow.
     json
         Print the outcomes as one JSON object.
     """
@@ -76,6 +85,7 @@ def retry(*runs: str, failed: bool = False, json: bool = False, machine: Machine
                 if not failed:
                     raise
                 ProgressBars().say(str(error))
+        chosen = [(run, history.allowing(client, run, recipe, allow)) for run, recipe in chosen]
         for run, _ in chosen:
             if run.deployment_id:
                 history.reschedule(client, run)

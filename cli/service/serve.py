@@ -82,7 +82,7 @@ def up(
     Parameters
     ----------
     host
-        Any but loopback needs PREFECT_SERVER_API_AUTH_STRING=user:password.
+        Where to listen. Beyond loopback, put a TLS proxy before it.
     port
         The port of the UI and the API. 0 takes a free one.
     """

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import App, Parameter, validators
 from pydantic import BaseModel, create_model
 
-from ...errors import BadInputError
+from ...errors import BadInputError, printable
 from ...pipeline.recipe import Recipe
-from ...pipeline.wording import printable
 from ..options import size_given
 from ..terminal import print_json, print_table
 

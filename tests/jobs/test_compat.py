@@ -85,6 +85,11 @@ def test_spellings_of_argparse_and_of_the_script(compat, llama, line):
     assert compat(line).out.startswith("ckptflow convert llama cut --to hf --layers 2 --direct\n")
 
 
+def test_hazards_can_be_allowed(compat, llama):
+    allowed = "--allow non-finite --allow no-tokenizer"
+    assert allowed in compat(f"model_truncator --input llama --output cut --keep 1 {allowed}").out
+
+
 def test_the_truncator_takes_a_name_on_the_hub(compat, hub, llama):
     hub.publish("org/tiny", llama)
     printed = compat("model_truncator --input org/tiny --output cut --keep-num-layers 1 --json")

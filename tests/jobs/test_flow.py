@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sqlite3
 import time
 
@@ -13,8 +14,11 @@ from prefect.testing.utilities import prefect_test_harness
 
 import ckptflow
 from ckptflow import BadInputError, Recipe
+from ckptflow.cli.app import run as run_command
 from ckptflow.flows import local
 from ckptflow.flows.convert import convert as flow
+from ckptflow.hazards import Hazard, HazardError, require_allowed
+from ckptflow.pipeline import validation
 from ckptflow.pipeline.job import Job, find_cache_dir
 from support.jobs import command, made, snapshot
 from support.models import edit_weights, weights
@@ -105,6 +109,44 @@ class TestOnAServer:
         run, tasks = last_run("write-1")
         assert (run.state_name, tasks["write-1"].state_name, tasks["write-1"].run_count) == ("Failed", "Failed", 1)
         assert list(out.parent.iterdir()) == []
+
+    def test_a_hazard_fails_the_job_at_once_and_retry_can_allow_it(self, llama, out, monkeypatch, capsys):
+        def hazardous(job, *arguments):
+            require_allowed([Hazard("non-finite", f"model.norm.weight holds NaN. {'More. ' * 300}")], job.recipe.allow)
+            return validate(job, *arguments)
+
+        def cli(*arguments):
+            status = run_command([*arguments, "--json"])
+            return status, json.loads(capsys.readouterr().out)["jobs"][0]
+
+        validate, events = validation.validate, []
+        monkeypatch.setattr(validation, "validate", hazardous)
+        monkeypatch.setattr("ckptflow.tasks.events.emit_event", lambda name, **event: events.append((name, event)))
+        with pytest.raises(HazardError):
+            ckptflow.convert(Recipe(source=llama, destination=out, allow="no-tokenizer", exclude="*.bak"))
+        run, tasks = last_run("validate")
+        _, listed = cli("jobs")
+        assert (listed["state"], tasks["validate"].run_count, events[0][0]) == ("Failed", 1, "ckptflow.job.failed")
+        status, again = cli("retry", str(run.id))
+        assert (status, again["status"], out.exists()) == (2, "failed", False)
+        for cause in (listed["cause"], again["error"], events[0][1]["payload"]["cause"]):
+            assert re.search("model.norm.weight holds NaN.*--allow non-finite", cause)
+
+        assert cli("retry", str(run.id), "--allow", "non-finite")[1]["status"] == "done"
+        recipe = last_run("upload")[0].parameters["recipe"]
+        assert (recipe["allow"], recipe["exclude"]) == (["no-tokenizer", "non-finite"], ["*.bak"])
+
+    def test_escape_codes_reach_no_log_artifact_or_state(self, llama, tmp_path, caplog):
+        odd = "odd\x1b]0;title\x07\x9b2J"
+        edit_weights(llama, {odd: weights(llama)["model.norm.weight"]})
+        ckptflow.convert(Recipe(source=llama, destination=tmp_path / odd))
+        with pytest.raises(BadInputError):
+            ckptflow.convert(Recipe(source=llama, destination=tmp_path / "refused", to="megatron"))
+        with get_client(sync_client=True) as client:
+            runs, artifacts = client.read_flow_runs(), client.read_artifacts()
+        stored = json.dumps([[(run.name, run.state.message, run.labels) for run in runs], [a.data for a in artifacts]])
+        assert (caplog.text.count(r"odd\x1b") > 2, re.findall("[\x07\x1b\x9b]", caplog.text)) == (True, [])
+        assert (r"odd\\x1b" in stored, re.findall(r"\\u00(07|1b|9b)", stored)) == (True, [])
 
     def test_the_command_shows_no_traceback_for_a_failed_flow(self, llama, out):
         with get_client(sync_client=True) as client:

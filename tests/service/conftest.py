@@ -51,5 +51,9 @@ def page(stack):
         page = browser.new_page(base_url=stack.url, viewport={"width": 1400, "height": 900})
         page.set_default_timeout(120_000)
         page.route(lambda url: not url.startswith(stack.url), lambda route: route.abort())
+        page.goto("/v2/")
+        page.locator("input[type=password]").fill(stack.password)
+        page.get_by_role("button", name="Login").click()
+        page.locator("input[type=password]").wait_for(state="detached")
         yield page
         browser.close()

@@ -48,6 +48,14 @@ def test_the_form_starts_a_job_that_is_validated_on_the_gpu_pool(stack, page, mo
     assert [name for name, field in Recipe.model_fields.items() if field.description not in shown] == []
     choose(page, "Select Choose", "megatron")
     choose(page, "Select Validate", "logits")
+    page.get_by_role("button", name="Add item").nth(1).click()
+    exclude = page.get_by_text(Recipe.model_fields["exclude"].description)
+    exclude.locator("xpath=following::*[self::textarea or self::input][1]").fill("*.bak")
+    page.get_by_role("button", name="Select Allow").click()
+    for hazard in ("non-finite", "no-tokenizer"):
+        page.get_by_role("option", name=hazard).click()
+    page.keyboard.press("Escape")
+    page.get_by_role("listbox").wait_for(state="detached")
 
     page.get_by_role("spinbutton", name="TP").fill("0")
     assert page.locator("input:invalid").count() == 1
@@ -57,6 +65,8 @@ def test_the_form_starts_a_job_that_is_validated_on_the_gpu_pool(stack, page, mo
     result = stack.result(run := created.value.json())
 
     run, child = stack.read(run), stack.children(run)["gpu-validate"]
+    recipe = Recipe(**run["parameters"]["recipe"])
+    assert (recipe.allow, recipe.include, recipe.exclude) == (("non-finite", "no-tokenizer"), (), ("*.bak",))
     assert run["name"] == "tiny-llama to tiny-llama-tp2 (megatron)"
     assert (run["work_pool_name"], child["work_pool_name"]) == ("ckptflow-cpu", "ckptflow-gpu")
     assert ("-cpu-" in worker_of(run), "-gpu-" in worker_of(child)) == (True, True)

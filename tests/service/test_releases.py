@@ -50,12 +50,16 @@ def test_ticks_that_overlap_start_each_job_once(stack, model, tmp_path):
         "defaults: {destination: 'out/{revision}-{layers}'}\nmatrix: {layers: [1, 2]}"
     )
     (run := tmp_path / "run").mkdir()
-    stack.command("watch", "add", "run", "run", "--recipes", "recipes.yaml", "--cron", "0 0 1 1 *", cwd=tmp_path)
+    lists = ["--allow", "non-finite", "--allow", "no-tokenizer", "--exclude", "*.bak"]
+    options = ["--recipes", "recipes.yaml", "--cron", "0 0 1 1 *", *lists]
+    stack.command("watch", "add", "run", "run", *options, cwd=tmp_path)
     model.rename(run / "checkpoint-10")
     check = [*COMMAND, "watch", "check", "run", "--json"]
     ticks = [subprocess.Popen(check, env=stack.env, stdout=subprocess.PIPE) for _ in range(2)]
     first, second = (json.loads(tick.communicate()[0])["findings"] for tick in ticks)
     assert first == second or [] in (first, second)
+    recipe = jobs_of(stack, "run")[0]["parameters"]["recipe"]
+    assert (recipe["allow"], recipe["exclude"]) == (["non-finite", "no-tokenizer"], ["*.bak"])
     assert sorted(stack.result(job)["destination"] for job in jobs_of(stack, "run")) == [
         str(tmp_path / "out" / f"checkpoint-10-{layers}") for layers in (1, 2)
     ]
@@ -93,7 +97,7 @@ def test_a_ledger_holds_more_than_one_variable_can_and_reads_version_1(stack):
     stored = read_json(STORED / "watch-ledger-v1.json")
     stack.api("POST", "/variables/", {"name": "ckptflow_watch_a_1", "tags": ["ckptflow-watch-a"], "value": stored})
     marks = {f"was:{number:016x}:{number:064x}" for number in range(120)}
-    with SyncPrefectClient(f"{stack.url}/api") as client:
+    with SyncPrefectClient(f"{stack.url}/api", auth_string=stack.password) as client:
         ledger, other = Ledger(client, "a"), Ledger(client, "a-b")
         ledger.add(marks)
         ledger.add({"seen:1"})

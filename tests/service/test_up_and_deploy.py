@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from support.jobs import snapshot
-from support.service import eventually, group_is_alive
+from support.jobs import command, snapshot
+from support.service import assert_keeps_strangers_out, eventually, group_is_alive
 
 pytestmark = pytest.mark.service
 
@@ -44,16 +44,27 @@ def test_deploying_again_changes_nothing_and_a_secret_block_reaches_only_the_run
     assert SECRET not in json.dumps(stored)
 
 
-def test_the_server_refuses_a_bad_recipe_and_other_sites(stack):
+def test_the_server_refuses_a_bad_recipe(stack):
     path = f"/deployments/{stack.deployment()['id']}/create_flow_run"
     for fault in ({"destination": "relative"}, {"to": "gguf"}, {"memory": "lots"}, {"trust_remote_code": True}):
         recipe = {"source": "/a", "destination": "/b"} | fault
         assert stack.http.post(path, json={"parameters": {"recipe": recipe}}).status_code == httpx.codes.CONFLICT
-    assert stack.http.get("/health", headers={"Host": "other.example"}).status_code == httpx.codes.BAD_REQUEST
-    assert (
-        "access-control-allow-origin"
-        not in stack.http.get("/health", headers={"Origin": "http://other.example"}).headers
-    )
+    for source in ("hf://The_Token@org/name", "s3://key:The_Token@b/k", "https://b.example/k?Signature=The_Token"):
+        answer = stack.http.post(path, json={"parameters": {"recipe": {"source": source, "destination": "/b"}}})
+        assert (answer.status_code, "without a password" in answer.text) == (httpx.codes.CONFLICT, True)
+        assert "The_Token" not in answer.text
+    assert not any(b"The_Token" in file.read_bytes() for file in stack.folder.glob("prefect/prefect.db*"))
+
+
+def test_only_the_user_gets_in(stack):
+    assert_keeps_strangers_out(f"{stack.url}/api", stack.password)
+    home = stack.folder / "prefect"
+    assert (home / "ckptflow" / "password").read_text().strip() == stack.password
+    for name in ("prefect.db", "ckptflow", "ckptflow/password", "ckptflow/address"):
+        assert (home / name).stat().st_mode & 0o077 == 0, name
+    assert not any(stack.password in log.read_text() for log in home.glob("ckptflow/*.log"))
+    stranger = stack.env | {"PREFECT_HOME": str(stack.folder / "stranger"), "PREFECT_API_URL": f"{stack.url}/api"}
+    assert "PREFECT_API_AUTH_STRING" in command("jobs", env=stranger).stderr
 
 
 def test_writers_queue_and_are_not_turned_away(stack):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -9,6 +10,9 @@ import time
 from contextlib import contextmanager, suppress
 
 import httpx
+import pytest
+from websockets import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
 
 from .jobs import COMMAND, command
 
@@ -66,7 +70,9 @@ class Stack:
     def running(self):
         with background(["up", "--port", "0"], self.env, self.log, "is up") as self.process:
             self.url = self.log.read_text().split()[-1]
-            with httpx.Client(base_url=f"{self.url}/api", timeout=PATIENCE, trust_env=False) as self.http:
+            self.password = re.search(r"The password is (\S+)", self.log.read_text())[1]
+            auth = tuple(self.password.split(":"))
+            with httpx.Client(base_url=f"{self.url}/api", auth=auth, timeout=PATIENCE, trust_env=False) as self.http:
                 yield self
 
     def worker(self, name, *options, **env):
@@ -174,3 +180,27 @@ class Gate:
 
     def open(self):
         self.opened.set()
+
+
+def assert_keeps_strangers_out(url, password):
+    """Only the password lets a request in, and not even that from another site or under another name."""
+    own, auth = url.removesuffix("/api"), tuple(password.split(":"))
+
+    def status(auth, **headers):  # with no Content-Type, which a page can send unasked
+        return httpx.post(f"{url}/flows/filter", content="{}", auth=auth, headers=headers, trust_env=False).status_code
+
+    def stream(token, **options):
+        address = url.replace("http", "ws", 1) + "/events/in"
+        with connect(address, subprotocols=["prefect"], proxy=None, **options) as socket:
+            socket.send(json.dumps({"type": "auth", "token": token}))
+            return json.loads(socket.recv())["type"]
+
+    assert [status(auth), status(auth, Origin=own), status(None), status((auth[0], "wrong"))] == [200, 200, 401, 401]
+    foreign = ("http://other.example", "null", "http://127.0.0.1:1")
+    assert {status(auth, Origin=origin) for origin in foreign} == {403}
+    assert status(auth, Host="other.example", Origin="http://other.example") == 400
+    assert stream(password, origin=own) == "auth_success"
+    with pytest.raises(ConnectionClosed):
+        stream("ckptflow:wrong")
+    with pytest.raises(InvalidStatus, match="403"):
+        stream(password, origin=foreign[0])

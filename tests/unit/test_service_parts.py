@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import pkgutil
 import re
 import socket
 from types import SimpleNamespace
@@ -83,7 +84,6 @@ def test_a_version_1_policy_and_the_notes_of_a_run_open_whole():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("up --host 0.0.0.0", "needs authentication"),
         ("up --port {taken}", "Pass another --host or --port"),
         ("deploy --secret HF_TOKEN=hf_The_Token", "name of a Secret block"),
         ("worker gpu --limit 2", "one job per GPU"),
@@ -105,6 +105,10 @@ def test_the_compose_file_runs_real_commands_and_publishes_only_on_loopback():
     services = yaml.safe_load((ROOT / "deployments" / "compose.yaml").read_text())["services"]
     commands = [service["command"] for service in services.values() if service.get("command", [""])[0] == "ckptflow"]
     assert [app.parse_args(command[1:])[0].__name__ for command in commands] == ["deploy", "worker", "worker"]
+    program, _, factory, *_ = services["server"]["command"]
+    assert program == "uvicorn"
+    with pytest.raises(BadInputError, match="needs a password"):
+        pkgutil.resolve_name(factory)()
     assert [port for service in services.values() for port in service.get("ports", [])] == ["127.0.0.1:4200:4200"]
 
 
@@ -116,6 +120,7 @@ def test_only_the_kubernetes_gpu_pool_requests_a_gpu(pool, gpus):
     defaults = {name: variable["default"] for name, variable in variables.items() if "default" in variable}
     job = apply_values(template["job_configuration"], defaults)["job_manifest"]
     assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") == gpus
+    assert job["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
     assert "{{" not in json.dumps(job)
 
 
