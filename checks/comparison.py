@@ -1,6 +1,6 @@
 """Compares pairs of lazy tensors, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,6 +75,16 @@ class Comparer:
                 done[number] += expected.bits.size
                 self.advance(expected.bits.nbytes)
         return list(found.values())
+
+    def non_finite(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        """The names of those that hold NaN or infinity."""
+        return [*dict.fromkeys(b.tag for b in self.blocks(tensors) if not all_finite(b.bits, b.piece.dtype))]
+
+    def blocks(self, tensors: Mapping[str, Tensor]) -> Iterator[Block[str]]:
+        with closing(evaluate(([item] for item in tensors.items()), self.read, self.memory)) as blocks:
+            for (block,) in blocks:
+                yield block
+                self.advance(block.bits.nbytes)
 
     def values(self, tensor: Tensor) -> Array:
         """All of a small tensor, flat."""

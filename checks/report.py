@@ -12,7 +12,7 @@ Level = Literal["none", "bytes", "logits", "native"]
 
 MODEL_LEVELS: tuple[Level, ...] = ("logits", "native")
 NOT_CHECKED: dict[Level, list[str]] = {
-    "none": ["The output was not read back, and the weights were not searched for NaN or infinity."],
+    "none": ["The output was not read back."],
     "bytes": ["The output was read back by ckptflow's own reader, and not loaded in the framework that owns it."],
 }
 

@@ -1,16 +1,21 @@
 """The bytes check: every tensor and side file of the output equals the source's, bit for bit, after any cast."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from ..errors import CheckFailedError, human_size, some
+from ..hazards import Hazard
 from ..models import Checkpoint
+from ..models.masks import may_be_infinite
 from ..tensors import Tensor, whole_file
 from ..tensors.computed import Computed
 from .comparison import Comparer, Difference, Pair
 from .mistakes import Diagnosis
 from .report import Check, Evidence
 
-MOST_WARNINGS = 20
+MOST_NAMED = 20
 
 
 def pairs_of(expected: Checkpoint, actual: Checkpoint) -> list[Pair]:
@@ -38,10 +43,20 @@ def check(expected: Checkpoint, pairs: list[Pair], comparer: Comparer, *, is_fil
     after = "the job's own arithmetic" if is_worked_out else "any cast"
     detail = f"{size} of tensors and side files equal {whose}, bit for bit after {after}"
     names = [name for name in non_finite if name in expected.tensors]
-    warnings = [f"The source's {name} holds NaN or infinity." for name in names[:MOST_WARNINGS]]
-    if rest := names[MOST_WARNINGS:]:
-        warnings.append(f"The source also holds NaN or infinity in {some(rest)}.")
-    return Evidence(checks=[Check(name="bytes", detail=detail)], warnings=warnings)
+    hazards = non_finite_hazards(expected.tensors, names, replace(comparer, advance=lambda _: comparer.advance(0)))
+    return Evidence(checks=[Check(name="bytes", detail=detail)], hazards=hazards)
+
+
+def non_finite_hazards(tensors: Mapping[str, Tensor], names: list[str], comparer: Comparer) -> list[Hazard]:
+    """`names` hold NaN or infinity. A mask or a bound may be infinite."""
+    masks = {name: tensors[name] for name in names if may_be_infinite(name, tensors[name])}
+    with_nan = {
+        block.tag for block in comparer.blocks(masks) if np.isnan(block.bits.view(block.piece.dtype.numpy)).any()
+    }
+    if not (spoiled := [name for name in names if name not in masks or name in with_nan]):
+        return []
+    cause = f"The output would hold NaN or infinity in {some(spoiled, MOST_NAMED)}, as its input does."
+    return [Hazard("non-finite", f"{cause} Take an earlier checkpoint if training diverged, or else a fresh copy.")]
 
 
 def _is_worked_out(tensor: Tensor) -> bool:

@@ -7,17 +7,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import BadInputError, some
-from ..storage import File
+from ..storage import Folder
 from ..tensors import DType, Tensor
 from .adapter_config import AdapterConfig
+from .architecture import Config
+from .wrappers import OUTER, PEFT, Tensors, renamed, unwrapped, without_prefixes
 
-PREFIX = "base_model.model."
 FLOATS = (DType.F32, DType.BF16, DType.F16)
 FACTOR = re.compile(
     r"(?P<module>.+?)(?P<nesting>(\.base_layer)*)\.lora_(?P<embedding>embedding_)?"
     r"(?P<part>[AB]|B\.bias|magnitude_vector)(\.weight)?"
 )
 TOKENS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta")
+ADAPTER_NAME = re.compile(
+    r"(\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta))\.(?!(?:weight|bias)$)([^.]+)"
+)
+SAVED_COPY = ".modules_to_save."
 WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.)")
 
 
@@ -49,15 +54,46 @@ class TrainedRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    """`location` is pinned. `tokenizer` has the files of the tokenizer that was saved beside it."""
+    """`tensors` has all of them, under their stored names.
 
-    location: str
-    revision: str | None
+    `trained_config` is the model's config as training saved it in the folder, and `beside` has the tensors of the
+    folder's other files.
+    """
+
+    folder: Folder
     config: AdapterConfig
+    tensors: Tensors
     updates: list[Update]
     saved: list[Saved]
     trained_rows: list[TrainedRows]
-    tokenizer: Mapping[str, File]
+    trained_config: Config | None
+    beside: Mapping[str, Tensors]
+
+    @property
+    def location(self) -> str:
+        """Pinned."""
+        return self.folder.location
+
+    @property
+    def revision(self) -> str | None:
+        return self.folder.revision
+
+
+def bare_names(tensors: Tensors, where: object) -> Tensors:
+    """As peft saves them, but without its prefix. A state dict also has the adapter's name in each key."""
+    tensors = _without_adapter_name(tensors, where)
+    tensors = renamed(unwrapped(tensors, where), lambda name: name.removeprefix(PEFT), where)
+    return without_prefixes(tensors, OUTER)
+
+
+def _without_adapter_name(tensors: Tensors, where: object) -> Tensors:
+    names = sorted({match[2] for match in map(ADAPTER_NAME.search, tensors) if match})
+    if len(names) > 1:
+        raise BadInputError(
+            f"{where} holds several adapters: {some(names)}. Save the one to merge with peft's save_pretrained."
+        )
+    copy = f"{SAVED_COPY}{names[0] if names else 'default'}."
+    return renamed(tensors, lambda name: ADAPTER_NAME.sub(r"\1", name).replace(copy, SAVED_COPY), where)
 
 
 def sort_tensors(
@@ -65,16 +101,15 @@ def sort_tensors(
 ) -> tuple[list[Update], list[Saved], list[TrainedRows]]:
     factors: dict[tuple[str, int, bool], dict[str, Tensor]] = defaultdict(dict)
     saved, trained = [], []
-    for key, tensor in sorted(tensors.items()):
-        name = key.removeprefix(PREFIX)
+    for name, tensor in sorted(tensors.items()):
         if match := FACTOR.fullmatch(name):
             parts = factors[match["module"], match["nesting"].count("."), bool(match["embedding"])]
-            if parts.setdefault(match["part"], _floats(key, tensor)) is not tensor:
+            if parts.setdefault(match["part"], _floats(name, tensor)) is not tensor:
                 raise BadInputError(f"The adapter holds {name} twice, under different spellings.")
         elif match := TOKENS.fullmatch(name):
-            trained.append(TrainedRows(match[1], config.trained_rows(match[1]), _floats(key, tensor)))
+            trained.append(TrainedRows(match[1], config.trained_rows(match[1]), _floats(name, tensor)))
         else:
-            is_own = ".modules_to_save." in name or (not WRAPPER.search(name) and config.saves(name.rpartition(".")[0]))
+            is_own = SAVED_COPY in name or (not WRAPPER.search(name) and config.saves(name.rpartition(".")[0]))
             saved.append(Saved(WRAPPER.sub("", name), tensor, is_own))
     return [_update(*where, parts, config) for where, parts in factors.items()], saved, trained
 

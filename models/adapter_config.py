@@ -14,12 +14,13 @@ Rank = Annotated[int, Field(gt=0, strict=True)]
 Alpha = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Rows = list[Annotated[int, Field(ge=0, strict=True)]]
 
-# These steer training, or choose the modules, which the adapter's tensors show.
+# These steer training.
 HARMLESS = frozenset(
-    """auto_mapping base_model_name_or_path revision inference_mode peft_type target_modules exclude_modules bias
-    lora_dropout layers_to_transform layers_pattern megatron_core qalora_group_size runtime_config merge_weights
-    init_lora_weights eva_config corda_config astra_config lora_ga_config loftq_config lora_bias""".split()  # noqa: SIM905
+    """base_model_name_or_path revision inference_mode peft_type lora_dropout megatron_core qalora_group_size
+    runtime_config merge_weights init_lora_weights eva_config corda_config astra_config lora_ga_config
+    loftq_config""".split()  # noqa: SIM905
 )
+ALL_LINEAR = "all-linear"
 OTHER_ARITHMETIC = {
     "alora_invocation_tokens": "aLoRA acts only after its invocation tokens, so no merged weight equals it",
     "layer_replication": "it was trained on a model with repeated layers",
@@ -43,6 +44,13 @@ class AdapterConfig(BaseModel):
     use_dora: StrictBool = False
     fan_in_fan_out: StrictBool = False
     ensure_weight_tying: StrictBool = False
+    target_modules: str | list[str] = []
+    exclude_modules: str | list[str] = []
+    layers_to_transform: int | list[int] = []
+    layers_pattern: str | list[str] = []
+    bias: str = "none"
+    lora_bias: bool = False
+    auto_mapping: dict[str, Any] = {}
     modules_to_save: list[str] = []
     target_parameters: list[str] = []
     trainable_token_indices: Rows | dict[str, Rows] = []
@@ -58,6 +66,28 @@ class AdapterConfig(BaseModel):
 
     def targets(self, parameter: str) -> bool:
         return any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters)
+
+    def adapts(self, key: str, *, is_linear: bool) -> bool:
+        """Whether peft gives a module or a parameter factors. `is_linear` settles it under all-linear."""
+        if _is_among(self.exclude_modules, key) or self.is_within_saved(key):
+            return False
+        if key in self.target_modules and isinstance(self.target_modules, list):
+            return True
+        is_named = is_linear if self.target_modules == ALL_LINEAR else _is_among(self.target_modules, key)
+        return (is_named or self.targets(key)) and self._is_in_chosen_layer(key)
+
+    def is_within_saved(self, name: str) -> bool:
+        """By whole words. Older releases of peft also saved modules whose names merely end so."""
+        return any(f".{saved}." in f".{name}." for saved in self.modules_to_save)
+
+    def _is_in_chosen_layer(self, key: str) -> bool:
+        layers, patterns = self.layers_to_transform, self.layers_pattern or "[^.]*"
+        if layers == []:
+            return True
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            if match := re.search(rf"(?:^|\.)(?:{pattern})\.(?P<layer>\d+)\.", key):
+                return int(match["layer"]) in ([layers] if isinstance(layers, int) else layers)
+        return False
 
     def saves(self, module: str) -> bool:
         """Whether peft trained a copy of the module, which is then tied to no other."""
@@ -77,9 +107,11 @@ def read_config(fields: Config, where: str) -> AdapterConfig:
         fault = error.errors()[0]
         found = "" if fault["type"] == "missing" else f", not {fault['input']!r:.40}"
         raise BadInputError(f"{where} has no valid {fault['loc'][0]}: {fault['msg'].lower()}{found}.") from None
-    for pattern in (*config.rank_pattern, *config.alpha_pattern):
+    layers = [config.layers_pattern] if isinstance(config.layers_pattern, str) else config.layers_pattern
+    whole = [choice for choice in (config.target_modules, config.exclude_modules) if isinstance(choice, str)]
+    for pattern in (*config.rank_pattern, *config.alpha_pattern, *layers, *whole):
         try:
-            matches(pattern, "")
+            re.compile(pattern) if pattern in whole else matches(pattern, "")
         except re.error as error:
             raise BadInputError(f"{where} has the pattern {pattern!r:.80}, which is not valid: {error}.") from None
     return config
@@ -87,6 +119,15 @@ def read_config(fields: Config, where: str) -> AdapterConfig:
 
 def matches(pattern: str, module: str) -> bool:
     return bool(re.match(rf"(.*\.)?({pattern})$", module))
+
+
+def _is_among(choice: str | list[str], key: str) -> bool:
+    """One string is a pattern for the whole name, and a list has endings."""
+    return (
+        bool(re.fullmatch(choice, key))
+        if isinstance(choice, str)
+        else any(f".{key}".endswith(f".{end}") for end in choice)
+    )
 
 
 def _for_module(patterns: dict[str, Value], module: str, default: Value) -> Value:

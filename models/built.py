@@ -1,6 +1,7 @@
 """What transformers makes of a config. It is slow to import, so this module is imported only where it is needed."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,13 @@ def model_class(config: Config) -> Any:
     decoder: list[Any] = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES] if config.get("is_decoder") else []
     name = next((names[model_type] for names in (*decoder, *CLASSES_WITH_HEADS_FIRST) if model_type in names), "")
     return getattr(transformers, name if isinstance(name, str) else name[0], None)
+
+
+def class_for_task(config: Config, task: str) -> str | None:
+    """The name of the class that `AutoModelFor<task>` builds."""
+    words = "_".join(re.findall("[A-Z][a-z]+", task)).upper()
+    name = getattr(modeling_auto, f"MODEL_FOR_{words}_MAPPING_NAMES", {}).get(str(config.get("model_type")))
+    return name if isinstance(name, str | None) else str(name[0])
 
 
 def spelled_out(config: Config) -> Config:

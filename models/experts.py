@@ -59,8 +59,9 @@ def keep_experts(checkpoint: Checkpoint, kept: int, storage: Storage | None = No
         config = with_part(config, path, _follow(config, path, count, kept))
     parts = [part_at(config, path) for path in _routing_parts(config)]
     if not any(CHOSEN.fullmatch(name) or name == "expert_capacity" for part in parts for name in part):
-        checkpoint = checkpoint.warn(
-            f"No known field of the config says how many experts a token is sent to. Check that it is at most {kept}."
+        checkpoint = checkpoint.risk(
+            "guessed-setting",
+            f"No known field of the config says how many experts a token is sent to. Check that it is at most {kept}.",
         )
     checkpoint = _cut_tensors(replace(checkpoint, config=config), count, kept)
     numbers = {expert: expert for expert in range(kept)}

@@ -15,7 +15,9 @@ from .layers import stated_layer_count
 from .layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
 from .naming import DERIVED_BUFFER, HUGGING_FACE, require_shapes, resolve_tied_head
 from .precision import is_packed
+from .quantisation import without_stale_statements
 from .tensor_names import PREDICTION_MODULE, first_index
+from .wrappers import still_wrapped, without_prefixes
 
 # Releases of other families often have tensors of their own, and are held to the family's only when they are renamed.
 STRICT_FAMILIES = ("llama",)
@@ -29,20 +31,29 @@ ONLY_HERE = "The tensors can stay as they are in hf or hf-bin, but fit no other 
 
 
 def checked(checkpoint: Checkpoint) -> Checkpoint:
-    """With an obstacle where the two contradict each other, and a warning where the model may just be unusual."""
+    """With an obstacle or a hazard where the two contradict each other, and a warning where it is just unusual."""
+    if fault := still_wrapped(checkpoint.tensors, checkpoint.config):
+        return replace(checkpoint, obstacle=fault)
+    checkpoint = without_stale_statements(checkpoint)
     config = checkpoint.config
     try:
         if not follows_family(config) or is_packed(checkpoint):
             fault = _miscount(config, checkpoint.tensors)
-            return checkpoint.warn(fault) if fault else checkpoint
+            return checkpoint.risk("config-mismatch", fault) if fault else checkpoint
         architecture = read_architecture(config)
-        if not (family_of(config).needs_code or config.get("auto_map")):
-            checkpoint = _without_frequencies(checkpoint)
+        checkpoint = _without_holder(checkpoint, HUGGING_FACE.name_of("embedding", architecture))
+        checkpoint = without_frequencies(checkpoint)
         tensors, expected = resolve_tied_head(checkpoint, architecture).tensors, HUGGING_FACE.shapes(architecture)
         if len(tensors) == len(expected) and all(expected.get(name) == own.shape for name, own in tensors.items()):
             return checkpoint
         if fault := _miscount(config, tensors) or _misshapen(tensors, expected):
             return replace(checkpoint, obstacle=fault)
+        absent = [
+            name for name in expected if name not in tensors and name != HUGGING_FACE.name_of("head", architecture)
+        ]
+        if absent and config.get("model_type") not in STRICT_FAMILIES:
+            cause = f"The checkpoint lacks {some(absent)}, which its config calls for and transformers would make up."
+            return checkpoint.risk("config-mismatch", f"{cause} Check that the config belongs to these weights.")
         require_shapes(tensors, expected)
     except BadInputError as error:
         if config.get("model_type") in STRICT_FAMILIES:
@@ -53,8 +64,19 @@ def checked(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def _without_frequencies(checkpoint: Checkpoint) -> Checkpoint:
+def _without_holder(checkpoint: Checkpoint, embedding: str) -> Checkpoint:
+    """A trainer's module, as Lightning's, holds the model under an attribute of any name."""
+    if embedding in checkpoint.tensors:
+        return checkpoint
+    holders = tuple(name.removesuffix(embedding) for name in checkpoint.tensors if name.endswith(f".{embedding}"))
+    return replace(checkpoint, tensors=without_prefixes(checkpoint.tensors, holders[:1]))
+
+
+def without_frequencies(checkpoint: Checkpoint) -> Checkpoint:
     """Old releases of transformers saved them. It works them out from the config, and never reads them."""
+    config = checkpoint.config
+    if not follows_family(config) or family_of(config).needs_code or config.get("auto_map") or is_packed(checkpoint):
+        return checkpoint
     buffers = [name for name in checkpoint.tensors if name.endswith(FREQUENCIES)]
     return checkpoint.without(buffers, DERIVED_RULE) if buffers else checkpoint
 

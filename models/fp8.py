@@ -14,7 +14,7 @@ from ..tensors.floats import EXPONENT_KINDS, FP8_KINDS
 from ..tensors.scaled import Scaled
 from .checkpoint import Checkpoint, Dropped
 from .precision import DTypeOf
-from .quantisation import Fp8Scheme, fp8_scheme, without_statements
+from .quantisation import Fp8Scheme, fp8_scheme, is_packed_weight, without_statements
 
 SCALE_RULE = "FP8 weight scale, which is multiplied into its weight"
 ACTIVATION_RULE = "FP8 scale of activations or of the KV cache"
@@ -33,11 +33,6 @@ def dequantise(checkpoint: Checkpoint, dtype_of: DTypeOf, storage: Storage, comp
     stored, scheme = checkpoint.tensors, fp8_scheme(checkpoint, storage)
     weights = [name for name, tensor in stored.items() if tensor.dtype in FP8_KINDS]
     if scheme is None:
-        if weights:
-            raise BadInputError(
-                f"{weights[0]} is FP8, but the config has no quantization_config to say how it is scaled. "
-                "Give the release's own config.json with --config."
-            )
         return checkpoint
 
     tensors, dropped = dict(stored), []
@@ -59,7 +54,7 @@ def dequantise(checkpoint: Checkpoint, dtype_of: DTypeOf, storage: Storage, comp
         )
     plain = replace(checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *dropped))
     if not weights:
-        plain = plain.warn("The config says FP8, but no weight is. The output has no quantisation config.")
+        plain = plain.warn("The config speaks of quantisation, but no weight is FP8. The output has no such config.")
     return without_statements(plain, CONFIG_RULE)
 
 
@@ -84,13 +79,15 @@ def _scales_activations(name: str, tensors: Mapping[str, Tensor]) -> bool:
 
 def _is_leftover(name: str, tensors: Mapping[str, Tensor]) -> bool:
     tensor, owner = tensors[name], tensors.get(name.removesuffix("_scale")) if name.endswith("_scale") else None
-    is_packed = tensor.dtype in (DType.I8, DType.U8) and len(tensor.shape) > 1 and name.endswith(("weight", "_proj"))
+    is_packed = is_packed_weight(name, tensor)
     return bool(LEFTOVER.search(name) or tensor.dtype.is_fp8 or is_packed or (owner and len(owner.shape) > 1))
 
 
 def _scaled(name: str, weight: Tensor, scale_name: str, scale: Tensor, scheme: Fp8Scheme) -> Scaled:
     if scale.dtype not in SCALE_DTYPES:
         raise BadInputError(f"{scale_name} is {scale.dtype}, and an FP8 scale must be a float or an E8M0 exponent.")
+    if len(weight.shape) >= 2 and len(scale.shape) == len(weight.shape) + 2 and scale.shape[-3::2] == (1, 1):
+        return _scaled_as_by_modelopt(name, weight, scale_name, scale, scheme)
     blocks = _blocks(weight.shape, scale.shape, scheme)
     if blocks and len(weight.shape) == 3 and name.endswith("feed_forward.experts.down_proj") and blocks[1] == 1:
         blocks = None  # fbgemm scales the last axis of Llama 4's, but stores the scales along the middle one
@@ -102,6 +99,16 @@ def _scaled(name: str, weight: Tensor, scale_name: str, scale: Tensor, scheme: F
             f"{' or '.join(fitting) or 'none'}. Check that the quantization_config belongs to these weights."
         )
     return Scaled(weight, scale, blocks, name)
+
+
+def _scaled_as_by_modelopt(name: str, weight: Tensor, scale_name: str, scale: Tensor, scheme: Fp8Scheme) -> Scaled:
+    """Its scale is [blocks down, 1, blocks across, 1], which no scale of another kind is, and no size is stated."""
+    axes = len(scale.shape)
+    scale = scale.without_axes(axes - 3, axes - 1)
+    (rows, columns), (down, across) = weight.shape[-2:], scale.shape[-2:]
+    if not _blocks(weight.shape, scale.shape, scheme) and scale.count and not (rows % down or columns % across):
+        scheme |= Fp8Scheme(frozenset([(rows // down, columns // across)]))
+    return _scaled(name, weight, scale_name, scale, scheme)
 
 
 @lru_cache(maxsize=256)

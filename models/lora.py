@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..errors import BadInputError, some
+from ..hazards import Hazard
 from ..tensors import DType, Tensor, cast, concatenate
 from ..tensors.computed import Compute
 from ..tensors.low_rank import Merged, Rescaled, RowLengths, Shifted
@@ -13,6 +14,8 @@ from .adapter import FLOATS, Adapter, Saved, TrainedRows, Update
 from .adapter_config import matches
 from .checkpoint import Checkpoint, Copy
 from .families import follows_family, read_architecture
+from .lora_coverage import missing_parts
+from .lora_effect import Change, Examiner, Replacement
 from .lora_places import STACKS, Delta, Places
 from .lora_vocabulary import find_vocabulary, follow, resizable
 from .precision import DTypeOf
@@ -20,11 +23,15 @@ from .precision import DTypeOf
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """`dtype_of` gives what a changed tensor is rounded to. `remember` keeps a small tensor's values."""
+    """`dtype_of` gives what a changed tensor is rounded to. `remember` keeps a small tensor's values.
+
+    Without an `examiner`, no value is read.
+    """
 
     dtype_of: DTypeOf
     compute: Compute
     remember: Callable[[Tensor, str], Tensor]
+    examiner: Examiner | None
 
 
 def merge(checkpoint: Checkpoint, adapter: Adapter, arithmetic: Arithmetic) -> Checkpoint:
@@ -39,7 +46,10 @@ def merge(checkpoint: Checkpoint, adapter: Adapter, arithmetic: Arithmetic) -> C
         merger.add(update)
     merged = replace(checkpoint, tensors=merger.tensors, copies=(*checkpoint.copies, *merger.copies))
     merged = follow(checkpoint, merged, merger.vocabulary, adapter) if merger.vocabulary else merged
-    return merged.warn(*_idle_patterns(adapter))
+    hazards = merger.missing_parts()
+    if arithmetic.examiner:
+        hazards += arithmetic.examiner.hazards(adapter, merger.changes, merger.replacements)
+    return replace(merged, hazards=(*merged.hazards, *hazards)).warn(*_idle_patterns(adapter))
 
 
 class _Merger:
@@ -53,10 +63,21 @@ class _Merger:
             self._base[self._tied[1]] = self._base[self._tied[0]]
         self.tensors = dict(self._base)
         self.copies: list[Copy] = []
+        self.changes: list[Change] = []
+        self.replacements: list[Replacement] = []
+        self._checkpoint, self._adapter = replace(checkpoint, tensors=self._base), adapter
         self._places = Places(self.tensors, checkpoint.config, adapter)
         self._arithmetic = arithmetic
         self._replaced: dict[tuple[str, bool], Saved] = {}
         self._updated: dict[str, str] = {}
+
+    def missing_parts(self) -> list[Hazard]:
+        replaced = {name for first, is_own in self._replaced for name in ([first] if is_own else self._sharing(first))}
+        updated = dict(self._updated)
+        if self._adapter.config.ensure_weight_tying:  # then one of the two may stand for both
+            replaced |= {other for name in replaced for other in self._sharing(name)}
+            updated = {other: key for name, key in updated.items() for other in self._sharing(name)}
+        return missing_parts(self._checkpoint, self._adapter, updated, replaced)
 
     def replace(self, saved: Saved) -> None:
         name, tensor = self._places.require(saved.name), saved.tensor
@@ -72,6 +93,7 @@ class _Merger:
         if (first := self._replaced.setdefault((names[0], saved.is_own), saved)) is not saved:
             self.copies.append(Copy(name, f"its second copy in the adapter, {saved.name}", first.tensor, tensor))
             return
+        self.replacements.append(Replacement(base, tensor))
         self.tensors |= dict.fromkeys(names, cast(tensor, self._arithmetic.dtype_of(name, base), name))
 
     def replace_rows(self, trained: TrainedRows) -> None:
@@ -88,6 +110,7 @@ class _Merger:
         for index, position in sorted((index, position) for position, index in enumerate(indices)):
             parts += [base.slice(0, done, index), rows.slice(0, position, position + 1)]
             done = index + 1
+        self.replacements.append(Replacement(base.take(0, indices), rows))
         self.tensors |= dict.fromkeys(self._sharing(name), concatenate([*parts, base.slice(0, done, base.shape[0])]))
 
     def add(self, update: Update) -> None:
@@ -97,7 +120,7 @@ class _Merger:
         for name, deltas in by_name.items():
             if name in self._updated:
                 raise BadInputError(f"The adapter changes {name} twice: as {self._updated[name]} and {update.module}.")
-            self._updated[name] = update.module
+            self._updated[name] = deltas[0].key
             matrices = [self._merged(delta, update.magnitudes) for delta in deltas]
             self.tensors[name] = matrices[0] if deltas[0].expert is None else stack(matrices)
             if update.bias:
@@ -113,9 +136,12 @@ class _Merger:
         )
         merged = compute(Merged(base, left, right, delta.scale, name), DType.F32 if magnitudes else dtype, base.shape)
         if not magnitudes:
+            self.changes.append(Change(base, left, right, delta.scale, None, dtype))
             return merged
         rows = merged.transpose() if delta.is_turned else merged
         _require_vector(f"lora_magnitude_vector for {name}", magnitudes, rows.shape[0])
+        upright = base.transpose() if delta.is_turned else base
+        self.changes.append(Change(upright, delta.left, delta.right, delta.scale, magnitudes, dtype))
         lengths = self._arithmetic.remember(compute(RowLengths(rows), DType.F32, rows.shape[:1]), name)
         rescaled = compute(Rescaled(rows, magnitudes, lengths, name), dtype, rows.shape)
         return rescaled.transpose() if delta.is_turned else rescaled

@@ -10,7 +10,8 @@ from ..errors import BadInputError, some
 from ..tensors import Tensor
 from .adapter import Adapter, Update
 from .architecture import Config
-from .float16 import model_types
+from .families import follows_family
+from .float32 import model_types
 
 WRAPPERS = "model|language_model|transformer|backbone|gpt_neox|bert|roberta"
 SPELLINGS = (
@@ -34,7 +35,8 @@ TURNED_ON_LOADING = {"qwen3_vl_moe"}
 class Delta(NamedTuple):
     """`scale * left @ right` belongs on the matrix `name`, or on one `expert` of that stack.
 
-    It is [out, in] for DoRA's sake, so it belongs on the transpose of a matrix that `is_turned`.
+    It is [out, in] for DoRA's sake, so it belongs on the transpose of a matrix that `is_turned`. `key` is the module
+    or the parameter in memory.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Delta(NamedTuple):
     right: Tensor
     scale: float
     is_turned: bool
+    key: str
 
 
 class Places:
@@ -60,8 +63,12 @@ class Places:
             raise BadInputError(f"The adapter's {name} could belong to any of {some(found)} in the source.")
         return found[0] if found else None
 
+    def look_up(self, name: str) -> str | None:
+        """As `find`, but transformers is asked too, unless the family is known."""
+        return self.find(name) or (None if follows_family(self._config) else self._by_loaded_name.get(name))
+
     def require(self, name: str) -> str:
-        if found := self.find(name) or self._by_loaded_name.get(name):
+        if found := self.look_up(name):
             return found
         raise _no_place(name)
 
@@ -77,7 +84,7 @@ class Places:
         if (update.up.shape[0], update.down.shape[1]) != (shape[::-1] if is_turned else shape):
             raise _misfit(update, f"{name}, of shape {list(shape)}")
         _require_rank(update, rank)
-        yield Delta(name, None, update.up, update.down, config.scale(key), is_turned)
+        yield Delta(name, None, update.up, update.down, config.scale(key), is_turned, key)
 
     @cached_property
     def _by_essence(self) -> dict[str, list[str]]:
@@ -88,9 +95,9 @@ class Places:
 
     @cached_property
     def _by_loaded_name(self) -> dict[str, str]:
-        from .loaded_names import stored_names  # it imports torch and transformers
+        from .loaded_names import load  # it imports torch and transformers
 
-        return stored_names(self._config, self._tensors)
+        return loaded.stored_names(self._tensors) if (loaded := load(self._config)) else {}
 
     def _essence(self, name: str) -> str:
         name = self._prefix.sub("", name)
@@ -121,7 +128,8 @@ class Places:
             for name, rows in zip(names, left.split(0, len(names)), strict=True):
                 if self._tensors[name].shape[-2:] != (rows.shape[0], right.shape[1]):
                     raise _misfit(update, f"{name}, of shape {list(self._tensors[name].shape)}")
-                yield Delta(name, number if len(self._tensors[name].shape) == 3 else None, rows, right, scale, False)
+                expert = number if len(self._tensors[name].shape) == 3 else None
+                yield Delta(name, expert, rows, right, scale, False, stack)
 
     def _stack_of(self, update: Update) -> tuple[str, list[list[str]]]:
         """The parameter's name in memory, and the stored tensors of each of its experts."""

@@ -94,11 +94,6 @@ def resizable(vocabulary: Vocabulary | None) -> set[str]:
     return {vocabulary.embedding, head, head.removesuffix("weight") + "bias"}
 
 
-def is_resized(before: Config, after: Config) -> bool:
-    old, new = ([part.fields.get(name) for part in language_parts(side) for name in SIZES] for side in (before, after))
-    return old != new
-
-
 def _resized(base: Checkpoint, merged: Checkpoint, vocabulary: Vocabulary) -> Checkpoint:
     before, after = (_rows(side.tensors, vocabulary) for side in (base, merged))
     if all(after[name] == rows for name, rows in before.items()):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..tensors import DType, Tensor, cast
 from .architecture import Config
 from .checkpoint import Checkpoint
-from .float16 import too_fine_for_float16
+from .float32 import kept_in_float32
 from .module_lists import LISTING_FILES
 
 # Rounding a router's bias changes which experts are chosen.
@@ -34,14 +34,14 @@ def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, *, for_transformers: b
 def cast_rule(config: Config, dtype: DType, *, for_transformers: bool = False) -> DTypeOf:
     """What --dtype makes of each tensor: every float becomes `dtype`, but float32 router biases.
 
-    `for_transformers` also spares what that library would not round to float16 when it loads the source.
+    `for_transformers` also spares what that library would not round when it loads the source in `dtype`.
     """
-    spared = too_fine_for_float16(config) if for_transformers and dtype == DType.F16 else None
+    is_spared = kept_in_float32(config, dtype) if for_transformers else lambda _name: False
 
     def dtype_of(name: str, tensor: Tensor) -> DType:
         if tensor.dtype.is_fp8:
-            return DType.F32 if spared and spared.search(name) else dtype
-        return dtype if _is_cast(name, tensor) and not (spared and spared.search(name)) else tensor.dtype
+            return DType.F32 if is_spared(name) else dtype
+        return dtype if tensor.dtype != dtype and _is_cast(name, tensor) and not is_spared(name) else tensor.dtype
 
     return dtype_of
 

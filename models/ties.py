@@ -42,14 +42,14 @@ def settle_stored_head(checkpoint: Checkpoint, storage: Storage, *, may_keep_bot
     if samples[0] == samples[1]:
         copies = (*checkpoint.copies, Copy(embedding, f"{head}, which tie_word_embeddings ties to it", kept, other))
         return replace(checkpoint, copies=copies).without([head], TIED_RULE)
-    found = (
-        f"The source's {embedding} is not equal to {head}, which tie_word_embeddings ties to it. "
-        "transformers 5 uses both, while a loader that trusts the config uses only one."
-    )
-    advice = "If the head is not really tied, set tie_word_embeddings to false in the config."
+    found = f"The source's {embedding} is not equal to {head}, which tie_word_embeddings ties to it."
     if may_keep_both:
-        return checkpoint.warn(f"{found} Both are kept. {advice}")
-    raise BadInputError(f"{found} {advice} If it is, remove the head.")
+        untied = replace(checkpoint, config=checkpoint.config | {"tie_word_embeddings": False})
+        return untied.warn(f"{found} Both are kept, as transformers 5 uses both, and the field is now false.")
+    raise BadInputError(
+        f"{found} transformers 5 uses both, while a loader that trusts the config uses only one. If the head is not "
+        "really tied, set tie_word_embeddings to false in the config. If it is, remove the head."
+    )
 
 
 def _tied_pair(checkpoint: Checkpoint) -> tuple[str, str] | None:

@@ -1,16 +1,22 @@
 """The two rewrites that change values, for a job: dequantising FP8, and merging --lora."""
 
-from ..errors import BadInputError
-from ..formats import Format, causes, hf, peft, portable, tokenizer_swap
+from dataclasses import replace
+
+from ..errors import BadInputError, some
+from ..formats import Format, causes, hf, peft, peft_files, portable, selection
 from ..models import Checkpoint, rename
 from ..models.adapter import Adapter
 from ..models.families import read_architecture
 from ..models.fp8 import dequantise
 from ..models.lora import Arithmetic, merge
-from ..models.lora_vocabulary import is_resized
+from ..models.lora_config import held_to_trained_sizes, unties, with_trained_config
+from ..models.lora_effect import Examiner
+from ..models.lora_further import with_further_tensors
+from ..models.lora_head import with_trained_head
 from ..models.naming import HUGGING_FACE
 from ..models.precision import DTypeOf, cast_checkpoint, cast_rule
 from ..models.quantisation import fp8_scheme
+from ..storage import Folder
 from ..tensors import computed
 from ..tensors.computed import Compute
 from ..tensors.remembered import remembered
@@ -21,7 +27,7 @@ from .source import Source
 SHARE_FOR_LENGTHS = 8  # of --memory: DoRA's lengths are worked out beside the blocks that wait for them
 
 
-def open_adapter(job: Job) -> Adapter | None:
+def open_adapter(job: Job, source: Source) -> Adapter | None:
     """Pin the adapter, and fetch its config and tensor headers."""
     if not job.lora:
         return None
@@ -32,7 +38,7 @@ def open_adapter(job: Job) -> Adapter | None:
     except BadInputError as error:
         raise BadInputError(f"--lora cannot be opened. {error}") from None
     try:
-        return peft.read(folder)
+        return peft.read(folder, job.recipe.exclude, is_source=_is_source(folder, source))
     except BadInputError as error:
         job.storage.distrust(folder)  # a header that was damaged on its way must not fail every later job too
         raise BadInputError(causes.explain(folder, str(error))) from None
@@ -55,23 +61,28 @@ def merged(job: Job, source: Source, target: Format, adapter: Adapter, compute: 
     """The whole source with the adapter in it, under Hugging Face's names. Only what it changes is cast."""
     stored = portable(source.checkpoint)
     base = dequantised(job, target, rename(stored, HUGGING_FACE), compute)
+    base, adapter, used = _as_trained(base, adapter)
     arithmetic = Arithmetic(
         _dtype_rule(job, target, base),
         compute,
         lambda tensor, name: remembered(tensor, name, job.storage, job.memory // SHARE_FOR_LENGTHS),
+        Examiner(job.storage, job.memory) if compute is computed else None,
     )
-    result = merge(base, adapter, arithmetic)
+    result = held_to_trained_sizes(base.config, merge(base, adapter, arithmetic), adapter.trained_config)
     if stored.naming != HUGGING_FACE and (architecture := read_architecture(base.config)).normalized_head:
         head = HUGGING_FACE.name_of("head", architecture)
-        if result.tensors[head] != base.tensors[head]:
+        if result.tensors.get(head) != base.tensors.get(head):
             raise BadInputError(f"--lora cannot change {head}, which {source.format.name} holds normalised. Use hf.")
-    return _with_tokenizer(job, result, adapter, is_resized=is_resized(base.config, result.config))
+    result = _with_side_files(job, source, result, adapter, used)
+    return peft_files.held_to_tokenizer(base, result, adapter, is_given=bool(job.recipe.tokenizer))
 
 
 def under_own_names(job: Job, source: Source, target: Format, checkpoint: Checkpoint) -> Checkpoint:
     """What `merged` gave, named as the source is. Tensors that are fused there must have one dtype by then."""
     if job.recipe.dtype:
         checkpoint = cast_checkpoint(checkpoint, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
+    if target in hf.FORMATS and checkpoint.config.get("architectures") != source.checkpoint.config.get("architectures"):
+        return checkpoint  # no other naming has the adapter's head
     if (naming := portable(source.checkpoint).naming) != source.checkpoint.naming:
         checkpoint = checkpoint.warn(
             f"With --lora, the {target.name} config is written afresh, and loses the settings that change no output."
@@ -85,16 +96,28 @@ def _dtype_rule(job: Job, target: Format, checkpoint: Checkpoint) -> DTypeOf:
     return cast_rule(checkpoint.config, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
 
 
-def _with_tokenizer(job: Job, checkpoint: Checkpoint, adapter: Adapter, *, is_resized: bool) -> Checkpoint:
-    if job.recipe.tokenizer:
-        return checkpoint
-    if is_resized and adapter.tokenizer:
-        return tokenizer_swap.swap(checkpoint, adapter.tokenizer, job.storage).warn("The tokenizer is the adapter's.")
-    if is_resized:
-        return checkpoint.warn("The adapter has no tokenizer for its vocabulary. Give one with --tokenizer.")
-    if adapter.tokenizer:
-        return checkpoint.warn(
-            "The adapter was saved with a tokenizer, but the source's is kept. If training changed its tokens or its "
-            "chat template, give the adapter as --tokenizer too."
-        )
-    return checkpoint
+def _as_trained(base: Checkpoint, adapter: Adapter) -> tuple[Checkpoint, Adapter, list[str]]:
+    """The model as training built it, the adapter with all that was saved for it, and the further files of that."""
+    base = with_trained_head(with_trained_config(base, adapter.trained_config), adapter)
+    adapter, used = with_further_tensors(base, adapter)
+    if unties(base.config, adapter.trained_config):
+        adapter = replace(adapter, saved=[item._replace(is_own=True) for item in adapter.saved])
+    return base.warn(f"The tensors of {some(used)} beside the adapter are merged too.") if used else base, adapter, used
+
+
+def _with_side_files(job: Job, source: Source, merged: Checkpoint, adapter: Adapter, used: list[str]) -> Checkpoint:
+    if _is_source(adapter.folder, source):
+        return replace(merged, side_files={name: file for name, file in merged.side_files.items() if name not in used})
+    recipe = job.recipe
+    wishes = selection.Wishes(
+        recipe.include,
+        recipe.exclude,
+        is_cut=recipe.layers is not None or recipe.experts is not None,
+        gives_tokenizer=bool(recipe.tokenizer),
+        gives_config=True,
+    )
+    return peft_files.with_adapters_files(merged, adapter, used, wishes)
+
+
+def _is_source(folder: Folder, source: Source) -> bool:
+    return folder.location == source.folder.directory.location

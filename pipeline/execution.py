@@ -4,6 +4,7 @@ from functools import partial
 from importlib.metadata import version
 
 from ..checks import Report
+from .finite import require_finite
 from .job import PARALLEL_UNITS, Job, timed
 from .manifest import Part
 from .plan import Unit
@@ -30,6 +31,7 @@ def write(job: Job, work: Workload, unit: Unit) -> None:
             read=job.storage.read_into,
             memory=memory // 4 if job.storage.is_streaming else memory,
             advance=partial(job.advance, "write"),
+            searches_values=job.recipe.validate == "none",
         )
     work.staging.add_entry(entry)
     work.finished[unit.number] = entry
@@ -40,6 +42,7 @@ def upload(job: Job, work: Workload, report: Report) -> Result:
     """Publish: the destination changes from its old content to the whole new one."""
     destination = work.destination
     with job.timing("upload"):
+        require_finite(job, work, report)
         if not standing_report(job, work):
             work.lock()
             has_begun = destination.is_published or destination.is_publishing

@@ -44,11 +44,12 @@ class WrittenRanges(BaseModel):
 
 
 class Entry(BaseModel):
-    """Written once all of a unit's bytes are durable."""
+    """Written once all of a unit's bytes are durable. `is_finite` is set if writing saw no NaN or infinity."""
 
     format_version: Literal[1] = 1
     fingerprint: str
     files: dict[str, WrittenRanges]
+    is_finite: bool = False
 
 
 def parts_match(storage: Storage, file: File, parts: Iterable[Part], advance: Callable[[int], None]) -> bool:

@@ -10,10 +10,12 @@ from ..models.adapter import Adapter
 from ..models.experts import keep_experts
 from ..models.families import portable_architecture
 from ..models.fill import fill_constant, fill_random
+from ..models.fit import without_frequencies
 from ..models.head import with_head_for
 from ..models.layers import keep_layers
 from ..models.naming import canonical
 from ..models.precision import cast_checkpoint
+from ..models.quantisation import without_stale_statements
 from ..models.rope_spellings import in_both
 from ..models.ties import without_tied_head
 from . import arithmetic
@@ -57,7 +59,7 @@ def download(job: Job) -> Draft:
     """Pin the source and the adapter, and fetch their configs and tensor headers."""
     source = open_job_source(job)
     target = choose_target(job.recipe, source.format)
-    return Draft(source, target, source.checkpoint, source.checkpoint, arithmetic.open_adapter(job))
+    return Draft(source, target, source.checkpoint, source.checkpoint, arithmetic.open_adapter(job, source))
 
 
 @timed("truncate")
@@ -77,6 +79,7 @@ def cut(job: Job, kept: Checkpoint) -> Checkpoint:
         kept = keep_experts(kept, job.recipe.experts, job.storage)
     if job.recipe.layers is not None:
         kept = keep_layers(kept, job.recipe.layers, job.storage)
+        kept = without_stale_statements(kept)  # the quantised layers may all be gone
     if job.recipe.fill != "real":
         kept = fill_constant(kept) if job.recipe.fill == "constant" else fill_random(kept)
     return kept
@@ -92,6 +95,8 @@ def convert(job: Job, draft: Draft) -> Draft:
     expected = draft.target.adopt(expected, job.storage)
     if expected.naming != draft.target.naming:
         expected = canonical(expected, portable_architecture(expected.config))
+    if draft.target in hf.FORMATS:  # a source that was quantised still has them
+        expected = without_frequencies(expected)
     if draft.target == hf.HF:
         expected = without_tied_head(expected)
     if job.recipe.dtype:

@@ -10,6 +10,7 @@ from zlib_ng import zlib_ng
 from ..storage import Range
 from ..storage.files import merge_ranges
 from ..tensors import Block, evaluate
+from ..tensors.finite import all_finite
 from ..tensors.workspace import Reader
 from .manifest import Entry, Part, PieceCrc, WrittenRanges
 from .plan import CrcOf, Glue, Piece, Unit
@@ -26,6 +27,7 @@ def write_unit(
     read: Reader,
     memory: int,
     advance: Callable[[int], None],
+    searches_values: bool = False,
 ) -> Entry:
     """Returns once the bytes are durable. `finished` supplies the CRCs of pieces that other units wrote."""
     pieces = [piece for bundle in unit.bundles for piece in bundle]
@@ -41,14 +43,16 @@ def write_unit(
         streams[item.lane].glue.append(item)
 
     bundles = ([(piece, piece.tensor) for piece in part] for bundle in unit.bundles for part in _by_reads(bundle))
+    is_finite = searches_values
     with closing(evaluate(bundles, read, memory)) as evaluated:
         for blocks in evaluated:
             for block in blocks:
                 streams[block.tag.lane].write_block(block)
+                is_finite = is_finite and all_finite(block.bits, block.piece.dtype)
     files = {name: WrittenRanges(parts=[], crcs=[], objects=[]) for name in unit.sizes}
     for lane, stream in streams.items():
         stream.finish(files[lane.file])
-    return Entry(fingerprint=unit.fingerprint, files=files)
+    return Entry(fingerprint=unit.fingerprint, files=files, is_finite=is_finite)
 
 
 def _by_reads(bundle: list[Piece]) -> list[list[Piece]]:

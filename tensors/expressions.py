@@ -69,6 +69,10 @@ class Tensor(ABC):
         """As `tensor[position]`: one entry of the first axis, without that axis."""
         return self.slice(0, position, position + 1)._keep_axes(tuple(range(1, len(self.shape))))
 
+    def without_axes(self, *axes: int) -> "Tensor":
+        """Each of them has length 1."""
+        return self._keep_axes(tuple(axis for axis in range(len(self.shape)) if axis not in axes))
+
     def transpose(self) -> "Tensor":
         return self._keep_axes(tuple(reversed(range(len(self.shape)))))
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from ...hazards import Hazard
 from ..architecture import Config
 from ..config_parts import part_at, type_at, with_implied, with_part
 from ..tensor_names import TOWER
@@ -45,7 +46,7 @@ EVERY_NTH = {
     "moe_layer_interval": None,
 }
 OTHER_LISTS = re.compile(
-    r"architectures|(ssm|mlp)_multipliers|time_step_limit|bad_words_ids|(lang|axial_|mtp_|conv_|tdnn_|forced_).*"
+    r"architectures|alignment_heads|(ssm|mlp)_multipliers|time_step_limit|bad_words_ids|(lang|axial_|mtp_|conv_|tdnn_|forced_).*"
     r"|.*(token|_section|label|vocab|patch|stride|grid).*"
 )
 OTHER_NUMBERS = re.compile(r"mtp_.*|.*(_size|_dim)|.*(token|norm|drop|scale|conv|feat|adapter|lstm|resample).*")
@@ -144,7 +145,11 @@ def _follow_unknown(name: str, value: Any, cut: Cut) -> Config:
     if are_numbers(value) and LOOKS_LIKE_NUMBERS.fullmatch(name) and len(set(value)) == len(value):
         if not all(0 <= layer < cut.count for layer in value):
             raise cannot_follow(name, f"it is not a list of layer numbers from 0 to {cut.count - 1}")
-        cut.warnings.append(f"The config's {name} was taken for a list of layer numbers, counted from 0.")
+        if 0 in value or cut.renumber(value) == cut.renumber(value, first=1):
+            cut.warnings.append(f"The config's {name} was taken for a list of layer numbers, counted from 0.")
+        else:
+            cause = f"The config's {name} lists layers, but it is a guess that it counts them from 0 and not from 1."
+            cut.hazards.append(Hazard("guessed-setting", cause))
         cut.tells_layers_apart = True
         return {name: cut.renumber(value)}
     is_sequence = isinstance(value, list) or (isinstance(value, str) and "pattern" in name and "mtp" not in name)
@@ -170,7 +175,11 @@ def _check_unknown_number(name: str, value: int, cut: Cut, *, repeats: bool) -> 
     elif "layer" in name and "per_layer" not in name and 0 < value <= cut.count:
         if not cut.is_prefix or value == cut.count:
             raise cannot_follow(name, "it may count or name layers")
-        cut.warnings.append(f"The config's {name} stays {value}. Check it, if it counts or names layers.")
+        if value < len(cut.kept):
+            cut.warnings.append(f"The config's {name} stays {value}, which is within the kept layers.")
+        else:
+            cause = f"The config's {name} is {value}, and may count or name layers that are gone."
+            cut.hazards.append(Hazard("guessed-setting", f"{cause} Keep {value + 1} layers at least."))
 
 
 def _check_outer_field(name: str, value: Any, cut: Cut) -> None:
@@ -179,7 +188,10 @@ def _check_outer_field(name: str, value: Any, cut: Cut) -> None:
         value = [pair[-1] for pair in value if isinstance(pair, list) and pair]
     elif not name.endswith("target_layers"):
         return
-    if are_numbers(value) and cut.renumber(value) != value:
-        cut.warnings.append(
-            f"The config's {name} feeds images into layers that have moved or gone. Text is unaffected."
-        )
+    if not are_numbers(value):
+        return
+    if any(old != new and (old in value or new in value) for new, old in enumerate(cut.kept)):
+        cause = f"The config's {name} would feed images into other layers than it did. Give --layers a count."
+        cut.hazards.append(Hazard("config-mismatch", cause))
+    elif cut.renumber(value) != value:
+        cut.warnings.append(f"The config's {name} names layers that are gone, so fewer image features are used.")

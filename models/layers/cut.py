@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from ...errors import BadInputError
+from ...hazards import Hazard
 from ..architecture import Config
 from .stacks import Stack
 
@@ -16,6 +17,7 @@ class Cut:
     stack: Stack
     kept: list[int]
     warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
     loses_attention: bool = False
     tells_layers_apart: bool = False  # whether the config has been seen to make layers differ
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -9,7 +10,6 @@ from itertools import pairwise
 from ...errors import BadInputError, some
 from ...storage import Storage
 from ...tensors import Tensor, Zeros, concatenate
-from ..architecture import Config
 from ..checkpoint import Checkpoint, Dropped
 from ..config_parts import language_parts, part_at, type_at
 from ..module_lists import Renumbering, edit_side_file, renumber_modules
@@ -19,6 +19,7 @@ from ..tensor_names import PREDICTION_MODULE, TOWER
 from . import traits
 from .config import follow
 from .cut import Cut
+from .generation import follow_alignment, follow_generation
 from .stacks import PREDICTION_COUNTS, Stack, find_stacks
 
 SELECTION = re.compile(r"\d+(-\d+)?(,\d+(-\d+)?)*", re.ASCII)
@@ -54,16 +55,20 @@ def keep_layers(checkpoint: Checkpoint, selection: int | str, storage: Storage |
         checkpoint = checkpoint.warn(f"The layers under {some(unknown)} were taken for a tower's, and stay whole.")
     for cut in cuts:
         config = follow(checkpoint.config, cut)
-        checkpoint = _cut_tensors(replace(checkpoint, config=config), cut).warn(*cut.warnings)
+        checkpoint = _cut_tensors(replace(checkpoint, config=config), cut)
         numbers = {old: new for new, old in enumerate(cut.kept)}
         word = cut.stack.prefix.split(".")[-2]
         others = [*cut.stack.unknown_stacks, *(other.stack.side for other in cuts if other is not cut)]
         owns = partial(_is_in_stack, [other.removesuffix(f"{word}.") for other in others])
         checkpoint = renumber_modules(checkpoint, Renumbering(word, cut.count, numbers, owns), storage)
-        if cut.stack.side == "decoder":
-            checkpoint = edit_side_file(checkpoint, GENERATION, storage, partial(_alignment, numbers))
+        if cut.stack.side != "encoder":
+            checkpoint = replace(checkpoint, config=follow_alignment(checkpoint.config, config, cut))
+            follow_cut = partial(follow_generation, config=config, cut=cut)
+            with suppress(BadInputError):  # a file that cannot be read is carried as it is
+                checkpoint = edit_side_file(checkpoint, GENERATION, storage, follow_cut)
         if cut.loses_attention:
             checkpoint = edit_side_file(checkpoint, GENERATION, storage, lambda fields: fields | {"use_cache": False})
+        checkpoint = replace(checkpoint, hazards=(*checkpoint.hazards, *cut.hazards)).warn(*dict.fromkeys(cut.warnings))
     return checkpoint
 
 
@@ -154,12 +159,3 @@ def _keep_blocks(name: str, tensor: Tensor, cut: Cut) -> Tensor:
 def _is_in_stack(others: list[str], before: str) -> bool:
     """Whether what precedes `layers.N` in a module's name means this stack. It may differ from the name on disk."""
     return not (TOWER.search(before) or PREDICTION_MODULE.search(before) or any(other in before for other in others))
-
-
-def _alignment(numbers: dict[int, int], generation: Config) -> Config:
-    """Whisper times its words by certain heads, listed as pairs of layer and head."""
-    if not isinstance(heads := generation.get("alignment_heads"), list):
-        return generation
-    kept = [[numbers[pair[0]], *pair[1:]] for pair in heads if isinstance(pair, list) and pair and pair[0] in numbers]
-    others = {name: value for name, value in generation.items() if name != "alignment_heads"}
-    return generation | {"alignment_heads": kept} if kept else others

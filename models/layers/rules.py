@@ -72,9 +72,11 @@ def _key_sources(sources: list[int], _part: Config, cut: Cut) -> Config:
     return {"kv_source_layers": cut.renumber([sources[layer] for layer in cut.kept])}
 
 
-def _overrides(overrides: Config, _part: Config, cut: Cut) -> Config:
-    kept = {str(cut.kept.index(int(key))): value for key, value in overrides.items() if int(key) in cut.kept}
-    return {"per_layer_config": kept}
+def _keyed_by_layer(name: str) -> Callable[[Any, Config, Cut], Config]:
+    def follow_keys(entries: Config, _part: Config, cut: Cut) -> Config:
+        return {name: {str(cut.kept.index(int(key))): value for key, value in entries.items() if int(key) in cut.kept}}
+
+    return follow_keys
 
 
 def _repeated_attention(runs: list[Any], _part: Config, cut: Cut) -> Config:
@@ -129,7 +131,8 @@ HANDLERS: dict[str, Callable[[Any, Config, Cut], Config]] = {
     "decoder_sparse_step": _sparse_step("decoder"),
     "num_kv_shared_layers": _shared_keys,
     "kv_source_layers": _key_sources,
-    "per_layer_config": _overrides,
+    "per_layer_config": _keyed_by_layer("per_layer_config"),
+    "pruned_heads": _keyed_by_layer("pruned_heads"),
     "attention_types": _repeated_attention,
     "block_types": _repeated_blocks,
     "moe_layer_end_index": _last_expert_layer,

@@ -30,7 +30,8 @@ def as_earlier(llama, monkeypatch):
 
     def make(place, is_first, source=llama, **options):
         with monkeypatch.context() as patch:
-            patch.setattr("ckptflow.models.fit._without_frequencies", lambda checkpoint: checkpoint)
+            for module in ("models.fit", "pipeline.planning"):
+                patch.setattr(f"ckptflow.{module}.without_frequencies", lambda checkpoint: checkpoint)
             if is_first:
                 patch.setattr("ckptflow.pipeline.sameness.inputs_of", lambda *_: None)
             run(source, place.location, **JOB | options)

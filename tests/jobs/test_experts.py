@@ -96,7 +96,7 @@ def test_a_cut_fp8_model_loads_and_computes_as_the_cut_of_its_dequantised_twin(t
     assert listed == ["lm_head", "model.layers.1.self_attn.o_proj"]
 
 
-def test_an_unknown_spelling_of_the_experts_per_token_gets_a_warning(moe, out):
+def test_an_unknown_spelling_of_the_experts_per_token_is_a_hazard(moe, out):
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}, "picks": 4}
     edit_json(moe / "config.json", remove=["num_experts_per_tok"], **own)
-    assert "at most 2" in run(moe, out, experts=2, dry_run=True).report.warnings[0]
+    refuses("at most 2.*--allow guessed-setting", moe, out, experts=2)

@@ -19,6 +19,12 @@ from support.tiny import save_tiny
 UP = "model.layers.1.mlp.up_proj.weight"
 ROWS, WHOLE = (1, None), (None, None)
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
+MODELOPT_BLOCKS = MODELOPT | {"quant_algo": "fp8_pb_wo"}
+PACKED = {"model.layers.0.mlp.up_proj.weight": torch.ones(56, 40, dtype=torch.uint8)}
+
+
+def with_gaps(scale):
+    return scale[:, None, :, None]
 
 
 def exponents(scale):
@@ -41,6 +47,9 @@ SCHEMES = {
     "compressed block": {"config": compressed("block", block_structure=list(BLOCK)), "suffix": "_scale"},
     "compressed group": {"config": compressed("group", group_size=8), "block": (1, 8), "suffix": "_scale"},
     "modelopt": {"config": MODELOPT, "block": WHOLE, "suffix": "_scale", "store": torch.squeeze},
+    "modelopt, even blocks": {"config": MODELOPT_BLOCKS, "block": (4, 8), "suffix": "_scale", "store": with_gaps},
+    "modelopt, mx": {"config": MODELOPT | {"quant_algo": "MXFP8"}, "block": (1, 32), "store": exponents},
+    "modelopt, mixed": {"config": MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "block": ROWS, "suffix": "_scale"},
 }
 
 
@@ -49,7 +58,15 @@ def test_each_scheme_gives_torchs_bits(llama, out, scheme):
     config = read_json(llama / "config.json")
     restored = quantise(llama, **SCHEMES[scheme])
     assert_same_weights(made(llama, out, dtype="bf16"), rounded(restored))
-    assert read_json(out / "config.json") == config | {"dtype": "bfloat16"}
+    assert read_json(out / "config.json") == config | {"dtype": "bfloat16", "rope_theta": 5000.0}
+
+
+@pytest.mark.parametrize("config", [MODELOPT_BLOCKS, None], ids=["modelopt", "no config"])
+def test_blocks_of_128_need_no_stated_size(tmp_path, out, config):
+    source = make_llama(tmp_path / "source", hidden_size=136, intermediate_size=256, num_hidden_layers=1)
+    restored = quantise(source, block=(128, 128), suffix="_scale", store=with_gaps if config else torch.clone)
+    edit_json(source / "config.json", quantization_config=config)
+    assert_same_weights(made(source, out, dtype="bf16", validate="logits"), rounded(restored))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.float16), ("fp32", torch.float32)])
@@ -101,8 +118,9 @@ def test_deepseek_with_its_prediction_layer(tmp_path, out):
     last = {name.replace("layers.3.", "layers.4."): t for name, t in weights(source).items() if "layers.3." in name}
     edit_weights(source, last | {"model.layers.4.eh_proj.weight": torch.randn(48, 96)})
     edit_json(source / "config.json", num_nextn_predict_layers=1)
-    restored = rounded(quantise(source, chosen=lambda name, _: "_proj" in name and "eh_proj" not in name))
-    assert_same_weights(made(source, out, dtype="bf16", max_shard_size="20KB"), restored)
+    exact = quantise(source, chosen=lambda name, _: "_proj" in name and "eh_proj" not in name)
+    restored, routers = rounded(exact), {name: tensor for name, tensor in exact.items() if ".gate." in name}
+    assert_same_weights(made(source, out, dtype="bf16", max_shard_size="20KB"), restored | routers)
     ranks = made(source, tmp_path / "ranks", to="megatron-ranks", dtype="bf16", tp=2, ep=2)
     back = made(ranks, tmp_path / "back", to="hf")
     assert_same_weights(back, {name: tensor for name, tensor in restored.items() if "layers.4." not in name})
@@ -147,10 +165,37 @@ def test_a_part_with_a_quantiser_of_its_own_is_cast(llama, out):
     assert read_json(made(llama, out, dtype="bf16") / "config.json")["codec_config"]["quantization_config"]
 
 
-def test_a_config_left_over_from_fp8_goes_with_a_warning(llama, out):
-    edit_json(llama / "config.json", quantization_config=blocked())
-    assert "no weight is" in str(run(llama, out, dtype="fp32").report.warnings)
-    assert "quantization_config" not in read_json(out / "config.json")
+@pytest.mark.parametrize("options", [{"dtype": "bf16"}, {"layers": 2}, {}, {"to": "megatron"}], ids=str)
+@pytest.mark.parametrize(
+    "stale", [blocked(), {"quant_method": "bitsandbytes", "load_in_4bit": True}], ids=["fp8", "bnb"]
+)
+def test_a_config_left_over_from_a_quantised_model_goes(llama, tmp_path, out, stale, options):
+    clean = made(llama, tmp_path / "clean", **options)
+    edit_json(llama / "config.json", quantization_config=stale)
+    (llama / "hf_quant_config.json").write_text("{}")
+    assert "quantization_config, hf_quant_config.json is stale" in str(run(llama, out, **options).report.warnings)
+    assert snapshot(out) == snapshot(clean)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors"),
+    [
+        ({"quant_method": "bitnet", "quantization_mode": "online"}, {}),
+        ({"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8}}, {}),
+        (compressed("channel", "dense"), {f"{UP}_scale": torch.ones(56, 1)}),
+        ({"quant_method": "bitsandbytes"}, {UP: torch.ones(560, 1).bfloat16(), f"{UP}.absmax": torch.ones(35)}),
+    ],
+    ids=["online", "cache", "fake", "packed in floats"],
+)
+def test_a_config_that_is_true_of_floats_stays(llama, out, config, tensors):
+    edit_weights(llama, tensors)
+    edit_json(llama / "config.json", quantization_config=config)
+    assert read_json(made(llama, out, layers=2) / "config.json")["quantization_config"] == config
+
+
+def test_fp8_in_an_unknown_scheme_is_not_called_something_else(llama, out):
+    quantise(llama, {"quant_method": "quark"})
+    refuses("weights are FP8, but its quantization_config describes quark", llama, out, dtype="bf16")
 
 
 @pytest.mark.parametrize(
@@ -192,6 +237,8 @@ def test_other_schemes_are_refused_by_name(llama, out):
         ("sparse-24", compressed("channel") | {"sparsity_config": {"format": "sparse-24-bitmask"}}),
         ("weight_block_size", blocked((0, 4))),
     ]
+    edit_weights(llama, PACKED)
+    refuses("a scheme that its config does not name .*up_proj.weight is uint8", llama, out, dtype="bf16")
     for name, config in schemes:
         edit_json(llama / "config.json", quantization_config=config)
         refuses(name, llama, out, dtype="bf16")
@@ -215,7 +262,7 @@ def test_overflow_to_fp16_names_the_weight_and_publishes_nothing(tmp_path, out):
     assert not out.exists()
 
 
-def test_a_derived_buffer_does_not_fail_the_dequantised_output(llama, out):
-    edit_weights(llama, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)})
+def test_a_derived_buffer_goes_as_from_a_plain_source(llama, out):
     restored = quantise(llama)
+    edit_weights(llama, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)})
     assert_same_weights(made(llama, out, dtype="bf16"), rounded(restored))

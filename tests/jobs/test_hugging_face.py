@@ -2,11 +2,17 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import transformers
 
+from ckptflow.models import loaded_names
+from ckptflow.models.families import FAMILIES
+from ckptflow.models.float32 import kept_in_float32
+from ckptflow.tensors import DType
+from support import families
 from support.jobs import made, refuses, run, snapshot
 from support.models import (
     assert_same_weights,
@@ -17,7 +23,7 @@ from support.models import (
     read_json,
     weights,
 )
-from support.tiny import save_tiny
+from support.tiny import save_tiny, tiny_config
 
 INDEX = "model.safetensors.index.json"
 
@@ -60,6 +66,34 @@ def test_float16_spares_what_transformers_keeps_in_float32(tmp_path, out):
     ours, theirs = (sequence.from_pretrained(f, dtype=torch.float16) for f in (made(source, out, dtype="fp16"), source))
     assert_same_weights(ours.state_dict(), theirs.state_dict())
     assert {name.split(".")[-2] for name, tensor in weights(out).items() if tensor.dtype != torch.float16} == {"wo"}
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp16"])
+@pytest.mark.parametrize("model_type", ["ernie4_5_moe", "deepseek_v3", "gpt_oss"])
+def test_a_cast_loads_to_the_same_bits_as_its_source(tmp_path, out, model_type, name):
+    source = save_tiny(model_type, tmp_path / "source", fields={"num_hidden_layers": 4})
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[name]
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=dtype)
+    ours, theirs = load(made(source, out, dtype=name)).state_dict(), load(source).state_dict()
+    assert_same_weights(ours, theirs)
+    wide = [sum(t.dtype != dtype for key, t in side.items() if "bias" not in key) for side in (weights(out), theirs)]
+    assert wide[0] == wide[1]
+
+
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F16], ids=str)
+@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.needs_code])
+def test_the_known_families_spare_what_transformers_does(model_type, dtype):
+    config = tiny_config(model_type).to_dict()
+    loaded, is_kept = loaded_names.load(config, dtype), kept_in_float32(config, dtype)
+    assert [*filter(is_kept, loaded.shapes)] == [*filter(loaded.is_float32, loaded.shapes)]
+
+
+def test_routers_are_spared_on_the_way_from_megatron_and_in_a_model_that_cannot_be_built(tmp_path, out):
+    source = families.make("deepseek_v3", tmp_path / "source").folder
+    direct = made(source, tmp_path / "direct", dtype="bf16")
+    assert_same_weights(made(made(source, tmp_path / "core", to="megatron"), out, to="hf", dtype="bf16"), direct)
+    edit_json(source / "config.json", model_type="own")
+    assert_same_weights(made(source, tmp_path / "own", dtype="bf16"), direct)
 
 
 def test_an_overflow_names_the_tensor_and_publishes_nothing(llama, out):
@@ -137,3 +171,11 @@ def test_options_that_make_no_sense_are_refused(llama, out):
     refuses("--model-type is gemma, but the config's model_type is 'llama'", llama, out, model_type="gemma")
     refuses("--tp does not apply to hf", llama, out, tp=2)
     refuses("Cannot read the config", llama, out, config=llama / "absent.json")
+
+
+def test_a_known_family_may_lack_its_head_but_nothing_else(tmp_path, out):
+    source = families.make("qwen3", tmp_path / "source", tie_word_embeddings=False).folder
+    edit_weights(source, {"lm_head.weight": None})
+    assert not run(source, tmp_path / "headless").report.allowed
+    edit_weights(source, {"model.norm.weight": None})
+    refuses("lacks model.norm.weight.*--allow config-mismatch", source, out)

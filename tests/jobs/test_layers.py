@@ -125,7 +125,8 @@ def unknown(llama):
         ({"hybrid_override_pattern": "M-*E"}, {"hybrid_override_pattern": "M*E"}),
         ({"compress_ratios": [0, 4, 8, 16, 0]}, {"compress_ratios": [0, 8, 16]}),
         ({"moe_layers": [0, 1, 2, 3], "mlp_only_layers": [1, 3]}, {"moe_layers": [0, 1, 2], "mlp_only_layers": [2]}),
-        ({"dense_layer_ids": [1, 3]}, {"dense_layer_ids": [2]}),
+        ({"dense_layer_ids": [0, 1, 3]}, {"dense_layer_ids": [0, 2]}),
+        ({"pruned_heads": {"1": [0], "3": [2]}}, {"pruned_heads": {"2": [2]}}),
         ({"layer_widths": [5, 6, 7, 8]}, {"layer_widths": [5, 7, 8]}),
         ({"per_layer_config": {"1": {"a": 1}, "03": {"a": 3}}}, {"per_layer_config": {"2": {"a": 3}}}),
         ({"kv_source_layers": [0, 1, 2, 2]}, {"kv_source_layers": [0, 1, 1]}),
@@ -147,6 +148,39 @@ def test_the_config_follows(unknown, out, before, after):
     expected = config_of(unknown) | (after or {}) | {"num_hidden_layers": 3}
     assert config_of(made(unknown, out, layers="0,2-3")) == expected
     assert snapshot(out)["own.py"] == snapshot(unknown)["own.py"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "layers"), [({"dense_layer_ids": [1, 3]}, "0,2-3"), ({"early_layer": 3}, 2)], ids=["list", "number"]
+)
+def test_a_field_that_can_only_be_guessed_is_a_hazard(unknown, out, fields, layers):
+    edit_json(unknown / "config.json", **fields)
+    refuses(f"{next(iter(fields))}.*--allow guessed-setting", unknown, out, layers=layers)
+    assert run(unknown, out, layers=layers, allow="guessed-setting").report.allowed == ["guessed-setting"]
+
+
+def test_images_do_not_go_to_other_layers_unasked(unknown, out):
+    fields = {"text_config": {"num_hidden_layers": 4}, "deepstack_layer_map": [[-1, 0], [-2, 2]]}
+    edit_json(unknown / "config.json", ["num_hidden_layers"], **fields)
+    refuses("deepstack_layer_map.*--allow config-mismatch", unknown, out, layers="0,2")
+    assert not run(unknown, out, layers=2).report.allowed
+
+
+def test_generation_settings_that_name_layers_follow(llama, out):
+    edit_json(llama / "generation_config.json", dola_layers=[1, 2], assistant_early_exit=3, eos_token_id=[1, 2])
+    generation = read_json(made(llama, out, layers="0,2-3") / "generation_config.json")
+    assert [generation[name] for name in ("dola_layers", "assistant_early_exit", "eos_token_id")] == [[1], 2, [1, 2]]
+
+
+def test_whisper_still_times_its_tokens_without_any_layer_of_its_alignment_heads(tmp_path, out):
+    speech = transformers.AutoModelForSpeechSeq2Seq
+    source = save_tiny("whisper", tmp_path / "source", speech, {"is_decoder": False, "decoder_start_token_id": 1})
+    fields = {"alignment_heads": [[5, 1], [7, 0]], "begin_suppress_tokens": None, "_from_model_config": False}
+    edit_json(source / "generation_config.json", **fields)
+    model = load_strictly(made(source, out, layers=2), speech)
+    assert model.generation_config.alignment_heads == [[1, head] for head in range(4)]
+    timed = model.generate(torch.randn(1, 4, 16), return_token_timestamps=True, max_new_tokens=4, min_new_tokens=4)
+    assert timed["token_timestamps"].shape == timed["sequences"].shape
 
 
 @pytest.mark.parametrize("count", ["n_layer", "n_layers", "num_layers", "num_transformer_layers", "n_blocks"])
@@ -237,6 +271,7 @@ def test_the_modules_that_a_quantised_model_lists_follow(unknown, out, entry, ex
         groups = {"group_0": {"targets": entries}}
         return {"modules_to_not_convert": entries, "config_groups": groups, "dynamic": dict.fromkeys(entries, 4)}
 
+    edit_weights(unknown, {"model.packed.qweight": torch.ones(2, 2, dtype=torch.int32)})
     edit_json(unknown / "config.json", quantization_config=listing([entry]))
     (unknown / "quantize_config.json").write_text(json.dumps(listing([entry])))
     run(unknown, out, layers="0,3")

@@ -118,11 +118,11 @@ def test_a_higher_level_checks_a_published_output_once(llama, out):
 
 def test_nan_weights_leave_the_comparison_sharp(llama, out, monkeypatch):
     edit_weights(llama, {"model.layers.0.input_layernorm.weight": torch.tensor([torch.nan, torch.inf, *[1.0] * 38])})
-    report = run(llama, llama.with_name("clean"), validate="logits", dtype="bf16").report
+    report = run(llama, llama.with_name("clean"), validate="logits", dtype="bf16", allow="non-finite").report
     assert ("logits" in passed(report), "model.layers.0.input_layernorm.weight" in report.warnings[0]) == (True, True)
     skip_bytes(monkeypatch)
     tamper(monkeypatch, HF_MUTATIONS["kv"].plant)
-    fails("first at layer 2", llama, out, validate="logits")
+    fails("first at layer 2", llama, out, validate="logits", allow="non-finite")
 
 
 def test_a_source_that_overflows_is_not_called_checked(llama, out):
@@ -158,6 +158,7 @@ def test_what_cannot_run_is_refused_before_converting(tmp_path, llama, out):
     edit_weights(mamba := make("mamba", tmp_path / "mamba"), {"backbone.norm_f.weight": None})
     refuses("norm_f.weight missing", mamba, out, validate="native", dry_run=True)
     edit_json(llama / "config.json", quantization_config={"quant_method": "gptq"})
+    edit_weights(llama, {"model.layers.0.mlp.up_proj.qweight": torch.ones(2, 2, dtype=torch.int32)})
     refuses("quantised", llama, out, validate="logits")
     edit_json(llama / "config.json", ["quantization_config"], model_type="unheard_of")
     refuses("unheard_of", llama, out, validate="logits")
@@ -183,7 +184,8 @@ def test_native_loads_an_output_on_s3_in_a_python_without_ckptflow(llama, tmp_pa
     python.chmod(0o755)
     monkeypatch.setenv("CKPTFLOW_NATIVE_PYTHON", str(python))
     edit_weights(llama, {NORM: torch.tensor([torch.nan, *[1.0] * 39])})
-    report = run(llama, s3.url("out"), layers=3, dtype="bf16", max_shard_size="20KB", validate="native").report
+    options = {"layers": 3, "dtype": "bf16", "max_shard_size": "20KB", "allow": "non-finite"}
+    report = run(llama, s3.url("out"), validate="native", **options).report
     assert (passed(report)[-1], report.not_checked, (tmp_path / "calls").exists()) == ("native", [], True)
     assert [layer.native < 1e-5 for layer in report.layers] == [True] * 4
     assert list((tmp_path / "cache").glob("validate-*")) == []

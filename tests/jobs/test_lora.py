@@ -95,16 +95,6 @@ def test_embeddings_and_heads_compute_as_they_were_trained(tmp_path, out, tied, 
     assert ("lm_head.weight" in weights(out)) != stays_tied
 
 
-def test_the_adapters_tokenizer_comes_with_a_resized_vocabulary_only(llama, tmp_path, out):
-    for size, words in ((None, "the source's is kept"), (110, "The tokenizer is the adapter's")):
-        adapter = train(llama, vocabulary=size).adapter
-        (adapter / "tokenizer.json").write_text("{}")
-        assert words in str(run(llama, out, lora=adapter, overwrite=True).report.warnings)
-        assert (out / "tokenizer.json").read_text() == ((adapter if size else llama) / "tokenizer.json").read_text()
-    back = made(made(llama, tmp_path / "core", lora=adapter, to="megatron", tp=2), tmp_path / "back", to="hf")
-    assert_same_weights(back, out)
-
-
 @pytest.mark.parametrize(
     "fields", [{}, {"use_dora": True}, {"target_modules": ["c_proj", "lm_head", "wpe"]}], ids=["plain", "dora", "mixed"]
 )

@@ -25,11 +25,12 @@ TINY_MIXTRAL = {"model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 
 TINY_MIXTRAL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 20, "num_local_experts": 4}
 
 
-def random_bits(folder, config):
-    """Any bit pattern, NaNs included, since nothing may be computed."""
+def random_bits(folder, config, *, finite=True):
+    """Any bit pattern, since nothing may be computed."""
     torch.manual_seed(0)
     shapes = HUGGING_FACE.shapes(read_architecture(config))
     tensors = {name: torch.randint(-(2**15), 2**15, shape, dtype=torch.int16) for name, shape in shapes.items()}
+    tensors = {name: bits & ~0x80 if finite else bits for name, bits in tensors.items()}
     folder.mkdir()
     save_file({name: bits.view(torch.bfloat16) for name, bits in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
@@ -70,12 +71,12 @@ def layouts(draw, architecture):
 @given(configs(), st.data())
 def test_any_chain_of_reshardings_returns_the_original_bits(tmp_path_factory, config, data):
     work = tmp_path_factory.mktemp("chain")
-    folder = source = random_bits(work / "source", config)
+    folder = source = random_bits(work / "source", config, finite=False)
     for step, layout in enumerate(data.draw(st.lists(layouts(read_architecture(config)), min_size=2, max_size=3))):
         if folder != source and read_json(folder / "ckptflow.json")["recipe"]["to"] == layout["to"]:
             layout["layers"] = config["num_hidden_layers"]  # so that uneven stages are not inherited
-        folder = made(folder, work / str(step), validate="none", allow="different-arithmetic", **layout)
-    assert_same_weights(made(folder, work / "back", to="hf", validate="none"), source)
+        folder = made(folder, work / str(step), validate="none", allow=["different-arithmetic", "non-finite"], **layout)
+    assert_same_weights(made(folder, work / "back", to="hf", validate="none", allow="non-finite"), source)
     assert read_json(work / "back" / "config.json") == config
 
 

@@ -141,7 +141,7 @@ def test_rope_scaling_goes_there_and_back(llama, tmp_path, out, scaling, args, f
         ("hidden_act", {"hidden_act": "gelu"}),
         ("sliding_window", {"sliding_window": 4}),
         ("auto_map", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}),
-        ("quantization_config", {"quantization_config": {"quant_method": "fp8"}}),
+        ("bitnet", {"quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"}}),
         ("model_type is 'gpt_neox'", {"model_type": "gpt_neox"}),
         ("rms_norm_eps must be a number", {"rms_norm_eps": "1e-5"}),
     ],

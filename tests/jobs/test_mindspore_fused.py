@@ -79,7 +79,7 @@ def test_a_stated_order_does_not_stand_against_the_weights(trained, tmp_path, ou
 @pytest.mark.parametrize("value", [0.0, 0.5, torch.nan, torch.inf])
 def test_weights_without_a_direction_show_nothing(tmp_path, out, value):
     model = llama_with(tmp_path / "hf", lambda up, _gate: torch.full_like(up, value))
-    options = fuse(model, tmp_path / "fused")
+    options = fuse(model, tmp_path / "fused") | {"allow": ["non-finite"]}
     assert "give --fused-order stacked" in about_order(run(tmp_path / "fused", out, **options))
 
 

@@ -54,7 +54,7 @@ def test_the_terminal_the_record_and_the_page_tell_the_same(llama, out, tmp_path
 
 def test_names_stay_text(llama, tmp_path):
     edit_weights(llama, {f"{HOSTILE}\n# x": torch.tensor([torch.nan]), f"model.layers.3.{HOSTILE}": torch.ones(1)})
-    result = run(llama, tmp_path / "<b>*out*", layers=2)
+    result = run(llama, tmp_path / "<b>*out*", layers=2, allow="non-finite")
     result.report.layers = [LayerError(name=HOSTILE, error=0.1), LayerError(name="logits", error=0, native=1e-6)]
     markdown, html = Page(MarkdownIt("js-default", {"html": True}).render(as_markdown(result))), Page(as_html(result))
     assert markdown.tags <= OWN_TAGS

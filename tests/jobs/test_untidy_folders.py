@@ -204,8 +204,8 @@ def test_what_may_just_be_unusual_gives_a_warning(cli, source, tmp_path):
     assert "does not use model.layers.0.self_attn.q_proj.bias" in cli.warnings
     assert "has no place for" in cli.refusal(source, "--to", "megatron")
     edit_json(source / "config.json", model_type="own", num_hidden_layers=3)
-    cli.convert(source)
-    assert "counts 3 layers" in cli.warnings
+    assert "counts 3 layers" in cli.refusal(source)
+    cli.convert(source, "--allow", "config-mismatch")
 
 
 @pytest.fixture
@@ -228,6 +228,7 @@ def test_a_tied_head_that_is_stored_and_differs(cli, tied, change):
     cli.convert(stored, "--max-shard-size", "200KB")
     assert torch.equal(logits(cli.last), logits(stored))
     assert "Both are kept" in cli.warnings
+    assert read_json(cli.last / "config.json")["tie_word_embeddings"] is False
     assert cli("diff", tidy, stored, status=1)["findings"]
     for target in ("megatron", "meta", "mindspore", "nemo"):
         assert "set tie_word_embeddings to false" in cli.refusal(stored, "--to", target, "--dry-run")

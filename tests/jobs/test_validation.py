@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ckptflow import CheckFailedError
+from ckptflow import BadInputError, CheckFailedError
 from ckptflow.formats.partition import Partition
 from ckptflow.models import Rule
 from support.jobs import flip_bit, made, run, snapshot
@@ -95,13 +95,19 @@ def test_a_published_output_that_fails_a_later_validation_is_called_so(llama, ou
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
-def test_nan_and_infinity_are_warnings_and_equal_themselves(llama, out, value, dtype):
+def test_nan_and_infinity_are_refused_and_equal_themselves_if_allowed(llama, out, value, dtype):
     largest = torch.finfo(dtype).max
     spoiled, extreme = (torch.tensor([*[1.0] * 38, -last, 1.0], dtype=dtype) for last in (value, largest))
     edit_weights(llama, {"model.norm.weight": spoiled, "model.layers.0.input_layernorm.weight": extreme})
-    report = run(llama, out, memory="2KB").report
-    assert [check.name for check in report.checks] == ["structure", "bytes"]
-    assert report.warnings == ["The source's model.norm.weight holds NaN or infinity."]
+    assert_not_finite("model.norm.weight", llama, out)
+    report = run(llama, out, allow="non-finite").report
+    assert ([check.name for check in report.checks], report.allowed) == (["structure", "bytes"], ["non-finite"])
+
+
+def assert_not_finite(names, source, out, **options):
+    with pytest.raises(BadInputError, match=f"NaN or infinity in {names}, as .*--allow non-finite"):
+        run(source, out, **options)
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("kind", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"])
@@ -110,5 +116,27 @@ def test_nan_is_found_in_fp8(llama, out, kind):
     is_finite = every.view(dtype := getattr(torch, f"float8_{kind}")).float().isfinite()
     odd = {f"odd.{code}": every[code : code + 1].view(dtype) for code in every[~is_finite].tolist()}
     edit_weights(llama, {"finite": every[is_finite].view(dtype), **odd})
-    warnings = run(llama, out).report.warnings
-    assert sorted(warning.split()[2] for warning in warnings if "NaN" in warning) == sorted(odd)
+    assert_not_finite(", ".join(sorted(odd)), llama, out)
+
+
+@pytest.mark.parametrize("to", ["hf", "megatron-ranks"])
+def test_nan_is_refused_without_validation_and_on_a_rerun(llama, out, to):
+    edit_weights(llama, {"model.norm.weight": torch.full((40,), torch.nan)})
+    for _ in ("written", "staged already"):
+        assert_not_finite("model.norm.weight", llama, out, to=to, validate="none")
+    for level in ("none", "bytes"):
+        for _ in ("checked", "up to date"):
+            report = run(llama, out, to=to, validate=level, allow="non-finite").report
+            assert (report.allowed, str(report.warnings).count("NaN")) == (["non-finite"], 1)
+        with pytest.raises(BadInputError, match="--allow non-finite"):
+            run(llama, out, to=to, validate=level)
+
+
+@pytest.mark.parametrize("level", ["none", "bytes"])
+def test_masks_and_bounds_may_be_infinite_but_not_nan(llama, out, level):
+    low = torch.tensor(-torch.inf)
+    masks = {"attn.masked_bias": low, "causal_mask": low.expand(3, 3), "proj.input_min": low, "proj.output_max": -low}
+    edit_weights(llama, masks | {"mask_token": low.expand(2), "attn_mask": low * 0})
+    assert_not_finite("attn_mask, mask_token", llama, out, validate=level)
+    edit_weights(llama, {"mask_token": None, "attn_mask": None})
+    assert "NaN" not in str(run(llama, out, validate=level).report.warnings)

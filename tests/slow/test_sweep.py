@@ -136,9 +136,10 @@ def test_fill(subject, out):
     assert shapes[0] == shapes[1]
 
 
-def test_float16(subject, out):
-    folders = made(subject.folder, out, dtype="fp16"), subject.folder
-    ours, theirs = (subject.model_class.from_pretrained(folder, dtype=torch.float16) for folder in folders)
+@pytest.mark.parametrize(("name", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_cast(subject, out, name, dtype):
+    folders = made(subject.folder, out, dtype=name), subject.folder
+    ours, theirs = (subject.model_class.from_pretrained(folder, dtype=dtype) for folder in folders)
     assert_same_weights(ours.state_dict(), theirs.state_dict())
 
 

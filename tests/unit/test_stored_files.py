@@ -15,8 +15,9 @@ def test_a_version_1_record_opens_whole():
     assert Record.load(path).model_dump(mode="json", exclude_unset=True) == read_json(path)
 
 
-def test_a_version_1_manifest_entry_opens_whole():
-    path = STORED / "manifest-entry-v1.json"
+@pytest.mark.parametrize("name", ["manifest-entry-v1.json", "manifest-entry-v1-finite.json"])
+def test_a_version_1_manifest_entry_opens_whole(name):
+    path = STORED / name
     assert Entry.model_validate_json(path.read_bytes()).model_dump(exclude_unset=True) == read_json(path)
 
 
