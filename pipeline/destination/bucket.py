@@ -13,6 +13,7 @@ from ...storage import File, Range, s3
 from ...storage.retries import Retrier
 from ...storage.s3_assembly import Assembly, is_whole_object
 from ...storage.s3_client import CONNECTIONS, Key, S3Client, Stat
+from ...storage.s3_upload import SMALLEST_PART
 from ...storage.threads import map_in_threads, with_grace
 from ..job import Job
 from ..plan import Plan
@@ -100,9 +101,11 @@ class BucketDestination(Destination):
         in_pieces = {name: ranges for name, ranges in files.items() if replaces and not is_whole_object(ranges)}
         total = sum(item.size for group in (files, in_pieces) for ranges in group.values() for item in ranges)
         self._job.progress.begin("upload", total)
-        if replaces and files:
-            self.home.uploads.start(self._key / min(files))  # shows, unseen, that the destination may be written to
         assembly, whole = self._assembly(), {**files, **self._join(in_pieces)}
+        if replaces and total:  # an upload that is never completed shows, unseen, that the switch's copies are allowed
+            name = max(whole, key=lambda name: whole[name][0].size)
+            first = whole[name][0]
+            self.home.uploads.start(self._key / name).copy(1, first._replace(stop=min(first.stop, SMALLEST_PART)))
         assembly.prepare({self._key / name: ranges for name, ranges in whole.items()}, copies=replaces)
         return assembly
 

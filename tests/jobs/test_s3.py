@@ -191,13 +191,14 @@ def test_publishing_shows_no_false_model_at_any_step_and_can_be_finished(s3, lla
     old = snapshot(made(make_llama(tmp_path / "old", seed=1), tmp_path / "before", **options))
     new = snapshot(made(llama, tmp_path / "after", **options))
     s3.publish("out", tmp_path / "before")
-    states, stored, lock = [], [], threading.Lock()
+    states, staged, lock = [], [], threading.Lock()
 
     def look(request):
         if request.method != "GET" and "/out/" in request.path:
             with lock, contextlib.suppress(s3.client.exceptions.NoSuchKey):
                 states.append(s3.snapshot("out"))
-                stored.append({s3.get(key) for key in s3.list() if "lock" not in key and "/uploads/" not in key})
+                if request.method == "DELETE" and not staged:
+                    staged.extend(s3.snapshot(".out.ckptflow").values())
                 if request.method == "PUT" and request.path.endswith(f"/out/{entry}"):
                     return 403, "AccessDenied"
         return None
@@ -208,7 +209,7 @@ def test_publishing_shows_no_false_model_at_any_step_and_can_be_finished(s3, lla
     assert len(states) > 5
     assert all(state == old or entry not in state for state in states)
     assert all(any(name.endswith((".pt", ".safetensors")) for name in state) for state in states)
-    assert all(state == old or {*new.values()} <= there for state, there in zip(states, stored, strict=True))
+    assert {*new.values()} <= {*staged, *old.values()}
     assert all(state.items() <= old.items() or state.items() <= new.items() for state in states)
 
     s3.proxy.reset()
@@ -218,7 +219,7 @@ def test_publishing_shows_no_false_model_at_any_step_and_can_be_finished(s3, lla
     assert (s3.snapshot("out"), s3.leftovers()) == (new, [])
 
 
-@pytest.mark.parametrize("refused", ["completion", "writing"])
+@pytest.mark.parametrize("refused", ["completion", "writing", "copying"])
 def test_a_store_that_refuses_leaves_the_old_model_whole(s3, llama, large, tmp_path, refused):
     run(llama, s3.url("out"))
     before = s3.snapshot("out", but=None)
@@ -226,6 +227,8 @@ def test_a_store_that_refuses_leaves_the_old_model_whole(s3, llama, large, tmp_p
     def refuse(request):
         if refused == "writing":
             return (403, "AccessDenied") if request.method in ("PUT", "POST") and "/out/" in request.path else None
+        if refused == "copying":
+            return (403, "AccessDenied") if "x-amz-copy-source" in request.headers else None
         return (400, "InvalidPart") if request.method == "POST" and "uploadId" in request.path else None
 
     s3.proxy.fault = refuse

@@ -10,8 +10,9 @@ from support.environment import STORED
 from support.models import read_json
 
 
-def test_a_version_1_record_opens_whole():
-    path = STORED / "ckptflow-v1.json"
+@pytest.mark.parametrize("name", ["ckptflow-v1.json", "ckptflow-v1-inputs.json"])
+def test_a_version_1_record_opens_whole(name):
+    path = STORED / name
     assert Record.load(path).model_dump(mode="json", exclude_unset=True) == read_json(path)
 
 
