@@ -1,6 +1,7 @@
 """Times a command as a whole process, until its output is on disk."""
 
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -34,7 +35,7 @@ def ckptflow(*arguments: str | Path) -> Command:
 
 
 def convert(source: str | Path, destination: str | Path, options: str = "") -> Command:
-    return ckptflow("convert", source, destination, "--direct", *options.split())
+    return ckptflow("convert", source, destination, "--direct", *shlex.split(options))
 
 
 def script(name: str, *arguments: str | Path) -> Command:

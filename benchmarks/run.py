@@ -22,7 +22,7 @@ def main() -> None:
         "traffic": lambda: traffic.run(folder),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("out"), help="on the disk to measure, without spaces")
+    parser.add_argument("--folder", type=Path, default=Path("out"), help="on the disk to measure")
     parser.add_argument("--layers", type=int, default=6, help="an even number; 6 make 3.1 GB")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+", default=[*parts])

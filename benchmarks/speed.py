@@ -1,6 +1,7 @@
 """Each path through ckptflow, beside a copy of as many bytes and the tools that people use in its place."""
 
 import json
+import shlex
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -111,7 +112,7 @@ class Paths:
         count = json.loads((self._model / "config.json").read_text())["vocab_size"]
         tokens = ["[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]", *map(str, range(5, count))]
         (self._folder / "vocab.txt").write_text("\n".join(tokens))
-        return f"--to nemo --tokenizer {self._folder / 'vocab.txt'}"
+        return f"--to nemo --tokenizer {shlex.quote(str(self._folder / 'vocab.txt'))}"
 
     def _row(
         self, name: str, source: Path, options: str, copied: Path | None = None, peer: tuple[str, ...] = ()

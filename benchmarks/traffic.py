@@ -1,5 +1,6 @@
 """Counts the requests and bytes that reading a remote source takes, in each format, at a proxy before MinIO."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def run(folder: Path) -> Iterator[Finding]:
             counts: dict[str, list[int]] = {way: [] for way in WAYS}
             for model in models:
                 remove(made)
-                measure(convert(model, made, f"{options.format(tokenizer)} --validate none"))
+                measure(convert(model, made, f"{options.format(shlex.quote(str(tokenizer)))} --validate none"))
                 minio.remove("source")
                 minio.upload(made, "source")
                 for way, flag in WAYS.items():
