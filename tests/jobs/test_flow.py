@@ -17,8 +17,7 @@ from ckptflow import BadInputError, Recipe
 from ckptflow.cli.app import run as run_command
 from ckptflow.flows import local
 from ckptflow.flows.convert import convert as flow
-from ckptflow.hazards import Hazard, HazardError, require_allowed
-from ckptflow.pipeline import validation
+from ckptflow.hazards import HazardError
 from ckptflow.pipeline.job import Job, find_cache_dir
 from support.jobs import command, made, snapshot
 from support.models import edit_weights, weights
@@ -110,17 +109,13 @@ class TestOnAServer:
         assert (run.state_name, tasks["write-1"].state_name, tasks["write-1"].run_count) == ("Failed", "Failed", 1)
         assert list(out.parent.iterdir()) == []
 
-    def test_a_hazard_fails_the_job_at_once_and_retry_can_allow_it(self, llama, out, monkeypatch, capsys):
-        def hazardous(job, *arguments):
-            require_allowed([Hazard("non-finite", f"model.norm.weight holds NaN. {'More. ' * 300}")], job.recipe.allow)
-            return validate(job, *arguments)
-
+    def test_nan_fails_the_job_at_once_and_retry_can_allow_it(self, llama, out, monkeypatch, capsys):
         def cli(*arguments):
             status = run_command([*arguments, "--json"])
             return status, json.loads(capsys.readouterr().out)["jobs"][0]
 
-        validate, events = validation.validate, []
-        monkeypatch.setattr(validation, "validate", hazardous)
+        edit_weights(llama, {"model.norm.weight": weights(llama)["model.norm.weight"] * float("nan")})
+        events = []
         monkeypatch.setattr("ckptflow.tasks.events.emit_event", lambda name, **event: events.append((name, event)))
         with pytest.raises(HazardError):
             ckptflow.convert(Recipe(source=llama, destination=out, allow="no-tokenizer", exclude="*.bak"))
@@ -130,7 +125,7 @@ class TestOnAServer:
         status, again = cli("retry", str(run.id))
         assert (status, again["status"], out.exists()) == (2, "failed", False)
         for cause in (listed["cause"], again["error"], events[0][1]["payload"]["cause"]):
-            assert re.search("model.norm.weight holds NaN.*--allow non-finite", cause)
+            assert re.search("model.norm.weight.*--allow non-finite", cause)
 
         assert cli("retry", str(run.id), "--allow", "non-finite")[1]["status"] == "done"
         recipe = last_run("upload")[0].parameters["recipe"]

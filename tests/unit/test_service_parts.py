@@ -17,9 +17,10 @@ from ckptflow.cli.app import app, run
 from ckptflow.deployments import form, worker
 from ckptflow.deployments.gpus import find_gpus
 from ckptflow.flows.writing import divide
+from ckptflow.hazards import HazardError
 from ckptflow.pipeline.locations import absolute, require_absolute, run_name
 from ckptflow.tasks.policy import Policy
-from ckptflow.tasks.runs import Notes, failure_of
+from ckptflow.tasks.runs import LONGEST_LABEL, Notes, failure_of
 from support.environment import ROOT, STORED
 from support.models import read_json
 
@@ -79,6 +80,13 @@ def test_a_version_1_policy_and_the_notes_of_a_run_open_whole():
         f"ckptflow.{name}": value for name, value in Notes.of(failed).model_dump(exclude_unset=True).items()
     } == labels
     assert (type(failure_of(failed)), str(failure_of(failed))) == (CheckFailedError, labels["ckptflow.cause"])
+
+
+def test_a_long_cause_keeps_its_advice():
+    notes = Notes()
+    notes.failed_with(HazardError(f"{'A cause. ' * 300}Pass --allow non-finite."))
+    assert (notes.error, len(notes.cause)) == ("HazardError", LONGEST_LABEL)
+    assert notes.cause.endswith("--allow non-finite.")
 
 
 @pytest.mark.parametrize(
