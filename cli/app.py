@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from .. import process
+from .. import pasted, process
 from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
 
 # A command's module is imported only when it runs, so its line in --help has to stand here.
@@ -80,7 +80,7 @@ def run(arguments: Sequence[str]) -> int:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
         status = command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
-        failure = BadInputError(_usage_message(error))
+        failure = BadInputError(_usage_message(error) + pasted.hint(" ".join(arguments)))
     except TransientError as error:
         failure = TransientError(f"{error} Gave up for now; the same command continues from the finished work.")
     except CkptflowError as error:

@@ -6,6 +6,7 @@ from ..containers import json_text
 from ..models import Architecture, Config
 from ..models.families import write_config
 from ..models.precision import DTYPE_FIELDS
+from ..models.quantisation import unquantised
 from ..storage import Folder
 from .base import SourceOptions
 from .side_files import CONFIG
@@ -19,10 +20,13 @@ class FoundConfig(NamedTuple):
 
 
 def find_config(folder: Folder, carried: str, options: SourceOptions) -> FoundConfig:
-    """The config that the user gives, or else the one that ckptflow left in the folder `carried`."""
+    """The config that the user gives, or else the one that ckptflow left in the folder `carried`.
+
+    These formats hold plain floats, whatever the release that the config came from.
+    """
     if options.config is None and (file := folder.find(f"{carried}/{CONFIG}")):
-        return FoundConfig(json_text.read_config(folder.storage, file), file.location)
-    return FoundConfig(options.config, "--config")
+        return FoundConfig(unquantised(json_text.read_config(folder.storage, file)), file.location)
+    return FoundConfig(options.config and unquantised(options.config), "--config")
 
 
 def rewritten(config: Config, architecture: Architecture) -> Config:

@@ -57,7 +57,7 @@ def held_to_tokenizer(base: Checkpoint, merged: Checkpoint, adapter: Adapter, *,
         merged = replace(merged, hazards=tuple(item for item in merged.hazards if item.name != "tokenizer-mismatch"))
     if not (old and new) or (new == old and not trained and not is_new):
         return merged
-    count, before = (tokenizer_swap._count(storage, side.side_files) for side in (merged, base))
+    count, before = (tokenizer_swap.token_count(storage, side.side_files) for side in (merged, base))
     if not count:
         return merged if new == old or is_new else merged.warn("No tokenizer shows that the new rows have tokens.")
     if count > new and (new != old or count > (before or 0)):

@@ -63,14 +63,14 @@ def _from_file(folder: Folder, name: str) -> dict[str, File]:
 def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) -> Checkpoint:
     if not side_files.has_tokenizer(files):
         raise BadInputError(f"--tokenizer has {some(files)}. Name the one file that belongs to this model.")
-    count = _count(storage, files)
+    count = token_count(storage, files)
     checkpoint = _with_rows(checkpoint, storage, count)
     size = checkpoint.config.get("vocab_size")
     if count and type(size) is int and count > size:
         found = f"--tokenizer has {count} tokens, but the model has embeddings for only {size}."
         if (hf_tokenizer.vocab_size(storage, files, with_added=False) or count) > size:
             raise BadInputError(found)
-        if count != _count(storage, checkpoint.side_files):
+        if count != token_count(storage, checkpoint.side_files):
             cause = (
                 f"{found} The rest are added tokens, on which it would fail. Give the tokenizer that it was made for."
             )
@@ -85,10 +85,10 @@ def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) ->
 def with_trained_rows(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
     """A row that the checkpoint's own tokenizer has a token for is no padding, whatever the config says."""
     has_rows = _is_used(checkpoint, storage)
-    return _with_rows(checkpoint, storage, _count(storage, checkpoint.side_files)) if has_rows else checkpoint
+    return _with_rows(checkpoint, storage, token_count(storage, checkpoint.side_files)) if has_rows else checkpoint
 
 
-def _count(storage: Storage, files: Mapping[str, File]) -> int | None:
+def token_count(storage: Storage, files: Mapping[str, File]) -> int | None:
     with suppress(BadInputError):
         if (count := hf_tokenizer.vocab_size(storage, files)) is not None:
             return count

@@ -122,7 +122,7 @@ def _acts_on_plain_weights(stated: Any) -> bool:
 
 def without_statements(checkpoint: Checkpoint, rule: str) -> Checkpoint:
     """Returns the same checkpoint if neither its config nor a side file speaks of quantisation."""
-    config = _unquantised(checkpoint.config)
+    config = unquantised(checkpoint.config)
     files = {name: file for name, file in checkpoint.side_files.items() if name not in LISTING_FILES}
     left = [Dropped(name, rule) for name in checkpoint.side_files if name not in files]
     if config == checkpoint.config and not left:
@@ -130,9 +130,9 @@ def without_statements(checkpoint: Checkpoint, rule: str) -> Checkpoint:
     return replace(checkpoint, config=config, side_files=files, dropped=(*checkpoint.dropped, *left))
 
 
-def _unquantised(config: Config, *, is_nested: bool = False) -> Config:
+def unquantised(config: Config, *, is_nested: bool = False) -> Config:
     return {
-        name: _unquantised(value, is_nested=True) if isinstance(value, dict) else value
+        name: unquantised(value, is_nested=True) if isinstance(value, dict) else value
         for name, value in config.items()
         if not _is_statement(name, value, is_nested=is_nested)
     }

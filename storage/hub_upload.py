@@ -11,7 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 from ..errors import BadInputError, CkptflowError, TransientError
 from .access import Storage
 from .files import File
-from .hub_client import NoSuchRepositoryError, NoSuchRevisionError, hub_errors, resolve_commit
+from .hub_client import NoSuchRepositoryError, NoSuchRevisionError, describe, hub_errors, resolve_commit
 
 BUFFER = 1 << 20
 REFUSED_STATUS = re.compile(r"\b(401 Unauthorized|403 Forbidden)\b")
@@ -165,10 +165,9 @@ class Repository:
         if status == 412:
             return BranchMovedError(f"Something else committed to {self.name} meanwhile.")
         if status in (401, 403) and error.response.headers.get("X-Error-Code") != "RepoNotFound":
-            reason = f": {error.server_message}" if error.server_message else ""
             return BadInputError(
-                f"The token in use may not write to {self.name} (HTTP {status}{reason}). "
-                "Set HF_TOKEN to one with write access."
+                f"The token in use may not write to {self.name}. Set HF_TOKEN to one with write access. "
+                f"{describe(error.response, error.server_message)}"
             )
         return None
 

@@ -77,7 +77,7 @@ def test_of_several_copies_one_is_read(llama, tmp_path, out):
         (llama / name).write_text("never opened")
     assert snapshot(made(llama, out)) == expected
     (source / "adapter_model.safetensors").write_text("never opened")
-    assert snapshot(made(source, tmp_path / "from-bin", to="hf")) == expected
+    assert snapshot(made(source, tmp_path / "from-bin", to="hf", exclude="adapter_*")) == expected
     (llama / "pytorch_model.bin").unlink()
     (llama / "model.safetensors").replace(llama / "model.fp16.safetensors")
     assert snapshot(made(llama, tmp_path / "from-variant")) == expected

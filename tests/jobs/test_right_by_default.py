@@ -80,7 +80,7 @@ def test_a_rope_scaling_is_read_in_each_trainers_spelling(tmp_path, scaling, arg
     for name, config in {"derived": None, "given": source / "config.json"}.items():
         out = made(tmp_path / "run", tmp_path / name, to="hf", config=config)
         assert torch.equal(logits(out), logits(source))
-        assert read_json(out / "config.json")["rope_scaling"]["factor"] == scaling["factor"]
+        assert read_json(out / "config.json")["rope_parameters"]["factor"] == scaling["factor"]
 
 
 def test_a_rope_scaling_without_its_values_is_refused(tmp_path, out):
@@ -217,3 +217,9 @@ def test_llama_3s_ranks_become_a_tokenizer_with_its_special_tokens(tmp_path, out
 
 def test_a_raw_tokenizer_that_is_none_is_refused(tmp_path, out):
     refuses("cannot convert tokenizer.model.*--allow no-tokenizer", as_meta(tmp_path, 64, b"\nx"), out, to="hf")
+
+
+def test_the_config_of_a_quantised_release_describes_a_run_in_floats(tmp_path, out):
+    write_megatron(tiny(source := tmp_path / "hf"), tmp_path / "run")
+    edit_json(source / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert "quantization_config" not in read_json(made(tmp_path / "run", out, to="hf", config=source) / "config.json")

@@ -312,7 +312,7 @@ def test_bad_locations_are_named(s3, llama, out):
         ("staging .* overlaps the source", (source, out), {"staging": source}),
         ("staging .* overlaps the destination", (llama, out), {"staging": out}),
         ("--public applies only", (llama, s3.url("out")), {"public": True}),
-        ("^An S3 location has the form [^@]*$", (llama, "s3://user:secret@host/out"), {}),
+        ("^A location cannot hold user:password@(?!.*secret)", (llama, "s3://user:secret@host/out"), {}),
     ]:
         with pytest.raises(BadInputError, match=match):
             run(*arguments, **options)

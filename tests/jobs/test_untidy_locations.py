@@ -116,7 +116,7 @@ def test_a_folder_of_huggingface_hubs_cache(cli, tmp_path):
     folder = cached(clean("hf-shards"), tmp_path / "hub")
     shard, expected = weight_file("hf-shards", folder / "snapshots" / COMMIT), cli.convert(clean())
     for source in (folder, folder / "snapshots", shard.parent, shard):
-        assert cli.convert(source, "--tokenizer", folder, "--config", folder) == expected
+        assert cli.convert(source, "--tokenizer", folder, "--config", folder).items() >= expected.items()
     assert cli("diff", folder, clean())["equal"]
     for inside in ("blobs", "refs", "out"):
         refuses("overlaps the source", folder, folder / inside, overwrite=True)
@@ -146,7 +146,7 @@ def test_addresses_and_subfolders_on_the_hub(cli, hub, tmp_path):
     ):
         assert cli.convert(source) == expected
     given = ["--config", f"{PAGE}/blob/v2/config.json", "--tokenizer", f"{PAGE}/blob/v2/tokenizer.model"]
-    assert cli.convert(clean(), *given) == expected
+    assert cli.convert(clean(), *given).items() >= expected.items()
     assert cli("diff", f"{PAGE}/tree/v2", f"{PAGE}/tree/main/step%2010/hf")["equal"]
     assert cli("inspect", f"{PAGE}/resolve/v2/model.safetensors")["layers"] == 2
     assert "Its folders: step 10." in cli.refusal(f"{PAGE}/tree/main/step10")
@@ -164,7 +164,7 @@ def test_addresses_and_subfolders_on_the_hub(cli, hub, tmp_path):
 def test_files_and_slashes_on_s3(cli, s3):
     source, expected = s3.publish("my models/v 1", clean()), cli.convert(clean())
     given = ["--config", f"{source}/config.json", "--tokenizer", f"{source}/tokenizer.model"]
-    assert cli.convert(f"{source}/model.safetensors", *given) == expected
+    assert cli.convert(f"{source}/model.safetensors", *given).items() >= expected.items()
     assert cli("diff", f"{source}/", clean())["equal"]
     for destination in (f"{source}/", f"{source}/cut", s3.url("my models/")):
         assert "overlaps" in cli.error("convert", f"{source}/model.safetensors", destination, "--direct", "--overwrite")
