@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Paths stay relative, or go through the shell's $PWD: make cannot hold one with a space.
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-PACKAGES := cli deployments flows tasks pipeline checks formats models containers tensors storage
+PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 
 OWN_MINIO := .tools/minio/bin/minio
 NEEDED_MINIO := $(if $(MINIO),,$(OWN_MINIO))

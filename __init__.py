@@ -8,12 +8,12 @@ from .errors import BadInputError, CheckFailedError, CkptflowError, TransientErr
 __all__ = ["BadInputError", "CheckFailedError", "CkptflowError", "Recipe", "Result", "TransientError", "convert"]
 
 # These are imported on first use, so that --help need not wait for them.
-_HOMES = {"Recipe": ".pipeline.recipe", "Result": ".pipeline.result", "convert": ".flows.api"}
+_HOMES = {"Recipe": ".pipeline.recipe", "Result": ".pipeline.run.result", "convert": ".deployments.launching.api"}
 
 if TYPE_CHECKING:
-    from .flows.api import convert
+    from .deployments.launching.api import convert
     from .pipeline.recipe import Recipe
-    from .pipeline.result import Result
+    from .pipeline.run.result import Result
 else:
 
     def __getattr__(name: str) -> object:

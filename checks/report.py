@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from pydantic import BaseModel
 
 from ..hazards import Hazard
-from ..models import Dropped
+from ..model import Dropped
 
 Level = Literal["none", "bytes", "logits", "native"]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ..flows.launch import launch
+from ..deployments.launching.launch import launch
 from ..pipeline.recipe import Recipe
 from .options import DEFAULT_MACHINE, Machine
 from .summary import check_report_path, show

@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 
 from ..errors import BadInputError, CheckFailedError, some
-from ..pipeline import difference
-from ..pipeline.difference import Diff, TensorDifference
+from ..pipeline.inspecting import difference
+from ..pipeline.inspecting.difference import Diff, TensorDifference
 from ..pipeline.job import find_cache_dir
-from ..pipeline.presentation import Rows
-from ..pipeline.source import source_options
+from ..pipeline.plan.source import source_options
+from ..pipeline.report.presentation import Rows
 from ..storage import Storage
 from ..storage.folder import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from ..errors import BadInputError, CheckFailedError, human_size, some
 from ..formats import open_checkpoint
-from ..pipeline import inspection
-from ..pipeline.inspection import Inspection, Provenance, Verification
+from ..pipeline.inspecting import inspection
+from ..pipeline.inspecting.inspection import Inspection, Provenance, Verification
 from ..pipeline.job import find_cache_dir
-from ..pipeline.presentation import Rows
+from ..pipeline.plan.source import open_source
 from ..pipeline.recipe import Recipe
-from ..pipeline.source import open_source
-from ..pipeline.wording import human_count
+from ..pipeline.report.presentation import Rows
+from ..pipeline.report.wording import human_count
 from ..storage import Storage
 from ..storage.folder import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags

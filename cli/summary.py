@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 from ..errors import BadInputError
-from ..pipeline.presentation import headline, summary
-from ..pipeline.report_pages import as_html
-from ..pipeline.result import Result
-from ..storage.local import disk_errors
+from ..pipeline.report.presentation import headline, summary
+from ..pipeline.report.report_pages import as_html
+from ..pipeline.run.result import Result
+from ..storage.local.disk import disk_errors
 from .terminal import print_json, print_rows
 
 

@@ -10,7 +10,7 @@ from ..errors import BadInputError
 from ..storage import File, Range, Storage
 from ..tensors import DType, Tensor
 from ..tensors.expressions import Shape
-from ..tensors.scattered import from_ranges, stretch
+from ..tensors.operations.scattered import from_ranges, stretch
 from . import limits, signatures
 from .segments import FileCrc, Segment
 

@@ -11,8 +11,8 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger
 from prefect.exceptions import ObjectNotFound
 
 from ..errors import BadInputError
-from ..tasks import events
-from ..tasks.runs import HEARTBEAT_SECONDS, TAG
+from ..tasks.client import events
+from ..tasks.client.runs import HEARTBEAT_SECONDS, TAG
 
 NOTIFY = "ckptflow-notify"
 SILENCE = timedelta(seconds=3 * HEARTBEAT_SECONDS)

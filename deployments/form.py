@@ -6,7 +6,7 @@ from typing import Any
 from prefect import Flow
 
 from ..flows.convert import convert
-from ..pipeline.locations import FIELDS
+from ..pipeline.recipe.locations import FIELDS
 from ..storage.spelling import HUB_HOST, REPOSITORY, SECRET
 
 # The server checks these at once. The recipe's own validators, which are stricter, run only on the worker.

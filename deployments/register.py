@@ -22,8 +22,8 @@ from ..flows.convert import convert
 from ..flows.helpers import gpu_preflight, gpu_validate, write_share
 from ..flows.recover import recover
 from ..flows.watch import FLOW_NAME
-from ..tasks.policy import Policy
-from ..tasks.runs import HEARTBEAT_SECONDS, POOLS, TAG, Kind
+from ..tasks.client.policy import Policy
+from ..tasks.client.runs import HEARTBEAT_SECONDS, POOLS, TAG, Kind
 from . import automations, form
 
 # Prefect's default command starts a supervisor first, which doubles the time until a run begins.

@@ -9,8 +9,8 @@ from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 
 from ..errors import BadInputError
-from ..flows.children import serve
-from ..flows.gate import HOSTS_VARIABLE, Gate
+from ..tasks.client.server.child_processes import serve
+from ..tasks.client.server.gate import HOSTS_VARIABLE, Gate
 
 
 def make_app(host: str = "", *, is_loopback: bool = False) -> Gate:

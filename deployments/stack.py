@@ -13,9 +13,10 @@ from typing import IO
 from prefect import settings
 
 from ..errors import BadInputError, TransientError
-from ..flows import access, children, connection
-from ..storage.local import disk_errors
-from ..tasks.runs import POOLS, Kind
+from ..storage.local.disk import disk_errors
+from ..tasks.client import access, connection
+from ..tasks.client.runs import POOLS, Kind
+from ..tasks.client.server import child_processes
 from .gpus import NO_GPU, find_gpus
 from .register import Changes, register
 from .worker import HAND_BACK_SECONDS, default_name
@@ -42,10 +43,10 @@ def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> N
         say("Starting the Prefect server. The first start takes a moment.")
         log = stack.enter_context(_log("server"))
         variables = _server_variables(password)
-        server = children.start_server(
+        server = child_processes.start_server(
             f"{__package__}.server", listener, own.url, variables, log, f"See {log.name}.", [host, bound]
         )
-        stack.callback(children.stop, server)
+        stack.callback(child_processes.stop, server)
         with connection.connect() as client:
             register(client, changes)
         access.publish(own, published)
@@ -121,12 +122,14 @@ class _KeptWorker:
             self._say(f"The {self.kind.upper()} worker has ended, so it is started again. See {self.log.name}.")
         polling = "PREFECT_WORKER_QUERY_SECONDS"
         variables = {polling: os.environ.get(polling, POLL_SECONDS), "PYTHONUNBUFFERED": "1"}
-        self.processes.append(children.spawn(f"{__package__}.worker", [self.kind, self.name], variables, self.log))
+        self.processes.append(
+            child_processes.spawn(f"{__package__}.worker", [self.kind, self.name], variables, self.log)
+        )
         self._next_start = time.monotonic() + RESTART_SECONDS
 
 
 def _wait_until_online(workers: list[_KeptWorker]) -> None:
-    deadline = time.monotonic() + children.START_SECONDS
+    deadline = time.monotonic() + child_processes.START_SECONDS
     with connection.connect() as client:
         for worker in workers:
             while not any(
@@ -144,7 +147,7 @@ def _stop(workers: list[_KeptWorker]) -> None:
             process.terminate()
         for process in processes:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=HAND_BACK_SECONDS + children.STOP_SECONDS)
+                process.communicate(timeout=HAND_BACK_SECONDS + child_processes.STOP_SECONDS)
     finally:
         for process in processes:
             _signal_group(process, signal.SIGKILL)

@@ -9,11 +9,11 @@ from pydantic import ValidationError
 from ..errors import BadInputError
 from ..flows.watch import watch_releases
 from ..pipeline.job import find_cache_dir
-from ..pipeline.tick import Finding, Tick
-from ..pipeline.watch import Watch
-from ..tasks.ledger import Ledger
-from ..tasks.policy import Policy
-from ..tasks.runs import CONVERT, deployment
+from ..tasks.client.ledger import Ledger
+from ..tasks.client.policy import Policy
+from ..tasks.client.runs import CONVERT, deployment
+from ..watch.definition import Watch
+from ..watch.tick import Finding, Tick
 from .register import apply, watch_deployments
 
 

@@ -25,8 +25,9 @@ from prefect.states import AwaitingRetry
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from ..errors import BadInputError, TransientError
-from ..flows import children, connection
-from ..tasks.runs import CONVERT, POOLS, QUICK_PAUSE_SECONDS, QUICK_TRIES, WORKER_LABEL, Kind, deployment
+from ..tasks.client import connection
+from ..tasks.client.runs import CONVERT, POOLS, QUICK_PAUSE_SECONDS, QUICK_TRIES, WORKER_LABEL, Kind, deployment
+from ..tasks.client.server import child_processes
 from .gpus import NO_GPU, VISIBLE, find_gpus
 from .register import COMMAND
 
@@ -164,5 +165,5 @@ async def _drain(workers: list[Worker]) -> None:
 
 
 if __name__ == "__main__":  # as a child of `ckptflow up`
-    children.when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    child_processes.when_parent_ends(lambda: os.kill(os.getpid(), signal.SIGTERM))
     work(cast(Any, sys.argv[1]), sys.argv[2], None, print)

@@ -8,22 +8,22 @@ from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from ..checks import MODEL_LEVELS
-from ..pipeline import validation
+from ..deployments.launching.launch import require_one_worker
 from ..pipeline.job import PARALLEL_UNITS, Job, find_cache_dir
-from ..pipeline.locations import require_absolute, run_name
 from ..pipeline.recipe import Recipe
-from ..pipeline.result import Result, preview
-from ..pipeline.workload import Workload
+from ..pipeline.recipe.locations import require_absolute, run_name
+from ..pipeline.run import validation
+from ..pipeline.run.result import Result, preview
+from ..pipeline.run.workload import Workload
 from ..tasks import steps
-from ..tasks.artifacts import publish_report
 from ..tasks.attempt import Attempt
-from ..tasks.crew import Crew, dismiss_earlier_helpers
-from ..tasks.events import announce
+from ..tasks.child_runs import Crew, dismiss_earlier_helpers
+from ..tasks.client.artifacts import publish_report
+from ..tasks.client.events import announce
+from ..tasks.client.guarded import guarded_flow
 from ..tasks.gpu import GpuRoute
 from ..tasks.support import Handle, call
-from .guarded import guarded_flow
-from .launch import require_one_worker
-from .writing import write_all
+from ..tasks.writing import write_all
 
 LOCK_PATIENCE_SECONDS = 180  # longer than the lease of an attempt that died on another machine
 

@@ -7,15 +7,15 @@ from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from ..errors import BadInputError
-from ..pipeline import validation
 from ..pipeline.job import PARALLEL_UNITS, Job, find_cache_dir
 from ..pipeline.recipe import Recipe
-from ..pipeline.sharing import Ticket
-from ..pipeline.workload import Workload
+from ..pipeline.run import validation
+from ..pipeline.run.sharing import Ticket
+from ..pipeline.run.workload import Workload
 from ..tasks import steps
 from ..tasks.attempt import Attempt, Parent
 from ..tasks.support import Handle, call
-from .writing import write_units
+from ..tasks.writing import write_units
 
 
 @flow(name="write-share", task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS), persist_result=False)

@@ -9,11 +9,11 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.states import AwaitingRetry, Cancelled, Failed
 
 from ..errors import TransientError
-from ..tasks.events import announce
-from ..tasks.policy import Policy
-from ..tasks.runs import CONVERT, TAG, Notes, deployment, find_runs, in_state
+from ..tasks.client.events import announce
+from ..tasks.client.policy import Policy
+from ..tasks.client.runs import CONVERT, TAG, Notes, deployment, find_runs, in_state
+from ..tasks.client.schedules import drop_overdue_runs
 from ..tasks.support import run_log
-from .schedules import drop_overdue_runs
 
 BACKOFF = timedelta(seconds=30)  # for each crash but the first
 UNANSWERED_CANCEL = timedelta(minutes=10)

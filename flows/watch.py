@@ -7,14 +7,14 @@ from prefect.runtime import flow_run
 from ..errors import CkptflowError, some
 from ..pipeline.job import find_cache_dir
 from ..pipeline.recipe import Recipe
-from ..pipeline.tick import Finding, Tick
-from ..pipeline.watch import Watch
-from ..tasks.ledger import Ledger
-from ..tasks.runs import CONVERT, deployment, find_runs, in_state, recipe_fields
+from ..tasks.client import remote
+from ..tasks.client.guarded import guarded_flow
+from ..tasks.client.ledger import Ledger
+from ..tasks.client.runs import CONVERT, deployment, find_runs, in_state, recipe_fields
+from ..tasks.client.schedules import drop_overdue_runs
 from ..tasks.support import run_log
-from . import remote
-from .guarded import guarded_flow
-from .schedules import drop_overdue_runs
+from ..watch.definition import Watch
+from ..watch.tick import Finding, Tick
 
 FLOW_NAME = "watch"
 

@@ -4,10 +4,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import BadInputError, some
-from ..models import Checkpoint
+from ..model import Checkpoint
 from ..storage import Folder
-from . import causes, hf, megatron, meta, mindspore, nemo
+from . import hf, megatron, meta, mindspore
+from . import nemo1 as nemo
 from .base import Format, Output, SourceOptions, TargetOptions
+from .files import download_faults as causes
 from .locating import open_checkpoint
 from .meta.source import MISTRAL_FILE, SHARD
 

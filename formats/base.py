@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..containers import Segment
 from ..hazards import Hazard
-from ..models import Checkpoint, Config, Layout, Naming
+from ..model import Checkpoint, Config, Layout, Naming
 from ..storage import File, Folder, Storage
 
 Files = dict[str, list[Segment]]

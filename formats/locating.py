@@ -6,11 +6,13 @@ import re
 from ..errors import BadInputError
 from ..storage import Folder, Storage
 from ..storage.folder import FILE_SUFFIXES
-from . import causes, hf_shards, megatron, mindspore
+from . import megatron, mindspore
+from .files import download_faults
+from .hf import hf_shards
 from .megatron.directory import ITERATION, RELEASE, iteration_folder
-from .nemo import archive
-from .nemo.merging import RANK_FOLDER
-from .nemo.model import WEIGHTS as UNPACKED_WEIGHTS
+from .nemo1 import archive
+from .nemo1.merging import RANK_FOLDER
+from .nemo1.model import WEIGHTS as UNPACKED_WEIGHTS
 
 STATE_DICT = re.compile(r".*\.(safetensors|bin|pth|pt)")
 # These say nothing that their folder does not.
@@ -32,7 +34,7 @@ def open_checkpoint(storage: Storage, location: str) -> Folder:
         return folder
     if PART.fullmatch(name):
         return _whole(around)
-    if cause := causes.of_other_kind(around, [name]):
+    if cause := download_faults.of_other_kind(around, [name]):
         raise BadInputError(f"{folder} is {cause}")
     if STATE_DICT.fullmatch(name) or hf_shards.INDEX.fullmatch(name):
         return around.choosing(name)

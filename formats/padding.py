@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..models import Checkpoint, Dropped, Padding
-from ..models.rope_spellings import in_both
+from ..model import Checkpoint, Dropped, Padding
+from ..model.rope_spellings import in_both
 from ..storage import Storage
 from ..tensors import Tensor, concatenate
 

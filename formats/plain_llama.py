@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ..errors import BadInputError, some
-from ..models import Architecture, Checkpoint, Config, Rule
-from ..models.architecture import SIZES, Facts
-from ..models.families import FAMILIES, family_named, plainest, portable_architecture, write_config
-from ..models.precision import DTYPE_FIELDS, main_dtype, state_dtype
+from ..model import Architecture, Checkpoint, Config, Rule
+from ..model.architecture import SIZES, Facts
+from ..model.families import FAMILIES, family_named, plainest, portable_architecture, write_config
 from ..storage import Folder
 from ..tensors import DType, Tensor
+from ..transforms.precision import DTYPE_FIELDS, main_dtype, state_dtype
 from . import hf
 from .base import SourceOptions
-from .carried import FoundConfig, rewritten
+from .files.carried import FoundConfig, rewritten
 
 WEIGHT_DTYPES = (DType.F32, DType.F16, DType.BF16)
 # Baichuan2's head is normalised before it gets here.

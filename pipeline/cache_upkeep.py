@@ -12,8 +12,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from ..errors import DestinationBusyError
-from ..storage.cache import LABEL, RANGES
-from ..storage.local import disk_errors
+from ..storage.cache.download_cache import LABEL, RANGES
+from ..storage.local.disk import disk_errors
 from .destination import CACHED_STAGING
 from .scratch import remove_abandoned
 from .staging import DiskStaging

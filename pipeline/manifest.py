@@ -9,7 +9,7 @@ import xxhash
 from pydantic import BaseModel
 
 from ..storage import File, Storage
-from ..storage.local import read_fully
+from ..storage.local.disk import read_fully
 
 HASH_BLOCK = 1 << 20
 

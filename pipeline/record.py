@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..checks import Report
 from ..containers import limits
-from ..formats.side_files import RECORD
+from ..formats.files.side_files import RECORD
 from ..storage import File, Folder
 from .manifest import Part, parts_match
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import DestinationBusyError
-from ..storage.atomic import FileLock
+from ..storage.local.atomic import FileLock
 
 PREFIX = "validate-"
 NAME = re.compile(PREFIX + "[0-9a-f]{32}")

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 from ..errors import BadInputError, BadWeightsError, DamagedDownloadError
 from . import views
 from .assumptions import Assumptions
+from .cache.recent_pages import Revisited
+from .cache.remote import CachedRemote, Origin, StreamedRemote
+from .cache.retained import Retained
 from .files import Backend, File, Listing, Range, merge_ranges
 from .folder import HUB_SCHEME, S3_SCHEME, STREAM_MEMORY, Folder
-from .local import LocalDisk
+from .local.disk import LocalDisk
 from .opening import open_location
-from .remote import CachedRemote, Origin, StreamedRemote
-from .retained import Retained
 from .retries import Retrier
-from .revisited import Revisited
 from .stated_crcs import StatedCrcs
 from .threads import map_in_threads
 
 if TYPE_CHECKING:
-    from .hub import Hub
-    from .s3_client import S3Client
+    from .hub.hub_origin import Hub
+    from .s3.s3_client import S3Client
 
 HASHERS = 4
 
@@ -69,25 +69,25 @@ class Storage:
     # The clients are slow to import, and local jobs never need them.
     @cached_property
     def s3(self) -> "S3Client":
-        from .s3_client import S3Client
+        from .s3.s3_client import S3Client
 
         return self._parent.s3 if self._parent else S3Client(self.retry)
 
     @cached_property
     def hub(self) -> "Hub":
-        from .hub import Hub
+        from .hub.hub_origin import Hub
 
         return Hub(self.retry)
 
     @cached_property
     def _hub_files(self) -> Backend:
-        from .hub_cache import WithHubCache
+        from .hub.hub_cache import WithHubCache
 
         return WithHubCache(self._remote(self.hub), self.stop)
 
     @cached_property
     def _s3_files(self) -> Backend:
-        from .s3 import S3
+        from .s3.s3_origin import S3
 
         return self._remote(S3(self.s3))
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import BadInputError
 from .files import File, Listing, is_inside
-from .local import lies_within
+from .local.disk import lies_within
 from .threads import map_in_threads
 
 if TYPE_CHECKING:

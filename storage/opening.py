@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .. import pasted
 from ..errors import BadInputError, TransientError, some
 from .folder import HUB_SCHEME, S3_SCHEME, Folder
-from .local import BLOBS, SNAPSHOTS
+from .local.disk import BLOBS, SNAPSHOTS
 from .spelling import REPOSITORY, hub_name, normalise, parse_hub_name
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def _open_path(storage: "Storage", location: str) -> Folder:
 
 
 def _open_prefix(storage: "Storage", location: str) -> Folder:
-    from .s3_client import Key
+    from .s3.s3_client import Key
 
     key = Key.parse(location)
     folder = Folder(storage, str(key))
@@ -118,7 +118,7 @@ def _open_repository(storage: "Storage", name: str) -> Folder:
 
 def _pin(storage: "Storage", repository: str, revision: str | None, path: list[str]) -> tuple[str, list[str]]:
     """The commit and the path. A branch may have slashes in its name, so only the Hub can tell where that ends."""
-    from .hub_client import NoSuchRevisionError
+    from .hub.hub_client import NoSuchRevisionError
 
     try:
         return storage.hub.pin(repository, revision), path

@@ -21,7 +21,7 @@ from pydantic import BaseModel
 
 from ..errors import human_size, printable
 from ..pipeline.job import Job, Phase, Progress
-from .runs import Notes, shorten, store_result
+from .client.runs import Notes, shorten, store_result
 from .support import run_log
 
 TICK_SECONDS = 2.0

@@ -8,11 +8,11 @@ import httpx
 
 from ..checks import Evidence
 from ..errors import StoppedError, TransientError
-from ..pipeline import validation
 from ..pipeline.job import Job
-from ..pipeline.workload import Workload
-from .crew import Crew, Helper
-from .runs import GPU_PREFLIGHT, GPU_VALIDATE, POOLS, NoWorkerError, failure_of, has_worker, read_result
+from ..pipeline.run import validation
+from ..pipeline.run.workload import Workload
+from .child_runs import Crew, Helper
+from .client.runs import GPU_PREFLIGHT, GPU_VALIDATE, POOLS, NoWorkerError, failure_of, has_worker, read_result
 
 ROLL_CALL_SECONDS = 2
 

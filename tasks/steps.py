@@ -7,11 +7,12 @@ from prefect.states import State
 
 from ..checks import Evidence, Report
 from ..errors import DestinationBusyError
-from ..pipeline import execution, planning, sharing, validation
 from ..pipeline.job import Job
-from ..pipeline.planning import Draft
-from ..pipeline.result import Result
-from ..pipeline.workload import Workload, survey
+from ..pipeline.plan import planning
+from ..pipeline.plan.planning import Draft
+from ..pipeline.run import execution, sharing, validation
+from ..pipeline.run.result import Result
+from ..pipeline.run.workload import Workload, survey
 from .support import Handle, finished, step
 
 ModelRunner = Callable[[Job, Workload], Evidence]

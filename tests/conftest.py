@@ -42,7 +42,7 @@ def pytest_unconfigure():
 def _own_cache_and_quick_retries(tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "CKPTFLOW_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("ckptflow.storage.retries.DELAYS", (0.0, 0.0))
-    monkeypatch.setattr("ckptflow.pipeline.direct.RETRY_DELAYS", (0.0,))
+    monkeypatch.setattr("ckptflow.pipeline.run.direct.RETRY_DELAYS", (0.0,))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from ..terminal import ProgressBars, print_json, print_table
 from .outcomes import Outcome, show_outcomes
 
 if TYPE_CHECKING:
-    from ...flows.history import Entry
+    from ...deployments.launching.history import Entry
 
 
 def jobs(
@@ -32,7 +32,8 @@ def jobs(
     json
         Print the list as one JSON object.
     """
-    from ...flows import connection, history
+    from ...deployments.launching import history
+    from ...tasks.client import connection
 
     with connection.connect(or_embedded=True) as client:
         entries = history.entries(client, limit, failed=failed)
@@ -72,7 +73,8 @@ def retry(
     """
     if bool(runs) == failed:
         raise BadInputError("Name the runs to retry, or pass --failed. ckptflow jobs lists them.")
-    from ...flows import connection, history, local, remote
+    from ...deployments.launching import history, local
+    from ...tasks.client import connection, remote
 
     connection.silence_console()
     with connection.connect(or_embedded=True) as client:

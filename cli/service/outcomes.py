@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import CkptflowError, StoppedError, human_size
 from ...pipeline.recipe import Recipe
-from ...pipeline.result import Result
+from ...pipeline.run.result import Result
 from ..terminal import print_json, print_table
 
 

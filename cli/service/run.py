@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from ...deployments.launching.launch import launch, require_one_way
 from ...errors import CkptflowError
-from ...flows.launch import launch, require_one_way
 from ...pipeline.job import Job, Progress
 from ...pipeline.recipe import Recipe
 from ...storage.spelling import hub_name
@@ -40,7 +40,7 @@ def run(
     json
         Print the outcomes as one JSON object.
     """
-    from ...pipeline.batch import read_recipes  # its YAML parser would slow every start
+    from ...pipeline.recipe.job_files import read_recipes  # its YAML parser would slow every start
 
     require_one_way(direct, submit)
     machine.require_local(submit)
@@ -60,7 +60,7 @@ def _run_here(recipes: list[Recipe], machine: Machine, direct: bool) -> Iterator
 
 
 def _submit(recipes: list[Recipe]) -> Iterator[Outcome]:
-    from ...flows import connection, remote
+    from ...tasks.client import connection, remote
 
     connection.silence_console()
     pins: dict[str, str] = {}

@@ -97,9 +97,9 @@ def deploy(*, service: Service = UNCHANGED) -> None:
     """Register the work pools and deployments on the Prefect server that PREFECT_API_URL names."""
     changes = service.changes()
     from ...deployments.register import register
-    from ...flows.connection import connect
-    from ...tasks.policy import Policy
-    from ...tasks.runs import CONVERT
+    from ...tasks.client.connection import connect
+    from ...tasks.client.policy import Policy
+    from ...tasks.client.runs import CONVERT
 
     with connect() as client:
         pools, policy = register(client, changes), Policy.load()

@@ -12,7 +12,7 @@ from ..options import size_given
 from ..terminal import print_json, print_table
 
 if TYPE_CHECKING:
-    from ...pipeline.tick import Finding
+    from ...watch.tick import Finding
 
     Options = BaseModel
 else:
@@ -60,8 +60,8 @@ def add(
     settle
         Seconds for which a new release must stay unchanged.
     """
-    from ...pipeline.batch import read_jobs
-    from ...pipeline.watch import make_watch
+    from ...pipeline.recipe.job_files import read_jobs
+    from ...watch.definition import make_watch
 
     given = options.model_dump(exclude_unset=True) if options else {}
     given |= {"destination": destination} if destination else {}
@@ -71,7 +71,7 @@ def add(
     size_given("--max-size", max_size)
     watch = make_watch(name, list(sources), templates, max_size=max_size, backfill=backfill, settle=settle)
     from ...deployments import watches
-    from ...flows.connection import connect
+    from ...tasks.client.connection import connect
 
     with connect() as client:
         findings = watches.add(client, watch, cron, timezone)
@@ -90,7 +90,7 @@ def list_watches(*, json: bool = False) -> None:
         Print the list as one JSON object.
     """
     from ...deployments import watches
-    from ...flows.connection import connect
+    from ...tasks.client.connection import connect
 
     found: list[dict[str, Any]] = []
     with connect() as client:
@@ -114,7 +114,7 @@ def _row(watch: dict[str, Any]) -> tuple[str, ...]:
 def remove(name: str, /) -> None:
     """Remove a watch, and forget what it has seen. Its outputs and its jobs stay."""
     from ...deployments import watches
-    from ...flows.connection import connect
+    from ...tasks.client.connection import connect
 
     with connect() as client:
         watches.remove(client, name)
@@ -134,8 +134,8 @@ def check(*names: str, dry_run: bool = False, json: bool = False) -> int:
         Print the findings as one JSON object.
     """
     from ...deployments import watches
-    from ...flows.connection import connect
     from ...flows.watch import tick
+    from ...tasks.client.connection import connect
 
     findings: list[tuple[str, Finding]] = []
     with connect() as client:

@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from ...models import Layout
+from ...model import Layout
 from ..base import Format
-from ..tokenizer_swap import with_trained_rows
-from . import bridge, crossing, dist, nemo2, ranks
+from ..tokenizers.tokenizer_swap import with_trained_rows
+from . import bridge, dist, nemo2, ranks
 from .names import MEGATRON_CORE
+from .settings import crossing
 
 _format = partial(
     Format,

@@ -3,22 +3,25 @@
 import re
 from dataclasses import replace
 
-from ...containers import json_text, limits, torch_layout, yaml_text
-from ...containers.pickle_reader import fields_of
-from ...models import Checkpoint
-from ...models.architecture import TANH_GELU
+from ...containers import json_text, limits, yaml_text
+from ...containers.torch import torch_layout
+from ...containers.torch.pickle_reader import fields_of
+from ...model import Checkpoint
+from ...model.architecture import TANH_GELU
 from ...storage import Folder
 from ...tensors import DType, Zeros
-from .. import hf_tokenizer, side_files
 from ..base import Files, Output, SourceOptions, TargetOptions
-from ..carried import CARRIED
+from ..files import side_files
+from ..files.carried import CARRIED
 from ..load_line import for_python
 from ..settings import typed
-from . import args, core, providers, torch_dist
+from ..tokenizers import hf_tokenizer
+from . import core, torch_dist
 from .core import Fields
 from .directory import FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
-from .providers import TARGET, Symbol
-from .statement import Statement
+from .settings import args, providers
+from .settings.providers import TARGET, Symbol
+from .settings.stated_settings import Statement
 from .target import Target
 
 RUN_CONFIG = "run_config.yaml"

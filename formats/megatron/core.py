@@ -9,8 +9,8 @@ from typing import Any
 
 from ...containers import limits
 from ...errors import BadInputError, some
-from ...models import Architecture, Layout, RopeScaling
-from ...models.architecture import TANH_GELU, Facts
+from ...model import Architecture, Layout, RopeScaling
+from ...model.architecture import TANH_GELU, Facts
 from ..settings import typed
 
 Fields = dict[str, Any]

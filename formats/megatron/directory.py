@@ -2,7 +2,8 @@
 
 import re
 
-from ...containers import json_text, limits, torch_save
+from ...containers import json_text, limits
+from ...containers.torch import torch_save
 from ...errors import BadInputError
 from ...storage import Folder
 from ...tensors import DType, Stored

@@ -1,13 +1,14 @@
 """The `megatron` format: a Megatron-LM load directory that holds a torch_dist checkpoint, or a bare one."""
 
-from ...containers.pickle_reader import fields_of
-from ...models import Checkpoint
+from ...containers.torch.pickle_reader import fields_of
+from ...model import Checkpoint
 from ...storage import Folder
 from ..base import Output, SourceOptions, TargetOptions
-from . import args, bridge, torch_dist
+from . import bridge, torch_dist
 from .directory import iteration_folder
 from .load_directory import LoadDirectory
-from .statement import Statement
+from .settings import args
+from .settings.stated_settings import Statement
 from .target import Target
 
 

@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from ...containers.pickle_writer import Instance
-from ...models.families import plainest, write_config
-from ...models.precision import DTYPE_FIELDS
+from ...containers.torch.pickle_writer import Instance
+from ...model.families import plainest, write_config
 from ...storage import Storage
-from .. import hf_tokenizer, side_files
+from ...transforms.precision import DTYPE_FIELDS
 from ..base import Files, Output
-from ..carried import CARRIED
-from ..hf_tokenizer import TOKEN_IDS
+from ..files import side_files
+from ..files.carried import CARRIED
 from ..load_line import for_shell
-from . import args, flags
+from ..tokenizers import hf_tokenizer
+from ..tokenizers.hf_tokenizer import TOKEN_IDS
 from .directory import RELEASE, TRACKER
+from .settings import args, flags
 from .target import Target
 
 TOKENIZER = "tokenizer"  # for one that transformers 4 would not load as it is carried

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import BadInputError, some
-from ...models import Architecture, Copy, Dropped
-from ...models.naming import PREDICTION_RULE
+from ...model import Architecture, Copy, Dropped
+from ...model.naming import PREDICTION_RULE
 from ...tensors import Stored, Tensor
-from ..partition import COPY, ROWS, Partition
+from ..parallel_sizes import COPY, ROWS, Partition
 from . import names
 
 SEQUENTIAL = re.compile(r"mlp\.experts\.local_experts\.(?P<expert>\d+)\.(?P<within>.+)")

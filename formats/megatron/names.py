@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ...errors import BadInputError
-from ...models import Architecture, Naming, Rule
+from ...model import Architecture, Naming, Rule
 from ...tensors import Tensor
-from ..partition import COLUMNS, COPY, GATED_ROWS, ROWS, Partition
+from ..parallel_sizes import COLUMNS, COPY, GATED_ROWS, ROWS, Partition
 
 LAYERS = "decoder.layers."
 EXPERTS = "mlp.experts."

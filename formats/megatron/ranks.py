@@ -4,19 +4,21 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ...containers import limits, torch_layout, torch_save
-from ...containers.pickle_reader import fields_of
+from ...containers import limits
+from ...containers.torch import torch_layout, torch_save
+from ...containers.torch.pickle_reader import fields_of
 from ...errors import BadInputError, some
-from ...models import Checkpoint, Dropped, Layout
+from ...model import Checkpoint, Dropped, Layout
 from ...storage import Folder
 from ...tensors import DType, Tensor, Zeros
 from ..base import Files, Output, SourceOptions, TargetOptions
-from . import args, names, source
-from .description import describe
+from . import names, source
 from .directory import iteration_folder
 from .load_directory import LoadDirectory
 from .merging import Merger
-from .statement import Statement
+from .settings import args
+from .settings.description import describe
+from .settings.stated_settings import Statement
 from .target import Stage, Target
 
 FILE = "model_optim_rng.pt"

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import BadInputError
-from ...models import Config
-from ...models.architecture import Facts
-from ...models.config_fields import ORIGINAL_LENGTH, read_rope_scaling, rope_fields
+from ...model import Config
+from ...model.architecture import Facts
+from ...model.config_fields import ORIGINAL_LENGTH, read_rope_scaling, rope_fields
 
 # For a kind that is given by name alone, as by MindSpeed and by Core's own YaRN: the fields that may hold each value.
 LOOSE = {

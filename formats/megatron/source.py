@@ -4,16 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import BadInputError, some
-from ...models import Checkpoint
-from ...models.families import read_architecture
-from ...models.naming import canonical
+from ...model import Checkpoint
+from ...model.families import read_architecture
+from ...model.naming import canonical
 from ...storage import Folder
-from .. import side_files
-from ..carried import CARRIED
+from ..files import side_files
+from ..files.carried import CARRIED
 from ..padding import set_padding_apart
-from .description import Description
 from .directory import is_trained, iteration_folder
 from .names import EMBEDDING, HEAD, TRAINING_STATE_RULE
+from .settings.description import Description
 
 
 def check_version(saved: dict[str, Any], where: object) -> None:

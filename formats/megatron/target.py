@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from ...errors import BadInputError
-from ...models import Checkpoint, Layout
-from ...models.families import portable_architecture
-from ...models.precision import main_dtype
+from ...model import Checkpoint, Layout
+from ...model.families import portable_architecture
 from ...tensors import Tensor, concatenate
-from ..partition import check_layout, padded_vocab, stage_layers
+from ...transforms.precision import main_dtype
+from ..parallel_sizes import check_layout, padded_vocab, stage_layers
 from .names import EMBEDDING, HEAD, split_expert, split_name
 
 

@@ -6,17 +6,19 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from ...containers import dcp, dcp_writer, json_text, limits, torch_layout, torch_save
+from ...containers import json_text, limits
+from ...containers.dcp import dcp_reader, dcp_writer
+from ...containers.torch import torch_layout, torch_save
 from ...errors import BadInputError, some
-from ...models import Checkpoint, Dropped
+from ...model import Checkpoint, Dropped
 from ...storage import Folder
 from ...tensors import Tensor, concatenate
 from ...tensors.expressions import Concatenated, Shape
 from ..base import Files, SourceOptions
-from ..partition import COPY
+from ..parallel_sizes import COPY
 from . import core, names, source
-from .description import describe
-from .statement import Statement
+from .settings.description import describe
+from .settings.stated_settings import Statement
 from .target import Target
 
 BACKENDS = "metadata.json"
@@ -31,7 +33,7 @@ GATE_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_w")
 def is_present(folder: Folder) -> bool:
     files = folder.listing.files
     zarr = BACKENDS in files and COMMON in files
-    return zarr or dcp.INDEX in files or any(name.endswith(".distcp") for name in files)
+    return zarr or dcp_reader.INDEX in files or any(name.endswith(".distcp") for name in files)
 
 
 class Weights:
@@ -39,7 +41,7 @@ class Weights:
 
     def __init__(self, folder: Folder) -> None:
         _check_backend(folder)
-        reader = dcp.Reader(folder)
+        reader = dcp_reader.Reader(folder)
         self.common = _read_common(folder, reader)
         if "checkpoint_version" in self.common:
             source.check_version(self.common, folder)
@@ -90,7 +92,7 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
     content |= {"non_homogeneous_layers": True} if writer.has_key_per_layer else {}
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
-    groups.append({dcp.INDEX: [writer.builder.index()]})
+    groups.append({dcp_reader.INDEX: [writer.builder.index()]})
     groups.append({COMMON: torch_layout.layout(common | {"content_metadata": content})})
     return [*groups, {BACKENDS: [json_text.render(backends)]}]
 
@@ -160,7 +162,7 @@ def _check_backend(folder: Folder) -> None:
         raise BadInputError(f"{file.location} gives the sharded_backend {backend!r}. ckptflow reads only torch_dist.")
 
 
-def _read_common(folder: Folder, reader: dcp.Reader) -> dict[str, Any]:
+def _read_common(folder: Folder, reader: dcp_reader.Reader) -> dict[str, Any]:
     if COMMON_ITEM in reader.objects and not folder.find(COMMON):
         item = reader.read_object(COMMON_ITEM)
         common = item[0] if isinstance(item, list) and item else None

@@ -1,9 +1,9 @@
 """What Meta's code calls each tensor, and how it cuts each over ranks."""
 
-from ...models import Architecture, Naming, Rule
-from ...models.rotary import PairedRule
+from ...model import Architecture, Naming, Rule
+from ...model.rotary import PairedRule
 from .. import plain_llama
-from ..partition import COLUMNS, COPY, ROWS, Partition
+from ..parallel_sizes import COLUMNS, COPY, ROWS, Partition
 
 TITLE = "Meta's format"
 TOKENIZER = "tokenizer.model"

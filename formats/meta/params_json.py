@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...errors import BadInputError, some
-from ...models import Architecture, Config, RopeScaling
-from ...models import config_fields as read
-from ...models.architecture import Facts
+from ...model import Architecture, Config, RopeScaling
+from ...model import config_fields as read
+from ...model.architecture import Facts
 from ..plain_llama import GIVE_CONFIG, Statement, reading
 
 SCALED_ROPE = RopeScaling("llama3", 8.0, 1.0, 4.0, 8192)  # constants of Meta's code

@@ -6,18 +6,20 @@ from functools import partial
 
 from ...containers import json_text, limits, safetensors
 from ...errors import BadInputError, some
-from ...models import Architecture, Checkpoint, Config, Copy, Dropped, Layout
-from ...models.checkpoint import DERIVED_RULE
-from ...models.families import portable_architecture, read_architecture
-from ...models.naming import canonical
-from ...models.wrappers import unwrapped
+from ...model import Architecture, Checkpoint, Config, Copy, Dropped, Layout
+from ...model.checkpoint import DERIVED_RULE
+from ...model.families import portable_architecture, read_architecture
+from ...model.naming import canonical
+from ...model.wrappers import unwrapped
 from ...storage import Folder
 from ...tensors import DType, Tensor, Zeros
-from .. import hf, plain_llama, sentencepiece, side_files
+from .. import hf, plain_llama
 from ..base import SourceOptions
-from ..carried import CARRIED, find_config
+from ..files import side_files
+from ..files.carried import CARRIED, find_config
+from ..files.side_files import PARAMS
 from ..plain_llama import matrix_shape
-from ..side_files import PARAMS
+from ..tokenizers import sentencepiece
 from . import params_json
 from .names import EMBEDDING, FOR_LLAMA_2, HEAD, NAMING, TOKENIZER, partition_of
 

@@ -1,15 +1,17 @@
 """Plans a `consolidated.NN.pth` per rank, and the `params.json` beside them."""
 
-from ...containers import json_text, torch_layout
+from ...containers import json_text
+from ...containers.torch import torch_layout
 from ...errors import BadInputError, some
-from ...models import Architecture, Checkpoint, Layout
-from ...models.families import portable_architecture
+from ...model import Architecture, Checkpoint, Layout
+from ...model.families import portable_architecture
 from ...tensors import whole_file
-from .. import plain_llama, side_files
+from .. import plain_llama
 from ..base import Files, Output, TargetOptions
-from ..carried import CARRIED
+from ..files import side_files
+from ..files.carried import CARRIED
+from ..files.side_files import PARAMS
 from ..load_line import for_python
-from ..side_files import PARAMS
 from . import params_json
 from .names import EMBEDDING, FOR_LLAMA_2, HEAD, TITLE, TOKENIZER, partition_of
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...errors import BadInputError
-from ...models import Architecture, Checkpoint, Rule
+from ...model import Architecture, Checkpoint, Rule
 from ...storage import Storage
 from ...tensors import Tensor
 from ..base import FusedOrder

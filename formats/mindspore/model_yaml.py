@@ -3,9 +3,9 @@
 from typing import Any
 
 from ...errors import BadInputError
-from ...models import Architecture, Config, RopeScaling
-from ...models import config_fields as read
-from ...models.architecture import Facts
+from ...model import Architecture, Config, RopeScaling
+from ...model import config_fields as read
+from ...model.architecture import Facts
 from ...tensors import DType
 from ..plain_llama import GIVE_CONFIG, Statement, reading
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ...models import Architecture, Checkpoint, Naming, Rule
+from ...model import Architecture, Checkpoint, Naming, Rule
 from ...tensors import Tensor
 from .. import plain_llama
-from ..carried import CARRIED
+from ..files.carried import CARRIED
 
 TITLE = "MindFormers' Llama"
 YAML, COMPANIONS = "{}.yaml", "{}." + CARRIED  # beside a file, and named after it

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...models import Checkpoint
-from ...models.families import read_architecture
+from ...model import Checkpoint
+from ...model.families import read_architecture
 from ...storage import Storage
 from ...tensors.floats import Array
 from .names import LAYERS

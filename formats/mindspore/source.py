@@ -5,18 +5,19 @@ from dataclasses import replace
 
 from ...containers import protobuf_ckpt, safetensors, yaml_text
 from ...errors import BadInputError, some
-from ...models import Checkpoint, Dropped
-from ...models.checkpoint import Checksum
-from ...models.families import read_architecture
-from ...models.naming import canonical
-from ...models.rotary import to_halves
+from ...model import Checkpoint, Dropped
+from ...model.checkpoint import Checksum
+from ...model.families import read_architecture
+from ...model.naming import canonical
+from ...model.rotary import to_halves
 from ...storage import File, Folder
 from ...tensors import Tensor
-from .. import plain_llama, side_files
+from .. import plain_llama
 from ..base import SourceOptions
-from ..carried import find_config
+from ..files import side_files
+from ..files.carried import find_config
 from ..meta import params_json
-from ..nemo.lightning import is_from_torch
+from ..nemo1.lightning import is_from_torch
 from ..plain_llama import Statement, matrix_shape
 from . import fused, model_yaml
 from .names import COMPANIONS, EMBEDDING, LAYERS, NAMING, YAML, Tensors, with_crc

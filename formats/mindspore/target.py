@@ -1,24 +1,15 @@
 """Plans a `.ckpt`, and the YAML config beside it."""
 
 from ...containers import protobuf_ckpt, yaml_text
-from ...models import Architecture, Checkpoint
-from ...models.families import portable_architecture
-from ...models.precision import main_dtype
-from .. import plain_llama, side_files
+from ...model import Architecture, Checkpoint
+from ...model.families import portable_architecture
+from ...transforms.precision import main_dtype
+from .. import plain_llama
 from ..base import Files, Output, TargetOptions
+from ..files import side_files
 from ..load_line import for_python
 from . import model_yaml
-from .names import (
-    COMPANIONS,
-    EMBEDDING,
-    FINAL_NORM,
-    HAS_CRC,
-    HEAD,
-    LAYER_RULES,
-    TITLE,
-    YAML,
-    Tensors,
-)
+from .names import COMPANIONS, EMBEDDING, FINAL_NORM, HAS_CRC, HEAD, LAYER_RULES, TITLE, YAML, Tensors
 
 FILE = "model.ckpt"
 

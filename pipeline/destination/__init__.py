@@ -60,7 +60,7 @@ def _staging_in(job: Job, place: str, destination: str, inputs: Collection[str])
 
 def _normal(location: str) -> str:
     if location.startswith(S3_SCHEME):
-        from ...storage.s3_client import Key
+        from ...storage.s3.s3_client import Key
 
         return str(Key.parse(location))
     if "://" in location:

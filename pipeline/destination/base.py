@@ -8,8 +8,8 @@ from ...errors import BadInputError, some
 from ...storage import File, Range
 from ..job import Job
 from ..manifest import parts_match
-from ..plan import Plan
-from ..planning import Blueprint
+from ..plan.planning import Blueprint
+from ..plan.units import Plan
 from ..record import Record, RecordedFile, record_name
 from ..staging import Staging
 from . import one_file

@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from ...errors import BadInputError
-from ...storage import File, Range, s3
+from ...storage import File, Range
 from ...storage.retries import Retrier
-from ...storage.s3_assembly import Assembly, is_whole_object
-from ...storage.s3_client import CONNECTIONS, Key, S3Client, Stat
-from ...storage.s3_upload import SMALLEST_PART
+from ...storage.s3 import s3_origin
+from ...storage.s3.s3_client import CONNECTIONS, Key, S3Client, Stat
+from ...storage.s3.s3_upload import SMALLEST_PART
 from ...storage.threads import map_in_threads, with_grace
+from ...storage.uploads.s3_assembly import Assembly, is_whole_object
 from ..job import Job
-from ..plan import Plan
+from ..plan.units import Plan
 from ..record import Record, RecordedFile
 from ..staging import Staging
 from ..staging.base import SUFFIX
@@ -49,13 +50,13 @@ class BucketDestination(Destination):
         if self.file_name:
             own = one_file.own_names(self.file_name, [*self._planned, *self._listed(record)])
             objects = {name: stat for name, stat in objects.items() if name.partition("/")[0] in own}
-        return record, {name: s3.pin(self._key / name, stat) for name, stat in objects.items()}
+        return record, {name: s3_origin.pin(self._key / name, stat) for name, stat in objects.items()}
 
     def recorded_at(self) -> float:
         return self._client.written_at(self._key / self.record_name)
 
     def _stamp(self, file: File) -> str:
-        return s3.etag_of(file)
+        return s3_origin.etag_of(file)
 
     def candidates(self, plan: Plan) -> dict[str, RecordedFile]:
         """Another model's entry files must go during the switch, even where the new ones are equal."""
@@ -73,7 +74,7 @@ class BucketDestination(Destination):
         outgoing = self._begin_switch(record, staged, incoming)
         self.is_publishing = True
         hinge = self._hinge(record, outgoing, incoming)
-        before = {self._key / name: s3.etag_of(self.range_of(name).file) for name in hinge}
+        before = {self._key / name: s3_origin.etag_of(self.range_of(name).file) for name in hinge}
 
         def switch(give_up: threading.Event) -> None:
             client, etags = self._client.using(Retrier(give_up)), dict[str, str]()
@@ -121,7 +122,7 @@ class BucketDestination(Destination):
         etags = map_in_threads(complete, keys.values(), CONNECTIONS, self._job.stop)
         self._client.delete(self.home.root / WHOLE / name for name in earlier)
         return {
-            name: [s3.pin(key, Stat(sum(item.size for item in files[name]), etag)).whole]
+            name: [s3_origin.pin(key, Stat(sum(item.size for item in files[name]), etag)).whole]
             for (name, key), etag in zip(keys.items(), etags, strict=True)
         }
 

@@ -13,9 +13,10 @@ from pathlib import Path
 import xxhash
 
 from ...errors import BadInputError
-from ...formats.side_files import RECORD
-from ...storage import File, Range, atomic, renames
-from ...storage.local import disk_errors, pin
+from ...formats.files.side_files import RECORD
+from ...storage import File, Range
+from ...storage.local import atomic, renames
+from ...storage.local.disk import disk_errors, pin
 from ..job import Job
 from ..manifest import parts_match_on_disk
 from ..record import Record, RecordedFile

@@ -5,21 +5,21 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cache, partial
 
 from ...errors import BadInputError, TransientError
-from ...formats.side_files import RECORD
+from ...formats.files.side_files import RECORD
 from ...storage import File, Range
 from ...storage.folder import HUB_SCHEME
-from ...storage.hub_upload import Addition, BranchMovedError, Repository, sha256_of
 from ...storage.spelling import hub_name, parse_hub_name
 from ...storage.threads import map_in_threads
+from ...storage.uploads.hub_upload import Addition, BranchMovedError, Repository, sha256_of
 from ..job import Job
 from ..manifest import parts_match
-from ..model_card import CARD, with_model_card
-from ..plan import Plan
-from ..planning import Blueprint
-from ..privacy import Privacy
+from ..plan.planning import Blueprint
+from ..plan.units import Plan
 from ..record import Record, RecordedFile
 from ..staging import Staging
 from .base import Content, Destination
+from .model_card import CARD, with_model_card
+from .privacy import Privacy
 
 SENDERS = 4
 GIT_FILES = (".gitattributes", ".gitignore")

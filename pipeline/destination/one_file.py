@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from ...formats import Output
 from ...storage.folder import FILE_SUFFIXES
-from ..plan import make_plan
-from ..planning import Blueprint
+from ..plan.planning import Blueprint
+from ..plan.units import make_plan
 from ..record import record_name
 
 STEM = "model"

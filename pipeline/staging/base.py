@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ...errors import BadInputError
 from ...storage import Range
 from ..manifest import Entry, StagedObject
-from ..plan import Plan, Unit
+from ..plan.units import Plan, Unit
 
 SUFFIX = ".ckptflow"
 JOURNAL = "publishing.json"  # the destination's; see destination/switch.py

@@ -16,14 +16,15 @@ from functools import cached_property
 from pathlib import Path
 
 from ...errors import CheckFailedError, CkptflowError
-from ...storage import Range, Storage, s3
-from ...storage.lease import Lease
+from ...storage import Range, Storage
 from ...storage.retries import Retrier
-from ...storage.s3_client import CONNECTIONS, Key, S3Client, Stat
-from ...storage.s3_upload import ObjectWriter, PartSender, Uploads
+from ...storage.s3 import s3_origin
+from ...storage.s3.lease import Lease
+from ...storage.s3.s3_client import CONNECTIONS, Key, S3Client, Stat
+from ...storage.s3.s3_upload import ObjectWriter, PartSender, Uploads
 from ...storage.threads import map_in_threads
 from ..manifest import Entry, StagedObject
-from ..plan import Plan, Unit
+from ..plan.units import Plan, Unit
 from .base import JOURNAL, Sink, Staging, parse_entry
 
 LOCK = "lock"
@@ -147,7 +148,7 @@ class BucketStaging(Staging):
         ordered = sorted(objects, key=lambda item: item.offset)
         if [*(item.offset for item in ordered), size] != [0, *(item.offset + item.size for item in ordered)]:
             raise CheckFailedError(f"The staged objects at {self} do not add up to {name}.")
-        return [s3.pin(self.root / "units" / item.name, Stat(item.size, item.etag)).whole for item in ordered]
+        return [s3_origin.pin(self.root / "units" / item.name, Stat(item.size, item.etag)).whole for item in ordered]
 
     def _entry_key(self, fingerprint: str) -> Key:
         return self.root / "manifest" / f"{fingerprint}.json"

@@ -15,11 +15,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from ...storage import Range, atomic
-from ...storage.local import disk_errors, pin
-from ...storage.writer import CopyRace, FileWriter, reserve
+from ...storage import Range
+from ...storage.local import atomic
+from ...storage.local.disk import disk_errors, pin
+from ...storage.local.writer import CopyRace, FileWriter, reserve
 from ..manifest import Entry, StagedObject, parts_match_on_disk
-from ..plan import Plan, Unit
+from ..plan.units import Plan, Unit
 from .base import JOURNAL, Sink, Staging, parse_entry
 
 LOCK = "lock"

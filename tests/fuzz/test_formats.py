@@ -14,10 +14,11 @@ from safetensors.torch import load_file, save_file
 
 import ckptflow
 from ckptflow import BadInputError
-from ckptflow.containers import json_text, torch_save
-from ckptflow.formats.carried import CARRIED
-from ckptflow.pipeline.inspection import inspect
-from ckptflow.pipeline.source import open_source
+from ckptflow.containers import json_text
+from ckptflow.containers.torch import torch_save
+from ckptflow.formats.files.carried import CARRIED
+from ckptflow.pipeline.inspecting.inspection import inspect
+from ckptflow.pipeline.plan.source import open_source
 from ckptflow.storage import Folder, Storage
 from support import damage, judges, nemo
 from support.fuzzing import fuzz

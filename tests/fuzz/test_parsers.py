@@ -16,8 +16,11 @@ import torch
 from safetensors.torch import save
 
 from ckptflow import BadInputError
-from ckptflow.containers import dcp, pickle_reader, protobuf_ckpt, safetensors, tar, torch_save, zarr, zip_archive
-from ckptflow.formats import sentencepiece
+from ckptflow.containers import protobuf_ckpt, safetensors
+from ckptflow.containers.dcp import dcp_reader, zarr
+from ckptflow.containers.tar import tar_archive
+from ckptflow.containers.torch import pickle_reader, torch_save, zip_archive
+from ckptflow.formats.tokenizers import sentencepiece
 from ckptflow.storage import Folder, Storage
 from support import damage, judges, nemo
 from support.fuzzing import ONLY, fuzz
@@ -166,13 +169,13 @@ def test_distributed_checkpoint(storage, tmp_path, fixtures, part):
     folder.mkdir()
     (folder / "0.distcp").write_bytes(data)
     whole = torch.distributed.checkpoint.Metadata(index.state_dict_metadata, storage_data=index.storage_data)
-    (folder / dcp.INDEX).write_bytes(pickle.dumps(whole))
+    (folder / dcp_reader.INDEX).write_bytes(pickle.dumps(whole))
 
     def ours():
-        reader = dcp.Reader(Folder(storage, str(folder)))
+        reader = dcp_reader.Reader(Folder(storage, str(folder)))
         return judges.tensors_in(reader.read_tensors(reader.tensors), storage)
 
-    path, mutate = (dcp.INDEX, damage.pickled) if part == "index" else ("0.distcp", damage.distcp)
+    path, mutate = (dcp_reader.INDEX, damage.pickled) if part == "index" else ("0.distcp", damage.distcp)
     compare(f"dcp {part}", folder / path, mutate, ours, lambda: judges.distributed(folder), 0.5)
 
 
@@ -193,7 +196,9 @@ def test_tar(storage, tmp_path, form):
     (path := tmp_path / "a.nemo").write_bytes(gzip.compress(content, mtime=0) if form == "gzip" else content)
 
     def ours():
-        return {name: content_of(storage, at) for name, at in tar.members(storage, pinned(storage, path)).items()}
+        return {
+            name: content_of(storage, at) for name, at in tar_archive.members(storage, pinned(storage, path)).items()
+        }
 
     mutate = damage.gzipped_tar if form == "gzip" else damage.tar_headers
     compare(f"tar {form}", path, mutate, ours, lambda: judges.tar(path))

@@ -92,7 +92,7 @@ def test_a_release_waits_while_its_destination_has_an_unfinished_job(stack, gate
 def test_a_ledger_holds_more_than_one_variable_can_and_reads_version_1(stack):
     from prefect.client.orchestration import SyncPrefectClient
 
-    from ckptflow.tasks.ledger import Ledger
+    from ckptflow.tasks.client.ledger import Ledger
 
     stored = read_json(STORED / "watch-ledger-v1.json")
     stack.api("POST", "/variables/", {"name": "ckptflow_watch_a_1", "tags": ["ckptflow-watch-a"], "value": stored})

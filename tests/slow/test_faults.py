@@ -15,7 +15,7 @@ from itertools import cycle, islice, product
 import pytest
 
 from ckptflow import CkptflowError
-from ckptflow.pipeline.source import open_source
+from ckptflow.pipeline.plan.source import open_source
 from ckptflow.storage import Storage
 from support import demo, environment
 from support import s3 as s3_support

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ckptflow.models import Rule
+from ckptflow.model import Rule
 from support import families
 from support.jobs import made
 from support.oracles import batch_logits, largest_difference

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import transformers
 
-from ckptflow.formats.megatron import nemo2_defaults
 from ckptflow.formats.megatron.nemo2 import MODELS as PACKAGE
-from ckptflow.models.families import read_architecture
+from ckptflow.formats.megatron.nemo2 import class_defaults
+from ckptflow.model.families import read_architecture
 from support import families
 from support.families import LLAMA3, MODELS
 from support.jobs import made
@@ -86,8 +86,8 @@ def test_what_nemo_saves_converts_to_the_source(work, sources, nemo_logits, out,
 
 def test_the_table_of_defaults_is_nemos():
     real = json.loads(run_script("nemo2/oracle.py", "--defaults"))
-    names = [line.partition(":")[0] for line in nemo2_defaults.TABLE.splitlines() if line[:1].isalpha()]
+    names = [line.partition(":")[0] for line in class_defaults.TABLE.splitlines() if line[:1].isalpha()]
     assert len(names) > 60
     for name in names:
-        ours = nemo2_defaults.of(name)
+        ours = class_defaults.of(name)
         assert ours == {field: real[PACKAGE + name][field] for field in ours}, name

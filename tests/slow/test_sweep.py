@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from ckptflow import BadInputError
-from ckptflow.models.layers import parse_selection
+from ckptflow.transforms.select.layers import parse_selection
 from support.cuts import CAUSAL_LM, assert_cut, assert_generates, inputs_for
 from support.environment import OUTER, ROOT
 from support.jobs import made

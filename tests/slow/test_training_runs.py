@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ckptflow.formats.megatron.names import TRAINING_STATE_RULE
-from ckptflow.models.families import read_architecture
+from ckptflow.model.families import read_architecture
 from support import families
 from support.jobs import made, run
 from support.models import assert_same_weights, read_json

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from .models import IDS
+from ckptflow.tests.support.models import IDS
 
 WEIGHTS = "adapter_model.safetensors"
 LOADING = {"attn_implementation": "eager", "experts_implementation": "eager"}

@@ -10,8 +10,7 @@ import tarfile
 import yaml
 
 from ckptflow.containers import limits
-
-from .damage import pushing, wire_message, zipped
+from ckptflow.tests.support.damage import pushing, wire_message, zipped
 
 LLAMA = {"model_type": "llama", "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
 LLAMA |= {"num_hidden_layers": 1}

@@ -14,7 +14,7 @@ CONFIRMED_BY = {"megatron": "Core", "megatron-ranks": "Core", "bridge": "Bridge"
 
 def render():
     from ckptflow.formats import megatron
-    from ckptflow.models.families import FAMILIES
+    from ckptflow.model.families import FAMILIES
     from support.families import MODELS
 
     formats = [known.name for known in megatron.FORMATS]

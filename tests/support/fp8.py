@@ -2,7 +2,7 @@
 
 import torch
 
-from .models import edit_json, edit_weights, weights
+from ckptflow.tests.support.models import edit_json, edit_weights, weights
 
 BLOCK = (16, 12)  # neither divides the tiny models' sizes, nor their cuts
 

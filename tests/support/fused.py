@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file, save_file
 
-from .models import read_json
+from ckptflow.tests.support.models import read_json
 
 NAMES = {
     "embed_tokens.weight": "tok_embeddings.embedding_weight",

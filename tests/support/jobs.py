@@ -8,8 +8,8 @@ import threading
 import pytest
 
 from ckptflow import BadInputError, Recipe
-from ckptflow.pipeline import direct
 from ckptflow.pipeline.job import UNIT_SIZE, Job, Progress, find_cache_dir
+from ckptflow.pipeline.run import direct
 
 COMMAND = [sys.executable, "-m", "ckptflow"]
 

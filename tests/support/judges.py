@@ -15,8 +15,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 
 from ckptflow.tensors import Tensor, evaluate
-
-from .damage import read_varint, wire_fields
+from ckptflow.tests.support.damage import read_varint, wire_fields
 
 OF_TENSORS = ("UntypedStorage", "OrderedDict", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 OF_AN_INDEX = ("Size", "_get_layout", "_StorageInfo", "_MEM_FORMAT_ENCODING", "PosixPath", "SavePlan", "StorageMeta")

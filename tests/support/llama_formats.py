@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from .models import make_llama, save_random
+from ckptflow.tests.support.models import make_llama, save_random
 
 # Both formats need heads that fill hidden_size, and Meta's needs a vocabulary that the ranks divide.
 PLAIN = {"hidden_size": 48, "num_key_value_heads": 4, "vocab_size": 100}

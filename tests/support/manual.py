@@ -4,7 +4,7 @@ import re
 import shlex
 from typing import NamedTuple
 
-from .environment import ROOT
+from ckptflow.tests.support.environment import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^(?:<!-- (\w+):? ?([^\n]*?) -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -9,7 +9,7 @@ import torch
 
 from ckptflow import CheckFailedError
 from ckptflow.checks import Check, Evidence
-from ckptflow.pipeline import validation
+from ckptflow.pipeline.run import validation
 from support.jobs import run
 from support.models import SIZES, edit_json, edit_weights, read_json, weights
 from support.ranks import edit_args, edit_ranks

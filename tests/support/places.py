@@ -2,7 +2,7 @@
 
 import pytest
 
-from .jobs import snapshot
+from ckptflow.tests.support.jobs import snapshot
 
 KINDS = ["disk", pytest.param("s3", marks=pytest.mark.s3), "hub"]
 

@@ -8,7 +8,7 @@ import time
 import uuid
 from contextlib import contextmanager
 
-from .environment import S3_KEY, S3_SECRET
+from ckptflow.tests.support.environment import S3_KEY, S3_SECRET
 
 MINIO = os.environ.get("TEST_MINIO")
 START_SECONDS = 180

@@ -14,7 +14,7 @@ import pytest
 from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from .jobs import COMMAND, command
+from ckptflow.tests.support.jobs import COMMAND, command
 
 PATIENCE = 300
 UNIT_SIZE = "30KB"  # about eight units for the tiny Llama

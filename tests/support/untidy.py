@@ -7,10 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ckptflow.cli import app
-
-from . import nemo
-from .jobs import made, snapshot
-from .llama_formats import plain_llama
+from ckptflow.tests.support import nemo
+from ckptflow.tests.support.jobs import made, snapshot
+from ckptflow.tests.support.llama_formats import plain_llama
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"7" * 64 + b"\nsize 4976698672\n"
 # For each format: the options that make it, and a pattern for one of its weight files.

@@ -1,0 +1,59 @@
+"""Where a file states a CRC-32 of its own content, the content must have it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+
+from zlib_ng import zlib_ng
+
+from ...model.checkpoint import Checksum
+from ...storage import Range, Storage
+from ...storage.files import merge_ranges
+from ...storage.stated_crcs import Member
+from ...tensors import DType, Stored, evaluate
+
+MOSTLY = 0.5
+
+
+def first_wrong(
+    checksums: Iterable[Checksum], storage: Storage, memory: int, advance: Callable[[int], None]
+) -> str | None:
+    """The location of the first file that fails."""
+    for content, stated in checksums:
+        crc = 0
+        for data in _blocks([content], storage, memory):
+            crc = zlib_ng.crc32(data, crc)
+            advance(len(data))
+        if crc != stated:
+            return content.file.location
+    return None
+
+
+def finish_members(
+    units: Iterable[Iterable[Range]], storage: Storage, memory: int, advance: Callable[[int], None]
+) -> None:
+    """Read what is left of the zip members that no one unit reads whole, so that their CRCs are checked too.
+
+    Another process may have written a unit, or the job may leave out a few rows. Such rows are not downloaded.
+    """
+    used: dict[Member, list[Range]] = defaultdict(list)
+    readers: Counter[Member] = Counter()
+    for ranges in units:
+        found = [(member, span) for span in ranges for member in storage.crcs.within(span) if not member.is_sound]
+        readers.update({member for member, _ in found})
+        for member, (file, start, stop) in found:
+            used[member].append(Range(file, max(start, member.data.start), min(stop, member.data.stop)))
+    left: list[Range] = []
+    for member, spans in used.items():
+        share = sum(span.size for span in merge_ranges(spans)) / member.data.size
+        if readers[member] > 1 if share == 1 else share >= MOSTLY and member.data.file.is_local:
+            left += member.unread(*member.data[1:])
+    for data in _blocks(left, storage, memory):
+        advance(len(data))
+
+
+def _blocks(spans: list[Range], storage: Storage, memory: int) -> Iterator[memoryview]:
+    storage.fetch(spans)
+    bundles = ([(None, Stored.dense(DType.U8, (span.size,), span.file, span.start))] for span in spans)
+    with closing(evaluate(bundles, storage.read_into, memory)) as blocks:
+        yield from (block.data for (block,) in blocks)

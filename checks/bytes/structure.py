@@ -1,0 +1,80 @@
+"""The structure check: the output reads back as the model that was meant, around the weights and apart from them."""
+
+from ...containers import size_of, total_size
+from ...errors import BadInputError, CheckFailedError, some
+from ...formats import Format, Output, SourceOptions
+from ...formats.carrying import selection
+from ...formats.parallel_sizes import padded_vocab
+from ...model import Checkpoint, Layout, rename
+from ...model.families import read_architecture
+from ...storage import File, Folder
+from ..report import Check
+
+
+def read_back(folder: Folder, target: Format, expected: Checkpoint) -> Checkpoint:
+    """The output as the format's reader sees it, under the source's names."""
+    try:
+        actual = selection.reclaim(target.read(folder, SourceOptions()), expected.side_files)
+        if actual.obstacle:
+            raise BadInputError(actual.obstacle)
+        return rename(actual, expected.naming)
+    except BadInputError as error:
+        cause = str(error) if folder.is_local else str(error).replace(folder.location, "output")
+        raise CheckFailedError(f"The output does not read back as {target.name}. {cause}") from None
+
+
+def check(expected: Checkpoint, actual: Checkpoint) -> Check:
+    for what, wanted, found in [
+        ("tensors", expected.tensors.keys(), actual.tensors.keys()),
+        ("side files", expected.side_files.keys(), actual.side_files.keys()),
+    ]:
+        if missing := sorted(wanted - found):
+            raise CheckFailedError(f"The output lacks the {what} {some(missing)}.")
+        if spare := sorted(found - wanted):
+            raise CheckFailedError(f"The output has spare {what}: {some(spare)}.")
+    for name, tensor in expected.tensors.items():
+        other = actual.tensors[name]
+        if (other.dtype, other.shape) != (tensor.dtype, tensor.shape):
+            raise CheckFailedError(
+                f"{name} is {other.dtype} {[*other.shape]} in the output, and not {tensor.dtype} {[*tensor.shape]}."
+            )
+    for name in expected.side_files:
+        if actual.side_files[name].size != expected.side_files[name].size:
+            raise CheckFailedError(f"{name} has another size in the output than in the source.")
+    _check_config(expected, actual)
+    detail = "the output reads back with its config, and with every tensor in the right dtype and shape"
+    return Check(name="structure", detail=detail)
+
+
+def _check_config(expected: Checkpoint, actual: Checkpoint) -> None:
+    for name in {**expected.config, **actual.config}:
+        wanted, found = (repr(side.config.get(name, "absent")) for side in (expected, actual))  # NaN equals NaN
+        if wanted != found and not (expected.vocab_is_padded and name.endswith("vocab_size")):
+            raise CheckFailedError(f"The output's config has {name} = {found:.80} in place of {wanted:.80}.")
+
+
+def check_padding(actual: Checkpoint, layout: Layout) -> None:
+    for item in () if actual.vocab_is_padded else actual.padding:
+        size = read_architecture(actual.config).vocab_size
+        if (rows := size + item.rows.shape[0]) != (planned := padded_vocab(size, layout)):
+            raise CheckFailedError(f"{item.where} is padded to {rows} rows in the output, and not to {planned}.")
+
+
+def check_headers(output: Output, folder: Folder) -> None:
+    """Bytes that our reader passes over may still matter to the framework's. Call it last: it names no tensor."""
+    literals: list[tuple[File, int, bytes]] = []
+    for name, segments in output.files():
+        file, offset = folder.find(name), 0
+        if not file or file.size != total_size(segments):
+            raise CheckFailedError(f"{name} is missing from the output, or has the wrong size.")
+        for segment in segments:
+            literals += [(file, offset, segment)] if isinstance(segment, bytes) else []
+            offset += size_of(segment)
+
+    def compare(literal: tuple[File, int, bytes]) -> None:
+        file, offset, content = literal
+        if folder.storage.read(file, offset, len(content)) != content:
+            name = folder.path_of(file)
+            raise CheckFailedError(f"{name} is damaged in the output, outside its tensors, near byte {offset}.")
+
+    folder.read_headers(compare, literals)

@@ -1,0 +1,1 @@
+"""Validation by running the source and the output in transformers."""

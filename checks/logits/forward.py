@@ -1,0 +1,230 @@
+"""Runs a checkpoint in transformers, in float32, without holding its weights."""
+
+import inspect
+import random
+import re
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from ...containers import json_text
+from ...errors import BadInputError, CkptflowError
+from ...model import Checkpoint, Config
+from ...storage import Storage
+from ...tensors import DType
+from ...transforms.precision import state_dtype
+from .trace import LOGITS, Trace
+from .weights import Weights
+
+SEQUENCES, LENGTH = 3, 32
+AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
+SPECIAL_TOKEN = re.compile(r"token_(id|index)s?$")
+LOADING = threading.RLock()  # transformers patches torch while it builds a model
+
+Tokens = list[list[int]]
+
+
+class RunError(BadInputError):
+    """transformers cannot build or run a model. The caller knows whose fault that is."""
+
+
+class _EnoughError(Exception):
+    """Ends a pass that has given every state that is wanted."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where models run. `storage` holds their own Python files, which run only under `remote_code`."""
+
+    storage: Storage
+    scratch: Path
+    remote_code: bool
+    device: str = "cpu"
+
+
+def best_device() -> tuple[str, str]:
+    """Its name in torch, and its name for people."""
+    return ("cuda:0", f"CUDA ({torch.cuda.get_device_name(0)})") if torch.cuda.is_available() else ("cpu", "CPU")
+
+
+def needs_remote_code(config: Config) -> bool:
+    return bool(config.get("auto_map")) and config.get("model_type") not in transformers.CONFIG_MAPPING
+
+
+class Model:
+    """A checkpoint under Hugging Face's names, as transformers loads it. `missing` and `spare` are its findings."""
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, setting: Setting) -> None:
+        self._setting = setting
+        with LOADING, _quietly("build"):
+            folder = _code_folder(checkpoint, setting)
+            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=setting.remote_code)
+            self.auto_class = _own_auto_class(checkpoint.config) if setting.remote_code else None
+            if self.auto_class:
+                model_class: Any = get_class_from_dynamic_module(checkpoint.config["auto_map"][self.auto_class], folder)
+            else:
+                model_class = _stock_class(self.config)
+            # Kernels would be fetched from the Hub, and would read weights past torch.
+            plain = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
+            self.module, found = model_class.from_pretrained(
+                None,
+                config=self.config,
+                state_dict={name: weights.defer(name, tensor) for name, tensor in checkpoint.tensors.items()},
+                dtype=torch.float32,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are listed
+                **plain,
+            )
+            _move(self.module, setting.device)
+        self.missing: list[str] = sorted([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])])
+        self.spare: list[str] = sorted(found["unexpected_keys"])
+        self.stacks = dict(_stacks(self.module))
+        self.inputs = ["input_ids", "decoder_input_ids"] if self.config.is_encoder_decoder else ["input_ids"]
+        self.options = {"use_cache": False} if "use_cache" in inspect.signature(self.module.forward).parameters else {}
+
+    def tokens(self) -> Tokens:
+        """Always the same, and none that stands for padding or for an image."""
+        if (takes := self.module.main_input_name) != "input_ids":
+            raise RunError(f"{type(self.module).__name__} takes {takes}, and not tokens.")
+        with _quietly("choose tokens for"):
+            text = self.config.get_text_config()
+            stated = {**text.to_dict(), **self.config.to_dict()}
+            special = [value for name, value in stated.items() if SPECIAL_TOKEN.search(name)]
+            size = getattr(text, "vocab_size", None) or len(self.module.get_input_embeddings().weight)
+            ordinary = [token for token in range(size) if token not in special] or [0]
+            limit = getattr(text, "max_position_embeddings", None) or 0
+        length = min(LENGTH, max(1, limit - 2)) if limit > 0 else LENGTH  # RoBERTa counts positions from 2
+        return [random.Random(seed).choices(ordinary, k=length) for seed in range(SEQUENCES)]
+
+    def run(self, tokens: Tokens, kept: Mapping[str, Sequence[int]] | None = None, like: Trace | None = None) -> Trace:
+        """With `kept`, only those layers of each stack run, under new numbers, until each state of `like` is known."""
+        trace = Trace(self._setting.scratch)
+        wanted = like.files.keys() - {LOGITS} if like else None
+
+        def record(name: str, _layer: Any, _inputs: Any, output: Any) -> None:
+            if (state := _first_tensor(output)) is not None and state.is_floating_point():
+                while name in trace.files:  # a layer that runs again
+                    name += "'"
+                trace[name] = (state.float() + 0).cpu().numpy()  # adding makes a deferred tensor real
+            if wanted and wanted <= trace.files.keys():
+                raise _EnoughError
+
+        ids = torch.tensor(tokens, device=self._setting.device)
+        with ExitStack() as hooks, _quietly("run"), suppress(_EnoughError), torch.no_grad(), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # a few models sample even when they are not training
+            for stack, layers in self.stacks.items():
+                numbers = (kept or {}).get(stack, range(len(layers)))
+                for new, old in enumerate(numbers):
+                    if layers[old] is not None and layers[old] not in (layers[earlier] for earlier in numbers[:new]):
+                        hooks.enter_context(layers[old].register_forward_hook(partial(record, f"{stack}.{new}")))
+                if len(numbers) < len(layers):
+                    _skip_others(layers, numbers, hooks)
+            output = self.module(**dict.fromkeys(self.inputs, ids), **self.options)
+            record(LOGITS, None, None, getattr(output, "logits", output))
+        if not like and LOGITS not in trace.files:
+            raise RunError(f"{type(self.module).__name__} gives neither logits nor hidden states.")
+        return trace
+
+
+@contextmanager
+def _quietly(action: str) -> Iterator[None]:
+    logging: Any = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except CkptflowError:
+        raise
+    except Exception as error:  # model code raises whatever it likes
+        cause = " ".join(str(error).split())
+        raise RunError(f"transformers cannot {action} the model ({type(error).__name__}: {cause:.300}).") from None
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _code_folder(checkpoint: Checkpoint, setting: Setting) -> Path:
+    folder = Path(tempfile.mkdtemp(dir=setting.scratch))
+    (folder / "config.json").write_bytes(json_text.render(state_dtype(checkpoint.config, DType.F32)))
+    for name, file in checkpoint.side_files.items():
+        if setting.remote_code and name.endswith(".py"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(setting.storage.read(file))
+    return folder
+
+
+def _own_auto_class(config: Config) -> str | None:
+    offered = {name: target for name, target in (config.get("auto_map") or {}).items() if name.startswith("AutoModel")}
+    stated = tuple(f".{name}" for name in config.get("architectures") or ())
+    preferred = [name for name in (*AUTO_CLASSES, *offered) if name in offered]
+    return next((name for name in preferred if offered[name].endswith(stated)), next(iter(preferred), None))
+
+
+def _stock_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        if getattr(stated := getattr(transformers, name, None), "config_class", None) is type(config):
+            return stated
+    for auto in AUTO_CLASSES[1:] if config.is_encoder_decoder else AUTO_CLASSES:
+        if found := getattr(transformers, auto)._model_mapping.get(type(config), None):
+            return found[0] if isinstance(found, tuple | list) else found
+    raise RunError(f"transformers has no model for the model_type {config.model_type}.")
+
+
+def _move(model: torch.nn.Module, device: str) -> None:
+    """`Module.to` would swap each parameter's data, and a deferred one has none."""
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            tensors.update({name: old.detach().to(device) for name, old in tensors.items() if old is not None})  # type: ignore[misc]
+
+
+def _stacks(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.nn.ModuleList]]:
+    """The outermost lists of modules."""
+    for name, child in module.named_children():
+        if isinstance(child, torch.nn.ModuleList):
+            yield prefix + name, child
+        else:
+            yield from _stacks(child, f"{prefix}{name}.")
+
+
+def _first_tensor(output: Any) -> torch.Tensor | None:
+    if isinstance(output, Mapping | tuple | list):
+        values = output.values() if isinstance(output, Mapping) else output
+        return next((value for value in values if isinstance(value, torch.Tensor)), None)
+    return output if isinstance(output, torch.Tensor) else None
+
+
+def _skip_others(layers: torch.nn.ModuleList, kept: Sequence[int], hooks: ExitStack) -> None:
+    """A skipped layer repeats the output of the one before it, which has the form that the model expects."""
+    latest: list[Any] = []
+
+    def remember(_layer: Any, _inputs: Any, output: Any) -> None:
+        latest[:] = [output]
+
+    def skip(forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if not latest:  # no layer has run: only running one shows the form
+            state = args[0] if args else options["hidden_states"]
+            untouched, output = state.clone(), forward(*args, **options)
+            if isinstance(output, tuple) and any(getattr(other, "shape", None) == state.shape for other in output[1:]):
+                raise RunError("its layers hand on several states, so the first cannot be skipped.")
+            latest.append((untouched, *output[1:]) if isinstance(output, tuple) else untouched)
+        return latest[0]
+
+    for number, layer in enumerate(layers):
+        if number in kept:
+            hooks.enter_context(layer.register_forward_hook(remember))
+        elif layer is not None and layer not in (layers[other] for other in kept):
+            hooks.callback(setattr, layer, "forward", layer.forward)
+            layer.forward = partial(skip, layer.forward)

@@ -1,0 +1,1 @@
+"""Validation by loading the output in the framework that owns its format."""

@@ -1,0 +1,1 @@
+"""Distributed checkpoints: those of PyTorch, and zarr."""

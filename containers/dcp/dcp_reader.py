@@ -1,0 +1,215 @@
+"""Reads PyTorch's distributed checkpoint: an index, `.metadata`, and data files of torch.save archives end to end."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+from ...errors import BadInputError
+from ...storage import Folder, Range
+from ...storage.assumptions import Assumption
+from ...storage.stated_crcs import Member
+from ...tensors import DType, Stored, Tensor, Zeros, concatenate
+from ...tensors.expressions import Shape
+from .. import limits
+from ..torch import pickle_reader, torch_save, zip_archive
+from ..torch.pickle_reader import Inert, fields_of, origin_of
+
+INDEX = ".metadata"
+NUMBER = re.compile(r"\d+")
+LONGEST_HEADERS = 2048
+
+Placed = list[tuple[Shape, Tensor]]  # chunks, each behind its offsets
+
+
+class Chunk(NamedTuple):
+    offsets: Shape
+    sizes: Shape
+    place: Range
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    dtype: DType | None
+    shape: Shape
+    chunks: tuple[Chunk, ...]
+
+
+class Reader:
+    """The index of a checkpoint. An item's own header is read only when its key is asked for."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._where = folder, f"{folder}/{INDEX}"
+        self._files: dict[str, Range] = {}
+        self.tensors: dict[str, TensorEntry] = {}
+        self.objects: dict[str, Range] = {}
+        index = self._require(INDEX, "a torch_dist checkpoint needs this index (copies often skip hidden files)")
+        root = pickle_reader.load(limits.DCP_INDEX.read(folder.storage, index, self._where), self._where)
+        self._parse(fields_of(root))
+
+    def read_object(self, key: str) -> Any:
+        return self._read_item(key, self.objects[key])
+
+    def read_tensors(self, keys: Collection[str]) -> dict[str, Tensor]:
+        """Whole tensors, put together from chunks that must cover each exactly once."""
+        wanted = [(key, chunk) for key in keys for chunk in self.tensors[key].chunks if all(chunk.sizes)]
+        self._require_apart(wanted)
+        placed: dict[str, Placed] = defaultdict(list)
+        kinds: dict[object, list[tuple[str, Chunk]]] = defaultdict(list)
+        for key, chunk in wanted:
+            kinds[self._kind(key, chunk)].append((key, chunk))
+        read = self._folder.read_headers(self._read_alike, kinds.values())
+        for (key, chunk), tensor in zip(chain(*kinds.values()), chain(*read), strict=True):
+            placed[key].append((chunk.offsets, tensor))
+        tiler = _Tiler(self._where)
+        return {key: tiler.whole(key, self.tensors[key], placed[key]) for key in keys}
+
+    def _require(self, path: str, why: str) -> Range:
+        return self._folder.require(path, why).whole
+
+    def _parse(self, root: dict[str, Any]) -> None:
+        stored, entries = root.get("storage_data"), root.get("state_dict_metadata")
+        if not (isinstance(stored, dict) and isinstance(entries, dict) and all(type(key) is str for key in entries)):
+            raise self._damaged("it lists no items")
+        limits.TENSORS.require(len(entries), self._where)
+        places = {}
+        for index, info in stored.items():
+            key, offsets = fields_of(index).get("fqn"), fields_of(index).get("offset")
+            if type(key) is not str:
+                raise self._damaged("an item has no name")
+            places[key, None if offsets is None else self._shape(offsets, key)] = self._place(fields_of(info), key)
+
+        def place(key: str, offsets: Shape | None) -> Range:
+            if not (found := places.get((key, offsets))):
+                raise BadInputError(f"{self._where} has no data for the chunk of {key} at {offsets}.")
+            return found
+
+        listed = sum(len(boxes) for entry in entries.values() if type(boxes := fields_of(entry).get("chunks")) is list)
+        limits.ALIASED.require(listed - len(places), self._where)
+        for key, entry in entries.items():
+            if origin_of(entry).endswith(".BytesStorageMetadata"):
+                self.objects[key] = place(key, None)
+                continue
+            fields, chunks = fields_of(entry), []
+            shape, boxes = self._shape(fields.get("size"), key), fields.get("chunks")
+            limits.require_shape(shape, f"{key} in {self._where}")
+            if not (origin_of(entry).endswith(".TensorStorageMetadata") and isinstance(boxes, list)):
+                raise self._damaged(f"{key} is neither a tensor of chunks nor an object")
+            for box in map(fields_of, boxes):
+                offsets = self._shape(box.get("offsets"), key)
+                chunks.append(Chunk(offsets, self._shape(box.get("sizes"), key), place(key, offsets)))
+            self.tensors[key] = TensorEntry(_dtype(fields.get("properties")), shape, tuple(chunks))
+
+    def _shape(self, numbers: Any, key: str) -> Shape:
+        is_listed = type(numbers) in (tuple, list) and len(numbers) <= limits.AXES.most
+        if not is_listed or not all(type(number) is int and number >= 0 for number in numbers):
+            raise self._damaged(f"a size or an offset of {key} is no short list of whole numbers")
+        return tuple(numbers)
+
+    def _place(self, info: dict[str, Any], key: str) -> Range:
+        path, start, length = info.get("relative_path"), info.get("offset"), info.get("length")
+        if not (type(path) is str and type(start) is int and type(length) is int and start >= 0 <= length):
+            raise self._damaged(f"an item of {key} has no place")
+        if not (whole := self._files.get(path)):
+            whole = self._files[path] = self._require(path, f"{INDEX} names it")
+        if info.get("transform_descriptors"):
+            raise BadInputError(f"{self._folder}/{path} is compressed or encrypted, and ckptflow cannot read it.")
+        if start + length > whole.size:
+            raise BadInputError(
+                f"{self._folder}/{path} is cut off: it has {whole.size} bytes, but {INDEX} needs {start + length}. "
+                "Download or copy it again."
+            )
+        return Range(whole.file, whole.start + start, whole.start + start + length)
+
+    def _require_apart(self, wanted: Iterable[tuple[str, Chunk]]) -> None:
+        """Chunks often have one shape, so nothing else shows that one points at another's bytes."""
+        spans = sorted((chunk.place.file.location, *chunk.place[1:], key) for key, chunk in wanted)
+        for (file, _, stop, key), (other_file, start, _, other) in pairwise(spans):
+            if file == other_file and start < stop:
+                raise self._damaged(f"chunks of {key} and {other} lie in the same bytes")
+
+    def _damaged(self, cause: str) -> BadInputError:
+        return BadInputError(f"{self._where} is damaged, or is no checkpoint index: {cause}.")
+
+    def _read_item(self, key: str, place: Range) -> Any:
+        return torch_save.read_range(self._folder.storage, place, _item_name(key, place))
+
+    def _kind(self, key: str, chunk: Chunk) -> object:
+        """On a server, where a header costs requests, the same tensor of each layer and expert is of one kind."""
+        if chunk.place.file.is_local:
+            return chunk
+        entry, axes = self.tensors[key], len(chunk.offsets)
+        return chunk.place.file, chunk.place.size, NUMBER.sub("", key), entry.dtype, len(entry.shape), axes, chunk.sizes
+
+    def _read_alike(self, chunks: list[tuple[str, Chunk]]) -> list[Stored]:
+        """Reads the first one's header, and assumes that the others have the same."""
+        first, place, storage = self._read_chunk(*chunks[0]), chunks[0][1].place, self._folder.storage
+        size = first.offset - place.start
+        is_alone = place.size - first.nbytes < LONGEST_HEADERS  # and not a view of a larger storage
+        header, tensors = storage.read(place.file, place.start, size) if chunks[1:] and is_alone else b"", [first]
+        if not header.startswith(zip_archive.LOCAL_HEADER):  # torch's older form names a storage after its address
+            return [first, *(self._read_chunk(*other) for other in chunks[1:])]
+        members = storage.crcs.within(first.span)
+        for key, (_, _, (file, start, _)) in chunks[1:]:
+            tensors.append(replace(first, offset=start + size))
+            storage.assumptions.add(Assumption(Range(file, start, start + size), tensors[-1].span, header.__eq__))
+            for member in members:
+                data = Range(file, *(edge - place.start + start for edge in member.data[1:]))
+                storage.crcs.add(Member(data, _item_name(key, data), member.name, None))
+        return tensors
+
+    def _read_chunk(self, key: str, chunk: Chunk) -> Stored:
+        entry, tensor = self.tensors[key], self._read_item(key, chunk.place)
+        if not isinstance(tensor, Stored) or (tensor.dtype, tensor.shape) != (entry.dtype, chunk.sizes):
+            raise BadInputError(f"{chunk.place.file.location} does not hold the chunk of {key} that {INDEX} describes.")
+        if not len(chunk.offsets) == len(chunk.sizes) == len(entry.shape):
+            raise BadInputError(f"The chunks of {key} in {self._folder} do not have the axes of the whole tensor.")
+        return tensor
+
+
+def _item_name(key: str, place: Range) -> str:
+    return f"The item of {key} in {place.file.location}"
+
+
+def _dtype(properties: Any) -> DType | None:
+    match properties.state if isinstance(properties, Inert) else None:
+        case {"dtype": dtype} | (dtype, *_):
+            return torch_save.TORCH_DTYPES.get(origin_of(dtype))
+    return None
+
+
+class _Tiler:
+    """Cuts at every chunk's edges on one axis, and tiles each slab on the axes that remain."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._extra_pieces = 0
+
+    def whole(self, key: str, entry: TensorEntry, chunks: Placed) -> Tensor:
+        if entry.dtype and not chunks and 0 in entry.shape:
+            return Zeros(entry.dtype, entry.shape)
+        return self._tile(chunks, entry.shape, 0, f"{key} in {self._where}")
+
+    def _tile(self, chunks: Placed, shape: Shape, axis: int, what: str) -> Tensor:
+        if not chunks or (axis == len(shape) and len(chunks) > 1):
+            raise BadInputError(
+                f"The chunks of {what} {'overlap' if chunks else 'leave a hole'}, so its values are unknown."
+            )
+        if axis == len(shape):
+            return chunks[0][1]
+        spans = [(offsets[axis], offsets[axis] + tensor.shape[axis]) for offsets, tensor in chunks]
+        edges = sorted({0, shape[axis], *(edge for span in spans for edge in span)})
+        if edges[-1] != shape[axis]:
+            raise BadInputError(f"A chunk of {what} lies outside its shape, {shape}.")
+        covered = [range(bisect_left(edges, start), bisect_left(edges, stop)) for start, stop in spans]
+        self._extra_pieces += sum(map(len, covered)) - len(chunks)
+        limits.PIECES.require(self._extra_pieces, what)
+        slabs: list[Placed] = [[] for _ in pairwise(edges)]
+        for (offsets, tensor), own in zip(chunks, covered, strict=True):
+            for at in own:
+                piece = tensor.slice(axis, edges[at] - offsets[axis], edges[at + 1] - offsets[axis])
+                slabs[at].append((offsets, piece))
+        return concatenate([self._tile(slab, shape, axis + 1, what) for slab in slabs], axis)

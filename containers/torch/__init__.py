@@ -1,0 +1,1 @@
+"""What `torch.save` writes: pickles, in a zip or one after another."""

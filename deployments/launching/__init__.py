@@ -1,0 +1,1 @@
+"""Starting jobs, here or on the workers, and running them again."""

@@ -1,0 +1,142 @@
+"""Earlier runs of the convert flow: listing them, and running them again."""
+
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from itertools import islice
+from typing import Any
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.responses import SetStateStatus
+from prefect.states import AwaitingRetry
+from pydantic import BaseModel, ValidationError
+
+from ...errors import BadInputError, some
+from ...hazards import HazardName
+from ...pipeline.recipe import Recipe
+from ...pipeline.recipe.locations import absolute, comparable
+from ...tasks.client.runs import WORKER_LABEL, Notes, failure_of, find_runs, recipe_fields
+from ...tasks.client.server import embedded
+
+LOST = "Lost"
+FAILED_STATES = ("Failed", "Crashed", LOST)
+SHORTEST_ID = 4
+
+
+class Entry(BaseModel):
+    """One line of `ckptflow jobs`. `progress` is the percentage of the `phase` that is done."""
+
+    id: UUID
+    name: str
+    state: str
+    source: str
+    destination: str
+    created: datetime | None
+    attempts: int
+    worker: str | None
+    phase: str | None
+    progress: float | None
+    cause: str | None
+
+    @classmethod
+    def of(cls, run: FlowRun) -> "Entry":
+        notes, recipe, state = Notes.of(run), recipe_fields(run), state_of(run)
+        failure = f"Its process on {notes.host} is gone." if state == LOST else failure_of(run)
+        finished = bool(run.state and run.state.is_completed())
+        return cls(
+            id=run.id,
+            name=run.name,
+            state=state,
+            source=str(recipe["source"]),
+            destination=str(recipe["destination"]),
+            created=run.created,
+            attempts=run.run_count,
+            worker=str(run.labels.get(WORKER_LABEL, notes.host)) or None,
+            phase=None if finished else notes.phase or None,
+            progress=100 if finished else round(100 * notes.done / notes.total, 1) if notes.total else None,
+            cause=str(failure) if failure else None,
+        )
+
+
+def job_runs(client: SyncPrefectClient) -> Iterator[FlowRun]:
+    """Newest first. Another project on the same server may have a flow called convert too."""
+    return (run for run in find_runs(client, "convert") if {"source", "destination"} <= recipe_fields(run).keys())
+
+
+def entries(client: SyncPrefectClient, limit: int, *, failed: bool) -> list[Entry]:
+    wanted = (run for run in job_runs(client) if not failed or state_of(run) in FAILED_STATES)
+    return [Entry.of(run) for run in islice(wanted, limit)]
+
+
+def state_of(run: FlowRun) -> str:
+    """Nothing on the embedded server notices a killed run, but the machine that ran it can tell."""
+    notes = Notes.of(run)
+    if not run.deployment_id and run.state and not run.state.is_final() and notes.host == socket.gethostname():
+        try:
+            os.kill(notes.pid, 0)
+        except ProcessLookupError:
+            return LOST
+        except PermissionError:
+            pass
+    return run.state_name or "Unknown"
+
+
+def find(client: SyncPrefectClient, wanted: str) -> FlowRun:
+    """By its id, the start of its id, or its name. Of several runs of one name, the newest."""
+    by_id = []
+    for run in job_runs(client):
+        if wanted in (run.name, str(run.id)):
+            return run
+        if len(wanted) >= SHORTEST_ID and str(run.id).startswith(wanted):
+            by_id.append(run)
+    if len(by_id) > 1:
+        raise BadInputError(f"Several runs start with {wanted}: {some(run.id for run in by_id)}.")
+    if not by_id:
+        raise BadInputError(f"There is no run {wanted}. ckptflow jobs lists them.")
+    return by_id[0]
+
+
+def failed_runs(client: SyncPrefectClient) -> list[FlowRun]:
+    """Oldest first. A run that a later one for the same destination has overtaken must not undo that one's work."""
+    newest: dict[str, FlowRun] = {}
+    for run in job_runs(client):
+        if not recipe_fields(run).get("dry_run"):
+            destination = str(recipe_fields(run)["destination"])
+            place = destination if "://" in destination else os.path.join(Notes.of(run).directory, destination)
+            newest.setdefault(comparable(place), run)
+    return [run for run in reversed(newest.values()) if state_of(run) in FAILED_STATES]
+
+
+def recipe_to_retry(run: FlowRun) -> Recipe:
+    """Raises if the run has not ended, or has nothing left to do."""
+    state = state_of(run)
+    if state != LOST and (not run.state or not run.state.is_final() or run.state.is_completed()):
+        raise BadInputError(
+            f"The run {run.name} is {state}. Only one that failed, crashed or was cancelled is retried."
+        )
+    if run.deployment_id and embedded.is_in_use():
+        raise BadInputError(f"The run {run.name} needs the workers. Start them with ckptflow up, and retry it then.")
+    try:
+        recipe = Recipe.model_validate(recipe_fields(run))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise BadInputError(f"The recipe of {run.name} can never run: {fault['loc'][0]}: {fault['msg']}.") from None
+    return recipe if run.deployment_id else absolute(recipe, Notes.of(run).directory or os.getcwd())
+
+
+def allowing(client: SyncPrefectClient, run: FlowRun, recipe: Recipe, hazards: Sequence[HazardName]) -> Recipe:
+    """The recipe with these hazards allowed too. So is the run's own, from now on."""
+    allowed = tuple(dict.fromkeys([*recipe.allow, *hazards]))
+    if hazards:
+        client.update_flow_run(run.id, parameters={"recipe": recipe_fields(run) | {"allow": list(allowed)}})
+    return recipe.model_copy(update={"allow": allowed})
+
+
+def reschedule(client: SyncPrefectClient, run: FlowRun) -> None:
+    """What the UI's Retry button does."""
+    answer: Any = client.set_flow_run_state(run.id, AwaitingRetry(message="Retried with ckptflow retry."))
+    if answer.status != SetStateStatus.ACCEPT:
+        raise BadInputError(f"The server does not retry {run.name}: {answer.details.reason}")

@@ -1,0 +1,1 @@
+"""Settles which side files a job carries, once the model is known."""

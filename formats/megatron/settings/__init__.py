@@ -1,0 +1,1 @@
+"""What a Megatron checkpoint says of its model, in each dialect."""

@@ -1,0 +1,133 @@
+"""Megatron-LM's `args`, the command line that a checkpoint was saved with: to and from Core's settings."""
+
+from ....containers.torch import torch_layout
+from ....model import Architecture, Layout
+from ....model.architecture import TANH_GELU, Facts
+from ....model.families import FAMILIES
+from ....tensors import DType
+from ...parallel_sizes import padded_vocab
+from ...settings import typed
+from .. import core
+from ..core import Fields
+from ..scalings import stated_scaling, with_scaling
+from .stated_settings import Statement, coded_traits
+
+# Core's field, and the field of args with the same value.
+RENAMED = {
+    "num_moe_experts": "num_experts",
+    "rope_scaling": "use_rope_scaling",
+    "seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor",
+    "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
+    "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
+}
+EPSILONS = ("layernorm_epsilon", "norm_epsilon")
+SETTINGS = ("hidden_dropout", "seq_length", "tokenizer_type", "tokenizer_model")
+ROPE_DEFAULTS = {"rope_theta": 10000, "rope_scaling": None}
+# Two fields of ckptflow's own, which Megatron-LM ignores.
+FAMILY = "hf_model_type"  # for a family that Megatron-LM cannot express
+SOURCE_ROWS = "source_vocab_rows"  # where the padding surely starts, if the vocabulary's size is unknown
+
+
+def read(args: Fields) -> Statement:
+    fields = args | {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
+    scaling = stated_scaling(args)
+    fields["rope_scaling"] = args.get("use_rope_scaling") or args.get("rope_scaling") is True
+    if not args.keys() & {"use_rope_scaling", "rope_scaling"}:
+        del fields["rope_scaling"]
+    epsilons = {typed(args, name, float) for name in EPSILONS} - {None}
+    fields["layernorm_epsilon"] = epsilons.pop() if len(epsilons) == 1 else None
+    if args.get("apply_layernorm_1p"):
+        fields["layernorm_zero_centered_gamma"] = True
+    if "untie_embeddings_and_output_weights" in args:
+        fields["share_embeddings_and_output_weights"] = not args["untie_embeddings_and_output_weights"]
+    if not args.get("group_query_attention", True):
+        fields["num_query_groups"] = None
+    elif "group_query_attention" not in args and args.get("num_query_groups") == 1:  # the flag's old default
+        del fields["num_query_groups"]
+    if args.get("use_rotary_position_embeddings"):
+        fields["position_embedding_type"] = "rope"
+
+    family = args[FAMILY] if str(args.get(FAMILY)) in FAMILIES else None
+    facts = core.read_facts(fields | ({} if family else _activation(args))) | (coded_traits(family) if family else {})
+    facts = with_scaling(facts, scaling)
+    if vocab_size := typed(args, "vocab_size", int):
+        facts["vocab_size"] = vocab_size
+    if _is_imported(args):
+        # Megatron-LM's importer leaves these at their defaults, and tells users to pass the true values at launch.
+        facts = {name: value for name, value in facts.items() if (name, value) not in ROPE_DEFAULTS.items()}
+    settings = {name: args[name] for name in SETTINGS if isinstance(args.get(name), str | int | float)}
+    settings |= {"moe_grouped_gemm": True} if facts.get("num_experts") and args.get("moe_grouped_gemm") else {}
+    spec = args.get("spec")
+    doubt = None if spec in (None, ["local"]) else f"its layers were built by --spec {spec!r:.80}"
+    assumed: Facts = {"gated_mlp": False}
+    return Statement("args", args, facts, assumed, core.read_layout(fields), family, doubt, settings)
+
+
+def write(architecture: Architecture, layout: Layout, dtype: DType) -> Fields:
+    """The order of the fields decides the bytes of the files, and so their fingerprints."""
+    fields = core.write_fields(architecture) | core.write_layout(layout)
+    fields = {RENAMED.get(name, name): value for name, value in fields.items()}
+
+    def take(*names: str) -> Fields:
+        return {name: fields.pop(name, None) for name in names}
+
+    activation = take("activation_func", "gated_linear_unit")
+    args = take("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "kv_channels")
+    args["vocab_size"] = architecture.vocab_size
+    args |= take("max_position_embeddings", "rotary_base", "add_bias_linear", "attention_dropout")
+    args |= take(*(RENAMED.get(name, name) for ours, name in core.LAYOUT_FIELDS.items() if ours != "ep"))
+    args |= take("normalization") | {"swiglu": architecture.hidden_act == "silu"} | take("position_embedding_type")
+    args |= dict.fromkeys(EPSILONS, fields.pop("layernorm_epsilon"))
+    args |= {"use_rope_scaling": fields.pop("use_rope_scaling", False)}
+    args |= take("rope_scaling_factor", "rotary_seq_len_interpolation_factor", "rotary_percent", "rotary_interleaved")
+    args |= {
+        "add_position_embedding": True,  # Megatron-LM compares it, and leaves it true under rope
+        "seq_length": architecture.max_position_embeddings,
+        "group_query_attention": architecture.num_key_value_heads != architecture.num_attention_heads,
+        **take("num_query_groups"),
+        "untie_embeddings_and_output_weights": not fields.pop("share_embeddings_and_output_weights"),
+        **take("add_qkv_bias", "qk_layernorm"),
+        "squared_relu": architecture.hidden_act == "relu2",
+        "apply_layernorm_1p": architecture.zero_centered_norm,
+        **take("layernorm_zero_centered_gamma"),
+        "apply_query_key_layer_scaling": False,
+        **take("num_experts"),
+        "hidden_dropout": 0.0,
+        "padded_vocab_size": padded_vocab(architecture.vocab_size, layout),
+        **take("expert_model_parallel_size"),
+        "virtual_pipeline_model_parallel_size": None,
+        "transformer_impl": "transformer_engine",
+        "use_legacy_models": False,
+        "params_dtype": torch_layout.dtype_global(dtype),
+        "bf16": dtype == DType.BF16,
+        "fp16": dtype == DType.F16,
+        "data_parallel_random_init": False,
+        "no_save_optim": True,
+        "no_save_rng": True,
+    }
+    if not fields["window_size"]:
+        del fields["window_size"]
+    if architecture.num_experts:
+        fields |= {"expert_tensor_parallel_size": layout.tp, "moe_grouped_gemm": False}
+    if architecture.scaled_embedding:
+        fields |= activation | {FAMILY: architecture.model_type}
+    elif architecture.hidden_act in ("gelu", TANH_GELU):
+        fields["bias_gelu_fusion"] = architecture.hidden_act == TANH_GELU
+    return args | fields
+
+
+def _activation(args: Fields) -> Fields:
+    for flag, function, is_gated in (("swiglu", "silu", True), ("quick_geglu", "quick_gelu", True)):
+        if args.get(flag):
+            other = {"activation_func": "both swiglu and squared_relu"} if args.get("squared_relu") else {}
+            return {"activation_func": function, "gated_linear_unit": is_gated} | other
+    if args.get("squared_relu"):
+        return {"activation_func": "relu2", "gated_linear_unit": False}
+    is_tanh = args.get("bias_gelu_fusion") or args.get("openai_gelu")
+    return {"activation_func": TANH_GELU if is_tanh else "gelu"} if "swiglu" in args else {}
+
+
+def _is_imported(args: Fields) -> bool:
+    """Whether Megatron-LM's tools/checkpoint/convert.py saved these args, and no training run has since."""
+    untrained = not args.get("consumed_train_samples")
+    return untrained and args.get("perform_initialization") is False and bool(args.get("no_save_optim"))

@@ -1,0 +1,46 @@
+"""Where Core, given the same weights and settings, computes something else than transformers."""
+
+from dataclasses import replace
+
+from ....model import Architecture, Checkpoint
+from ....model.families import portable_architecture, read_architecture
+from ..names import MEGATRON_CORE
+
+
+def entering(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.naming == MEGATRON_CORE:
+        return checkpoint
+    return with_differences(checkpoint, portable_architecture(checkpoint.config))
+
+
+def leaving(checkpoint: Checkpoint) -> Checkpoint:
+    """A model that was only converted goes back to what it was."""
+    if checkpoint.obstacle or not checkpoint.is_trained:
+        return checkpoint
+    model = read_architecture(checkpoint.config)
+    if model.normalized_head:
+        cause = (
+            "Baichuan2 scales each row of its head to unit length, and this run trained the head without that. "
+            "Give --model-type llama, which computes the same as the run did."
+        )
+        checkpoint = checkpoint.risk("different-arithmetic", cause)
+    return with_differences(replace(checkpoint, is_trained=False), model)
+
+
+def with_differences(checkpoint: Checkpoint, model: Architecture) -> Checkpoint:
+    chosen = model.num_experts_per_tok
+    ranked_by = chosen // model.topk_group
+    if model.moe_layers and model.n_group > 1 and ranked_by != 2:
+        checkpoint = checkpoint.risk(
+            "different-arithmetic",
+            f"Megatron ranks a group of experts by its best {ranked_by} scores (num_experts_per_tok over topk_group) "
+            "and transformers by its best 2, so they choose other experts. No setting of either changes that.",
+        )
+    if model.moe_layers and chosen == 1 and model.norm_topk_prob and model.scoring_func == "sigmoid":
+        checkpoint = checkpoint.risk(
+            "different-arithmetic",
+            "Megatron weights a single chosen expert by its score, and transformers by 1 (norm_topk_prob).",
+        )
+    if model.kv_lora_rank and model.rms_norm_eps != 1e-6:
+        return checkpoint.warn("Megatron uses rms_norm_eps in the two latent norms too, and transformers 1e-6.")
+    return checkpoint

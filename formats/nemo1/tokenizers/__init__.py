@@ -1,0 +1,1 @@
+"""NeMo's tokenizers, and the rows that follow from them."""

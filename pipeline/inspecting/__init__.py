@@ -1,0 +1,1 @@
+"""`inspect` and `diff`, which write nothing."""

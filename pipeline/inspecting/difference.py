@@ -1,0 +1,136 @@
+"""Compares two checkpoints, whatever their formats, layouts and locations."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from ...checks.bytes import mistakes
+from ...checks.bytes.comparison import Comparer, Difference, Pair
+from ...checks.bytes.mistakes import Diagnosis, Mistake
+from ...checks.diff.alignment import Side, align, config_differences
+from ...errors import BadInputError, some
+from ...formats import SourceOptions, open_checkpoint
+from ...storage import Storage
+from ..job import Progress
+from .pairing import Reading, read_both
+
+MEMORY = 128_000_000
+
+
+class ConfigDifference(BaseModel):
+    a: Any
+    b: Any
+
+
+class TensorDifference(BaseModel):
+    """The figures are None where the shapes differ. An infinite error, as of NaN against a number, is null in JSON."""
+
+    dtypes: tuple[str, str]
+    shapes: tuple[list[int], list[int]]
+    count: int | None
+    largest_error: float | None
+    at: list[int] | None
+    mistake: str | None
+
+
+class Diff(BaseModel):
+    """`missing` tensors are only in `a`, and `spare` ones only in `b`. `notes` are no differences."""
+
+    a: str
+    b: str
+    equal: bool
+    compared: int
+    config: dict[str, ConfigDifference]
+    missing: list[str]
+    spare: list[str]
+    tensors: dict[str, TensorDifference]
+    findings: list[str]
+    notes: list[str]
+
+
+def diff(
+    storage: Storage, locations: tuple[str, str], options: SourceOptions, atol: float | None, progress: Progress
+) -> Diff:
+    """With `atol`, values that close are equal, whatever their dtypes."""
+    folders = [open_checkpoint(storage, location) for location in locations]
+    readings = read_both(folders, options)
+    first, second = (reading.checkpoint for reading in readings)
+    a, b = align(first, second)
+    _require_matching_names(readings, a, b)
+
+    shared = [name for name in a.tensors if name in b.tensors]
+    pairs = [Pair(name, a.tensors[name], b.tensors[name]) for name in shared]
+    comparable = [pair for pair in pairs if pair.expected.shape == pair.actual.shape]
+    progress.begin("validate", sum(pair.expected.nbytes for pair in comparable))
+    storage.fetch(span for _, *both in comparable for tensor in both for span in tensor.ranges())
+    comparer, non_finite = Comparer(storage.read_into, MEMORY), list[str]()
+    counting = replace(comparer, advance=lambda size: progress.advance("validate", size))
+    differences = {found.pair.label: found for found in counting.differences(comparable, atol or 0.0, non_finite)}
+    differing = [
+        pair
+        for pair in pairs
+        if pair.label in differences
+        or pair.expected.shape != pair.actual.shape
+        or (atol is None and pair.expected.dtype != pair.actual.dtype)
+    ]
+    diagnosis = Diagnosis(a.tensors, first.config or second.config, comparer, atol or 0.0)
+    explained = {name: diagnosis.explain(name, actual, differences.get(name)) for name, _, actual in differing}
+    in_a, in_b = (_own_faults(*own, comparer, atol or 0.0) for own in zip(readings, (a, b), strict=True))
+    findings = mistakes.summarise(explained)
+    findings += [f"in A: {fault}" for fault in in_a if fault not in in_b]
+    findings += [f"in B: {fault}" for fault in in_b if fault not in in_a]
+    config = config_differences(first, second)
+    missing, spare = ([name for name in one.tensors if name not in other.tensors] for one, other in ((a, b), (b, a)))
+    return Diff(
+        a=folders[0].location,
+        b=folders[1].location,
+        equal=not (differing or findings or config or missing or spare),
+        compared=len(shared),
+        config={name: ConfigDifference(a=ours, b=theirs) for name, (ours, theirs) in config.items()},
+        missing=missing,
+        spare=spare,
+        tensors={
+            pair.label: _described(pair, differences.get(pair.label), explained[pair.label]) for pair in differing
+        },
+        findings=findings,
+        notes=_notes(readings, non_finite),
+    )
+
+
+def _require_matching_names(readings: list[Reading], a: Side, b: Side) -> None:
+    first, second = (reading.checkpoint for reading in readings)
+    if first.naming != second.naming and not a.tensors.keys() & b.tensors.keys():
+        why = first.obstacle or second.obstacle or "Only models of a known family compare across formats."
+        raise BadInputError(f"The tensors of the two checkpoints cannot be matched by name. {why}")
+
+
+def _own_faults(reading: Reading, side: Side, comparer: Comparer, atol: float) -> list[str]:
+    """What is wrong within one checkpoint."""
+    copies = [Pair(f"{copy.name} is not equal to {copy.where}", copy.kept, copy.other) for copy in side.copies]
+    alike = [pair for pair in copies if pair.expected.shape == pair.actual.shape]
+    faults = [f"{found.pair.label}: {found}" for found in comparer.differences(alike, atol)]
+    faults += [f"{pair.label}: their shapes differ" for pair in copies if pair.expected.shape != pair.actual.shape]
+    faults += mistakes.summarise(dict.fromkeys(side.transposed, Mistake(mistakes.TRANSPOSED)))
+    return faults + ([reading.contradiction] if reading.contradiction else [])
+
+
+def _notes(readings: list[Reading], non_finite: list[str]) -> list[str]:
+    notes = [f"{letter} {side.note}" for letter, side in zip("AB", readings, strict=True) if side.note]
+    ours, theirs = (max((item.rows.shape[0] for item in side.checkpoint.padding), default=0) for side in readings)
+    if ours != theirs:
+        notes.append(f"A has {ours} rows that are only vocabulary padding, and B has {theirs}. They are not compared.")
+    return notes + ([f"A holds NaN or infinity in {some(non_finite)}."] if non_finite else [])
+
+
+def _described(pair: Pair, found: Difference | None, mistake: Mistake | None) -> TensorDifference:
+    _, a, b = pair
+    is_comparable = a.shape == b.shape
+    return TensorDifference(
+        dtypes=(str(a.dtype), str(b.dtype)),
+        shapes=([*a.shape], [*b.shape]),
+        count=found.count if found else 0 if is_comparable else None,
+        largest_error=found.largest if found else 0.0 if is_comparable else None,
+        at=[*found.largest_at] if found else None,
+        mistake=mistake.kind if mistake else None,
+    )

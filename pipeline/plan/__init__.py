@@ -1,0 +1,1 @@
+"""From a recipe to units: the steps that move no weights."""

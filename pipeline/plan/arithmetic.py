@@ -1,0 +1,126 @@
+"""The two rewrites that change values, for a job: dequantising FP8, and merging --lora."""
+
+from dataclasses import replace
+
+from ...errors import BadInputError, some
+from ...formats import Format, hf, peft, portable
+from ...formats.carrying import selection
+from ...formats.files import download_faults
+from ...formats.peft import peft_files
+from ...model import Checkpoint, rename
+from ...model.families import read_architecture
+from ...model.naming import HUGGING_FACE
+from ...storage import Folder
+from ...tensors import computed
+from ...tensors.computed import Compute
+from ...tensors.operations.computed_once import remembered
+from ...transforms.encodings.fp8 import dequantise
+from ...transforms.encodings.quantisation import fp8_scheme
+from ...transforms.merge.adapter import Adapter
+from ...transforms.merge.lora import Arithmetic, merge
+from ...transforms.merge.lora_config import held_to_trained_sizes, unties, with_trained_config
+from ...transforms.merge.lora_effect import Examiner
+from ...transforms.merge.lora_further import with_further_tensors
+from ...transforms.merge.lora_head import with_trained_head
+from ...transforms.precision import DTypeOf, cast_checkpoint, cast_rule
+from ..job import Job
+from ..recipe import DTYPES
+from .source import Source
+
+SHARE_FOR_LENGTHS = 8  # of --memory: DoRA's lengths are worked out beside the blocks that wait for them
+
+
+def open_adapter(job: Job, source: Source) -> Adapter | None:
+    """Pin the adapter, and fetch its config and tensor headers."""
+    if not job.lora:
+        return None
+    if job.recipe.fill != "real":
+        raise BadInputError("--fill replaces every weight, so --lora would have no effect. Leave one of them out.")
+    try:
+        folder = job.storage.open(job.lora).directory
+    except BadInputError as error:
+        raise BadInputError(f"--lora cannot be opened. {error}") from None
+    try:
+        return peft.read(folder, job.recipe.exclude, is_source=_is_source(folder, source))
+    except BadInputError as error:
+        job.storage.distrust(folder)  # a header that was damaged on its way must not fail every later job too
+        raise BadInputError(download_faults.explain(folder, str(error))) from None
+
+
+def dequantised(job: Job, target: Format, checkpoint: Checkpoint, compute: Compute = computed) -> Checkpoint:
+    """The checkpoint in plain floats. One that is quantised must be FP8, and the recipe must say what it becomes."""
+    if job.recipe.dtype:
+        return dequantise(checkpoint, _dtype_rule(job, target, checkpoint), job.storage, compute)
+    if fp8_scheme(checkpoint, job.storage):
+        needer = "--lora" if job.recipe.lora else f"the format {target.name}"
+        raise BadInputError(
+            f"The source is quantised to FP8 (see its quantization_config), and {needer} needs plain floats. "
+            "Dequantise it with --dtype bf16."
+        )
+    return checkpoint
+
+
+def merged(job: Job, source: Source, target: Format, adapter: Adapter, compute: Compute = computed) -> Checkpoint:
+    """The whole source with the adapter in it, under Hugging Face's names. Only what it changes is cast."""
+    stored = portable(source.checkpoint)
+    base = dequantised(job, target, rename(stored, HUGGING_FACE), compute)
+    base, adapter, used = _as_trained(base, adapter)
+    arithmetic = Arithmetic(
+        _dtype_rule(job, target, base),
+        compute,
+        lambda tensor, name: remembered(tensor, name, job.storage, job.memory // SHARE_FOR_LENGTHS),
+        Examiner(job.storage, job.memory) if compute is computed else None,
+    )
+    result = held_to_trained_sizes(base.config, merge(base, adapter, arithmetic), adapter.trained_config)
+    if stored.naming != HUGGING_FACE and (architecture := read_architecture(base.config)).normalized_head:
+        head = HUGGING_FACE.name_of("head", architecture)
+        if result.tensors.get(head) != base.tensors.get(head):
+            raise BadInputError(f"--lora cannot change {head}, which {source.format.name} holds normalised. Use hf.")
+    result = _with_side_files(job, source, result, adapter, used)
+    return peft_files.held_to_tokenizer(base, result, adapter, is_given=bool(job.recipe.tokenizer))
+
+
+def under_own_names(job: Job, source: Source, target: Format, checkpoint: Checkpoint) -> Checkpoint:
+    """What `merged` gave, named as the source is. Tensors that are fused there must have one dtype by then."""
+    if job.recipe.dtype:
+        checkpoint = cast_checkpoint(checkpoint, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
+    if target in hf.FORMATS and checkpoint.config.get("architectures") != source.checkpoint.config.get("architectures"):
+        return checkpoint  # no other naming has the adapter's head
+    if (naming := portable(source.checkpoint).naming) != source.checkpoint.naming:
+        checkpoint = checkpoint.warn(
+            f"With --lora, the {target.name} config is written afresh, and loses the settings that change no output."
+        )
+    return rename(checkpoint, naming)
+
+
+def _dtype_rule(job: Job, target: Format, checkpoint: Checkpoint) -> DTypeOf:
+    if not job.recipe.dtype:
+        return lambda _name, tensor: tensor.dtype
+    return cast_rule(checkpoint.config, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
+
+
+def _as_trained(base: Checkpoint, adapter: Adapter) -> tuple[Checkpoint, Adapter, list[str]]:
+    """The model as training built it, the adapter with all that was saved for it, and the further files of that."""
+    base = with_trained_head(with_trained_config(base, adapter.trained_config), adapter)
+    adapter, used = with_further_tensors(base, adapter)
+    if unties(base.config, adapter.trained_config):
+        adapter = replace(adapter, saved=[item._replace(is_own=True) for item in adapter.saved])
+    return base.warn(f"The tensors of {some(used)} beside the adapter are merged too.") if used else base, adapter, used
+
+
+def _with_side_files(job: Job, source: Source, merged: Checkpoint, adapter: Adapter, used: list[str]) -> Checkpoint:
+    if _is_source(adapter.folder, source):
+        return replace(merged, side_files={name: file for name, file in merged.side_files.items() if name not in used})
+    recipe = job.recipe
+    wishes = selection.Wishes(
+        recipe.include,
+        recipe.exclude,
+        is_cut=recipe.layers is not None or recipe.experts is not None,
+        gives_tokenizer=bool(recipe.tokenizer),
+        gives_config=True,
+    )
+    return peft_files.with_adapters_files(merged, adapter, used, wishes)
+
+
+def _is_source(folder: Folder, source: Source) -> bool:
+    return folder.location == source.folder.directory.location

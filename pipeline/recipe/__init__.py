@@ -1,0 +1,186 @@
+"""What a job is. The command line, the Python API and the Prefect form are all views of this one model."""
+
+import os
+import re
+import warnings
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationInfo,
+    field_validator,
+)
+
+from ... import pasted
+from ...checks import Level
+from ...hazards import HazardName
+from ...storage.spelling import normalise
+from ...tensors import DType
+from ...transforms.select.layers import parse_selection
+
+FormatName = Literal["hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2", "nemo", "meta", "mindspore"]
+Fill = Literal["real", "constant", "random"]
+DTypeName = Literal["bf16", "fp16", "fp32"]
+
+DTYPES: dict[DTypeName, DType] = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
+DEFAULT_SHARD_SIZE = "5GB"
+SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?)B?|B)?", re.ASCII | re.IGNORECASE)
+# Other spellings of the choices, in lower case and with hyphens.
+ALIASES: dict[str, dict[str, str]] = {
+    "dtype": {"bfloat16": "bf16"}
+    | dict.fromkeys(("float16", "f16", "half"), "fp16")
+    | dict.fromkeys(("float32", "f32", "float"), "fp32"),
+    "to": dict.fromkeys(("huggingface", "hugging-face", "safetensors"), "hf")
+    | {"megatron-bridge": "bridge", "nemo-2": "nemo2", "nemo1": "nemo", "mindformers": "mindspore"},
+    "fill": {},
+    "fused_order": {},
+    "validate": {},
+    "allow": {},
+}
+
+
+def parse_size(text: str) -> int:
+    """`5GB` is decimal and `5GiB` is binary. A bare number counts bytes."""
+    number, prefix, binary = _size_parts(text)
+    size = int(Decimal(number) * (1024 if binary else 1000) ** ("", *"KMGT").index(prefix))
+    if size < 1:
+        raise ValueError("give a positive size such as 500MB or 2GiB")
+    return size
+
+
+def _size_parts(text: str) -> tuple[str, str, str]:
+    match = SIZE.fullmatch(" ".join(text.split()))
+    return (match[1], (match[2] or "").upper(), (match[3] or "").lower()) if match else ("0", "", "")
+
+
+def _checked_size(text: str) -> str:
+    parse_size(text)
+    number, prefix, binary = _size_parts(text)
+    return f"{number}{prefix}{binary}B" if prefix else number
+
+
+def _size_as_text(size: Any) -> Any:
+    """YAML takes 5e9 for a float."""
+    return str(int(size)) if type(size) is int or (type(size) is float and size.is_integer()) else size
+
+
+def usual_spelling(option: str, value: Any) -> Any:
+    """`bf16` for `BF16`, `bfloat16` or `torch.bfloat16`, and so on for each option that is a choice."""
+    if option == "allow" and isinstance(value, list | tuple):
+        return [usual_spelling(option, name) for name in value]
+    if option not in ALIASES or not (isinstance(value, str) or type(value).__name__ == "dtype"):
+        return value
+    spelled = re.sub(r"[_ ]", "-", str(value).strip().lower().removeprefix("torch."))
+    return ALIASES[option].get(spelled, spelled)
+
+
+def _checked_layers(selection: int | str) -> int | str:
+    parse_selection(selection)
+    return int(selection) if str(selection).isdecimal() else selection
+
+
+def _path_as_text(value: Any) -> Any:
+    return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+def _checked_location(location: str) -> str:
+    if "\0" in location:
+        raise ValueError("a location cannot hold a NUL character")
+    return normalise(location)
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text), AfterValidator(_checked_location)]
+Size = Annotated[str, BeforeValidator(_size_as_text), AfterValidator(_checked_size)]
+Layers = Annotated[StrictInt | str, AfterValidator(_checked_layers)]
+Count = Annotated[int, Field(ge=1)]
+
+
+def _as_list(value: Any) -> Any:
+    """A job file may give one entry bare, and the form sends null for none."""
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+Patterns = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
+Hazards = Annotated[tuple[HazardName, ...], BeforeValidator(_as_list)]
+
+
+def _option(default: Any, description: str) -> Any:
+    return Field(default, description=description, kw_only=True)
+
+
+# `validate` is the option's name on the command line. It hides only a deprecated method of pydantic's.
+warnings.filterwarnings("ignore", message='Field name "validate" in "Recipe(Options)?" shadows')
+
+
+class Recipe(BaseModel):
+    """A conversion: where the model comes from, what to make of it, and where it goes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    source: Location = Field(
+        description="A folder or weight file, s3://bucket/key, hf://org/name@revision, org/name or its Hub address."
+    )
+    destination: Location = Field(
+        description="A folder (a file for nemo and mindspore), s3://bucket/key or hf://org/name@branch."
+    )
+
+    to: FormatName | None = _option(None, "The format to write. Default: the source's.")
+    layers: Layers | None = _option(None, "Keep the first N layers, or a selection such as 0-2,31.")
+    experts: Count | None = _option(None, "Keep the first N experts of each mixture-of-experts layer.")
+    tp: Count | None = _option(None, "Tensor-parallel size. Default: the source's when the format stays, else 1.")
+    pp: Count | None = _option(None, "Pipeline-parallel size. Default: the source's when the format stays, else 1.")
+    ep: Count | None = _option(None, "Expert-parallel size. Default: the source's when the format stays, else 1.")
+    pp_split_rank: Count | None = _option(None, "The pipeline stage at which the decoder of an encoder-decoder starts.")
+    first_stage_layers: Count | None = _option(None, "Layers in the first pipeline stage, for an uneven split.")
+    last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")
+    vocab_multiple: Count | None = _option(None, "Megatron pads the vocabulary to this times TP. Default: 128.")
+    dtype: DTypeName | None = _option(None, "Cast the weights, and dequantise an FP8 source. Default: unchanged.")
+    lora: Location | None = _option(None, "A PEFT LoRA adapter to merge: a folder, s3://bucket/key or org/name.")
+    fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
+    max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
+    crc: bool = _option(False, "End a MindSpore file with a CRC. Default: only if the source has one.")
+    tokenizer: Location | None = _option(None, "A tokenizer to use in place of the source's.")
+    include: Patterns = _option((), "Also carry the source's files that match this pattern, such as *.sh.")
+    exclude: Patterns = _option((), "Leave out the source's side files that match this pattern.")
+    public: bool = _option(False, "Make a new Hub repository public. Default: private.")
+
+    config: Location | None = _option(
+        None, "The model's config.json, params.json or hparams.yaml, for a source that lacks one."
+    )
+    model_type: str | None = _option(None, "The model's family, for a source that does not name it.")
+    checkpoint_name: str | None = _option(None, "Which checkpoint to read, where a folder holds several.")
+    megatron_legacy: bool = _option(False, "The source has Megatron's legacy order of Q, K and V.")
+    old_rotary_layout: bool = _option(False, "The MindSpore source has wq and wk in the old order.")
+    fused_order: Literal["interleaved", "stacked"] | None = _option(
+        None,
+        "The row order of a MindSpore source's fused matrices: stacked up to MindFormers 1.3. Default: interleaved.",
+    )
+
+    validate: Level = _option("bytes", "bytes compares the output with the source; logits and native also run both.")  # type: ignore[assignment]
+    memory: Size = _option("128MB", "The budget for buffers of weights.")
+    stream: bool = _option(False, "Read a remote source without keeping it on local disk.")
+    staging: Location | None = _option(None, "A folder or S3 prefix for unfinished work. Default: by the destination.")
+    workers: Count = _option(1, "Share the writing among this many workers, in a deployed job.")
+    overwrite: bool = _option(False, "Replace a destination that holds something else, once the new one is checked.")
+    allow: Hazards = _option((), "Go ahead despite this hazard, which a refusal has named.")
+    dry_run: bool = _option(False, "Check the job and say what it would write, but move no weights.")
+
+    @field_validator(*ALIASES, mode="before")
+    @classmethod
+    def _spelled_as_usual(cls, value: Any, info: ValidationInfo) -> Any:
+        return usual_spelling(str(info.field_name), value)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_pasted(cls, value: Any) -> Any:
+        for text in map(_path_as_text, value if isinstance(value, list | tuple) else [value]):
+            character = pasted.stray(text) if isinstance(text, str) and "\0" not in text else None
+            if character and not os.path.lexists(text):
+                raise ValueError(f"it has {pasted.named(character)}, as pasted text may. Type it again")
+        return value

@@ -1,0 +1,108 @@
+"""The report as one self-contained HTML page, and as Markdown. Names come from other people's files, and stay text."""
+
+import re
+from html import escape
+from typing import NamedTuple
+
+from ...checks.logits import plot
+from ...errors import human_size, printable, some
+from ..run.result import Result
+from .presentation import headline, overview
+from .wording import counted
+
+NAMES_IN_MARKDOWN = 50
+POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #24292f; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem } h2 { font-size: 1.15rem; margin-top: 2rem }
+table { border-collapse: collapse } svg { max-width: 100%; height: auto } summary { cursor: pointer }
+th, td { border-bottom: 1px solid #d0d7de; padding: .3rem 1.2rem .3rem 0; text-align: left; vertical-align: top }
+p, li, td + td { overflow-wrap: anywhere } th + th { white-space: nowrap } td:first-child { min-width: 4rem }
+"""
+
+
+class Section(NamedTuple):
+    """A table or, without `columns`, a list."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+def as_html(result: Result) -> str:
+    report = result.report
+    body = [f"<h1>ckptflow report</h1><p>{_html(headline(result))}</p>"]
+    body += [f"<h2>{section.title}</h2>{_html_rows(section)}" for section in _sections(result)]
+    if report.layers:
+        body.append(f"<h2>Error per layer</h2>{plot.as_svg(report.layers)}{_folded('Figures', _errors(result))}")
+    if report.dropped:
+        body.append("<h2>Dropped</h2>")
+    for rule, names in report.dropped.items():
+        body.append(_folded(f"{rule} ({len(names)})", Section(rule, (), [(name,) for name in names])))
+    files = Section("Files", ("File", "Size"), [(name, human_size(size)) for name, size in result.files.items()])
+    body.append(f"<h2>Files</h2>{_folded(counted(len(files.rows), 'file'), files)}")
+    head = [
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
+        f"<title>ckptflow: {_html(result.destination)}</title><style>{STYLE}</style>",
+    ]
+    return "\n".join(['<!doctype html><html lang="en"><head>', *head, "</head><body>", *body, "</body></html>\n"])
+
+
+def as_markdown(result: Result) -> str:
+    dropped = result.report.dropped
+    rules: list[tuple[str, ...]] = [(rule, some(names, NAMES_IN_MARKDOWN)) for rule, names in dropped.items()]
+    lines = ["# ckptflow report", "", _markdown(headline(result))]
+    for title, columns, rows in [*_sections(result), Section("Dropped", ("Rule", "Names"), rules), _errors(result)]:
+        if rows:
+            lines += ["", f"## {title}", ""]
+            lines += [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"] if columns else []
+            lines += [f"| {' | '.join(map(_markdown, row))} |" if columns else f"- {_markdown(row[0])}" for row in rows]
+    return "\n".join(lines) + "\n"
+
+
+def _sections(result: Result) -> list[Section]:
+    report = result.report
+    costs: list[tuple[str, ...]] = [(t.name, f"{t.seconds:.2f} s", human_size(t.bytes)) for t in report.tasks]
+    sections = [
+        Section(
+            "Job", ("Item", "Value"), [*overview(result), ("Level", report.level), ("Load in", result.how_to_load)]
+        ),
+        Section("Warnings", (), [(text,) for text in report.warnings]),
+        Section("Checked", ("Check", "Result"), [(check.name, check.detail) for check in report.checks]),
+        Section("Not checked", (), [(text,) for text in report.not_checked]),
+        Section("Tasks", ("Task", "Time", "Bytes"), costs),
+    ]
+    return [section for section in sections if section.rows]
+
+
+def _errors(result: Result) -> Section:
+    layers = result.report.layers
+    fields = [field for field in plot.SERIES if any(getattr(layer, field) is not None for layer in layers)]
+    rows = [(layer.name, *(_figure(getattr(layer, field)) for field in fields)) for layer in layers]
+    return Section("Error per layer", ("Layer", *(plot.SERIES[field][0].capitalize() for field in fields)), rows)
+
+
+def _figure(error: float | None) -> str:
+    return "" if error is None else f"{error:.1e}" if error else "0"
+
+
+def _folded(summary: str, section: Section) -> str:
+    return f"<details><summary>{_html(summary)}</summary>{_html_rows(section)}</details>"
+
+
+def _html_rows(section: Section) -> str:
+    if not section.columns:
+        return "<ul>" + "".join(f"<li>{_html(row[0])}</li>" for row in section.rows) + "</ul>"
+    rows = ["".join(f"<th>{title}</th>" for title in section.columns)]
+    rows += ["".join(f"<td>{_html(cell)}</td>" for cell in row) for row in section.rows]
+    return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+def _html(text: str) -> str:
+    return escape(printable(text))
+
+
+def _markdown(text: str) -> str:
+    """A backslash makes any ASCII punctuation literal."""
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", printable(text))

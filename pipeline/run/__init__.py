@@ -1,0 +1,1 @@
+"""Writing, validating and publishing what was planned."""

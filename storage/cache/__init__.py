@@ -1,0 +1,1 @@
+"""Remote files, through the download cache or streamed."""

@@ -1,0 +1,1 @@
+"""Uploads that read their bytes from any storage."""

@@ -1,0 +1,93 @@
+"""Hands jobs to the workers, and follows them from a terminal."""
+
+import os
+import time
+from typing import Any, cast, get_args
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun
+from prefect.exceptions import ObjectNotFound
+from prefect.utilities.urls import url_for
+
+from ...errors import StoppedError
+from ...pipeline.job import Phase, Progress
+from ...pipeline.recipe import Recipe
+from ...pipeline.recipe.locations import absolute, run_name
+from ...pipeline.run.result import Result
+from .runs import CONVERT, WORKER_LABEL, Notes, deployment, failure_of, has_worker, read_result
+
+POLL_SECONDS = 1.0
+OUTAGE_SECONDS = 300
+
+
+def submit(client: SyncPrefectClient, recipe: Recipe, **options: Any) -> FlowRun:
+    """Options that are at their defaults are left out, so that workers of an earlier release take what they can."""
+    recipe = absolute(recipe, os.getcwd())
+    parameters = {"recipe": recipe.model_dump(mode="json", exclude_defaults=True)}
+    return client.create_flow_run_from_deployment(
+        deployment(client, CONVERT).id, parameters=parameters, name=run_name(recipe), **options
+    )
+
+
+def follow(client: SyncPrefectClient, run: FlowRun, progress: Progress) -> Result:
+    """Returns when the job has ended for good, which a crash is not: the `recover` flow retries it or fails it."""
+    progress.say(f"Following {run.name}: {url_for(run) or run.id}")
+    if not has_worker(client, "cpu"):
+        progress.say("No CPU worker is online, so the job waits. Start one with ckptflow worker cpu.")
+    view = _View(progress)
+    try:
+        while not view.has_ended(run := _read(client, run)):
+            time.sleep(POLL_SECONDS)
+    except KeyboardInterrupt:
+        progress.say("The job goes on without this terminal. Cancel it in the UI.")
+        raise
+    if failure := failure_of(run):
+        raise failure
+    return read_result(client, run, Result)
+
+
+def _read(client: SyncPrefectClient, run: FlowRun) -> FlowRun:
+    deadline = time.monotonic() + OUTAGE_SECONDS
+    while True:
+        try:
+            return client.read_flow_run(run.id)
+        except ObjectNotFound:
+            raise StoppedError(f"The run {run.name} was deleted.") from None
+        except httpx.TransportError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(POLL_SECONDS)
+
+
+class _View:
+    """Plays a run's notes to the terminal."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._state: str | None = None
+        self._notes = Notes()
+
+    def has_ended(self, run: FlowRun) -> bool:
+        if not (state := run.state):
+            return False
+        if state.name != self._state and state.is_running():
+            self._progress.say(f"Running on {run.labels.get(WORKER_LABEL, 'a worker')}.")
+        elif state.name != self._state and state.is_crashed():
+            self._progress.say(f"Crashed: {state.message}")
+        self._state = state.name
+        if state.is_running() or state.is_completed():
+            self._play(Notes.of(run))
+        return state.is_final() and not state.is_crashed()
+
+    def _play(self, notes: Notes) -> None:
+        last, self._notes = self._notes, notes
+        if notes.message and notes.message != last.message:
+            self._progress.say(notes.message)
+        if last.phase not in ("", notes.phase):
+            self._progress.advance(cast(Phase, last.phase), last.total - last.done)
+        if notes.phase in get_args(Phase):
+            phase, continues = cast(Phase, notes.phase), (last.phase, last.pid) == (notes.phase, notes.pid)
+            if not continues:
+                self._progress.begin(phase, notes.total)
+            self._progress.advance(phase, notes.done - last.done if continues else notes.done)

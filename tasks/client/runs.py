@@ -1,0 +1,172 @@
+"""What ckptflow keeps on a Prefect server: the names of its objects, and what it notes on a run."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter, FlowFilter, FlowRunFilter
+from prefect.client.schemas.objects import FlowRun, WorkerStatus
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.sorting import ArtifactSort, FlowRunSort
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from pydantic import BaseModel
+
+from ... import errors
+from ...errors import BadInputError, CkptflowError, StoppedError, TransientError, printable
+from ...hazards import HazardError
+
+Kind = Literal["cpu", "gpu"]
+Model = TypeVar("Model", bound=BaseModel)
+
+POOLS: dict[Kind, str] = {"cpu": "ckptflow-cpu", "gpu": "ckptflow-gpu"}
+TAG = "ckptflow"
+CONVERT = "convert/default"
+WRITE_SHARE = "write-share/default"
+GPU_PREFLIGHT = "gpu-preflight/default"
+GPU_VALIDATE = "gpu-validate/default"
+HEARTBEAT_SECONDS = 30  # the least that Prefect allows
+PAGE = 200  # the most that Prefect allows
+# On SQLite a change of labels often meets another writer and gets a 503, after which the client would sleep for 2 s.
+QUICK_TRIES = 40
+QUICK_PAUSE_SECONDS = 0.05
+LONGEST_LABEL = 1500
+LABEL_PREFIX = "ckptflow."
+WORKER_LABEL = "prefect.worker.name"
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class NoWorkerError(CkptflowError):
+    """No worker came within the set time. Unlike a `TransientError` it is not retried, since that was the wait."""
+
+    exit_code = TransientError.exit_code
+
+
+class Notes(BaseModel):
+    """Kept in a run's labels, so that they outlive its process and come with every listing of runs."""
+
+    format_version: int = 1
+    asked: str = ""
+    pinned: str = ""  # what the source `asked` was when the first attempt opened it
+    asked_lora: str = ""
+    pinned_lora: str = ""
+    host: str = ""
+    pid: int = 0
+    directory: str = ""
+    phase: str = ""
+    done: int = 0
+    total: int = 0
+    downloaded: int = 0
+    message: str = ""
+    error: str = ""
+    cause: str = ""
+
+    @classmethod
+    def of(cls, run: FlowRun) -> "Notes":
+        own = {name: value for name, value in run.labels.items() if name.startswith(LABEL_PREFIX)}
+        return cls.model_validate({name.removeprefix(LABEL_PREFIX): value for name, value in own.items()})
+
+    def store(self, client: SyncPrefectClient, run: UUID) -> None:
+        labels = {LABEL_PREFIX + name: value for name, value in self}
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+            for _ in range(QUICK_TRIES):
+                with suppress(httpx.HTTPStatusError):
+                    return client.update_flow_run_labels(run, labels)
+                time.sleep(QUICK_PAUSE_SECONDS)
+        return client.update_flow_run_labels(run, labels)
+
+    def failed_with(self, error: BaseException) -> None:
+        known = [kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _error_kinds()]
+        self.error = known[0] if known else CkptflowError.__name__
+        self.cause = shorten(printable(str(error) if known else f"{type(error).__name__}: {error}"))
+
+
+def shorten(text: str) -> str:
+    """To fit a label. The end stays, since it says what to do."""
+    half = LONGEST_LABEL // 2
+    return text if len(text) <= LONGEST_LABEL else f"{text[: half - 5]} ... {text[-half:]}"
+
+
+def _error_kinds() -> dict[str, type[CkptflowError]]:
+    kinds = [NoWorkerError, HazardError, *(value for value in vars(errors).values() if isinstance(value, type))]
+    return {kind.__name__: kind for kind in kinds if issubclass(kind, CkptflowError)}
+
+
+def recipe_fields(run: FlowRun) -> dict[str, Any]:
+    """As they were given, which may be no valid recipe."""
+    recipe = run.parameters.get("recipe")
+    return recipe if isinstance(recipe, dict) else {}
+
+
+def failure_of(run: FlowRun) -> CkptflowError | None:
+    """The error that ended a run, as far as another process can rebuild it."""
+    if not run.state or not run.state.is_final() or run.state.is_completed():
+        return None
+    if run.state.is_cancelled():
+        return StoppedError(f"The run {run.name} was cancelled.")
+    if run.state.is_crashed():
+        return TransientError(run.state.message or "Its process ended.")
+    notes = Notes.of(run)
+    return _error_kinds().get(notes.error, BadInputError)(notes.cause or run.state.message or "It failed.")
+
+
+def store_result(client: SyncPrefectClient, run: UUID, result: BaseModel) -> None:
+    """As JSON on the server. Prefect's own results are pickles on the disk of the worker that made them."""
+    client.create_artifact(ArtifactCreate(type="result", data=_inert(result.model_dump(mode="json")), flow_run_id=run))
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_inert(key): _inert(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_inert(item) for item in value]
+    return CONTROL.sub(lambda found: printable(found[0]), value) if isinstance(value, str) else value
+
+
+def read_result(client: SyncPrefectClient, run: FlowRun, model: type[Model]) -> Model:
+    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run.id]}, "type": {"any_": ["result"]}})
+    found = client.read_artifacts(artifact_filter=wanted, sort=ArtifactSort.CREATED_DESC, limit=1)
+    if not found:
+        raise BadInputError(f"The run {run.name} is marked as completed, but it left no result.")
+    return model.model_validate(found[0].data)
+
+
+def find_runs(client: SyncPrefectClient, flow: str | None = None, **criteria: Any) -> Iterator[FlowRun]:
+    """Newest first. `criteria` are fields of a `FlowRunFilter`."""
+    of_flow = FlowFilter.model_validate({"name": {"any_": [flow]}}) if flow else None
+    wanted, offset = FlowRunFilter.model_validate(criteria), 0
+    while True:
+        page = client.read_flow_runs(
+            flow_filter=of_flow,
+            flow_run_filter=wanted,
+            sort=FlowRunSort.EXPECTED_START_TIME_DESC,
+            limit=PAGE,
+            offset=offset,
+        )
+        yield from page
+        if len(page) < PAGE:
+            return
+        offset += PAGE
+
+
+def in_state(*types: str) -> dict[str, Any]:
+    return {"type": {"any_": list(types)}}
+
+
+def deployment(client: SyncPrefectClient, name: str) -> DeploymentResponse:
+    try:
+        return client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        raise BadInputError(f"The Prefect server has no deployment {name}. Run ckptflow deploy.") from None
+
+
+def has_worker(client: SyncPrefectClient, kind: Kind) -> bool:
+    if client.read_work_pool(POOLS[kind]).is_paused:
+        return False
+    return any(worker.status == WorkerStatus.ONLINE for worker in client.read_workers_for_work_pool(POOLS[kind]))

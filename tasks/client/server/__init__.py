@@ -1,0 +1,1 @@
+"""Prefect servers as child processes, and what guards them."""

@@ -1,0 +1,89 @@
+"""The arithmetic of S3's parts, of reading ahead and of joined files, at sizes that no test could upload."""
+
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ckptflow.storage import File, Range, Storage, merge_ranges
+from ckptflow.storage.cache.read_ahead import ReadAhead
+from ckptflow.storage.uploads.s3_assembly import plan_parts
+
+MIB = 1 << 20
+CONTENT = random.Random(0).randbytes(2 * MIB)
+REMOTE = File("s3://bucket/file", len(CONTENT), "")
+
+
+def check_parts(sizes, place="s3://bucket"):
+    ranges = [File(f"{place}/{number:06}", size, "").whole for number, size in enumerate(sizes)]
+    parts = list(plan_parts(ranges))
+    pieces = [item for part in parts for item in part.ranges]
+    assert (pieces, merge_ranges(pieces), sum(item.size for item in pieces)) == (sorted(pieces), ranges, sum(sizes))
+    assert len(parts) <= 10_000
+    assert all(part.size >= 5 * MIB for part in parts[:-1])
+    assert all(part.size <= 5 << 30 for part in parts)
+    assert all(len(part.ranges) == 1 for part in parts if part.is_copied)
+    return sum(part.size for part in parts if not part.is_copied) / sum(sizes)
+
+
+@given(
+    st.lists(st.integers(1, 100) | st.integers(4 * MIB, 11 * MIB) | st.integers(1, 7 << 30), min_size=1, max_size=20)
+)
+def test_any_objects_join_within_the_part_limits(sizes):
+    check_parts(sizes)
+
+
+def test_a_five_terabyte_file_fits_and_a_usual_one_is_copied_on_the_server():
+    check_parts([10**9, 30] * 5400)
+    check_parts([16 * 10**6] * 20_000)
+    assert check_parts([5 << 40], place="/disk") == 1
+    assert check_parts([10**9, 30] * 20) < 0.01
+
+
+class Source:
+    def __init__(self):
+        self.requests = []
+
+    def download(self, _file, offset, buffer):
+        self.requests.append(len(buffer))
+        buffer[:] = CONTENT[offset : offset + len(buffer)]
+
+
+def read(ahead, offset, size):
+    ahead.read_into(REMOTE, offset, memoryview(buffer := bytearray(size)))
+    assert buffer == CONTENT[offset : offset + size]
+
+
+SPANS = st.lists(st.tuples(st.integers(0, MIB), st.integers(1, 9000) | st.integers(1, MIB)), max_size=12)
+
+
+@given(SPANS, SPANS, st.integers(1, 4 * MIB))
+def test_reads_are_right_whatever_was_announced(announced, reads, budget):
+    ahead = ReadAhead(Source().download, budget)
+    ahead.announce(Range(REMOTE, offset, offset + size) for offset, size in announced)
+    for offset, size in reads:
+        read(ahead, offset, size)
+
+
+@pytest.mark.parametrize(("streams", "most_requests"), [(1, 16), (2, 40), (16, 64)])
+def test_interleaved_streams_fetch_each_byte_about_once(streams, most_requests):
+    source, step = Source(), 32 << 10
+    ahead = ReadAhead(source.download, MIB)
+    ahead.announce([REMOTE.whole])
+    for offset in range(0, len(CONTENT) // streams, step):
+        for stream in range(streams):
+            read(ahead, stream * len(CONTENT) // streams + offset, step)
+    assert sum(source.requests) <= len(CONTENT) * 1.25
+    assert len(source.requests) <= most_requests
+
+
+@given(st.lists(st.binary(max_size=9), max_size=6), st.data())
+def test_a_joined_file_reads_as_its_ranges_end_to_end(contents, data):
+    storage = Storage(Path("unused"))
+    ranges = [Range(storage.outputs.hold("part", b"<" + content + b">"), 1, 1 + len(content)) for content in contents]
+    whole, file = b"".join(contents), storage.join({"a/b": ranges}).find("a/b")
+    start = data.draw(st.integers(0, len(whole)))
+    size = data.draw(st.integers(0, len(whole) - start))
+    assert (file.size, storage.read(file, start, size)) == (len(whole), whole[start : start + size])

@@ -1,0 +1,70 @@
+"""A model's tensors without their values, from its config alone."""
+
+from dataclasses import replace
+
+from ..errors import BadInputError
+from ..model.architecture import Config
+from ..model.checkpoint import Checkpoint
+from ..model.families import follows_family, read_architecture
+from ..model.naming import HUGGING_FACE
+from ..model.tensor_names import PREDICTION_MODULE
+from ..tensors import DType, Tensor, Zeros
+from .encodings.quantisation import without_statements
+from .precision import is_quantised, state_dtype, stated_dtype
+from .select.layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
+
+QUANTISATION_RULE = "quantisation config of the weights that --fill replaces"
+
+
+class UnknownShapesError(BadInputError):
+    """Only code that is not at hand could say what tensors the model has."""
+
+
+def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:
+    """Give a checkpoint the tensors that its config calls for, under Hugging Face's names."""
+    described = _without_quantisation(described)
+    config = described.config
+    dtype = dtype or stated_dtype(config) or DType.F32
+    if follows_family(config):
+        shapes = HUGGING_FACE.shapes(read_architecture(config))
+        tensors: dict[str, Tensor] = {name: Zeros(dtype, shape) for name, shape in shapes.items()}
+    else:
+        from .in_transformers import empty_model  # it imports torch and transformers
+
+        if not (model_class := empty_model.model_class(config)):
+            kind = next(iter(config.get("architectures") or ()), config.get("model_type"))
+            raise UnknownShapesError(
+                f"--fill cannot tell the tensors of a {kind} model: transformers has no such class, and the model's "
+                "own code is never run. Give a source that has its unquantised weights; only their headers are read."
+            )
+        tensors = empty_model.blank_tensors(model_class, config, dtype)
+        config = config | {"architectures": config.get("architectures") or [model_class.__name__]}
+    if not any(PREDICTION_MODULE.search(name) or PREDICTION_TENSOR.search(name) for name in tensors):
+        config = _without_prediction_layers(config)
+    config = state_dtype(config, dtype)
+    return replace(described, naming=HUGGING_FACE, tensors=tensors, config=config, copies=(), padding=())
+
+
+def blank_from_headers(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
+    """The same tensors as a checkpoint has, where its config is not enough."""
+    if is_quantised(checkpoint):
+        raise UnknownShapesError("its weights are quantised")
+    tensors: dict[str, Tensor] = {
+        name: Zeros(dtype or tensor.dtype, tensor.shape) if tensor.dtype.is_plain_float else tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    return replace(_without_quantisation(checkpoint), tensors=tensors, copies=(), padding=())
+
+
+def _without_quantisation(checkpoint: Checkpoint) -> Checkpoint:
+    if (plain := without_statements(checkpoint, QUANTISATION_RULE)) is checkpoint:
+        return checkpoint
+    return plain.warn("--fill makes unquantised weights, so the output has no quantisation config.")
+
+
+def _without_prediction_layers(config: Config) -> Config:
+    """transformers builds none, and other loaders would look for their weights."""
+    return {
+        name: _without_prediction_layers(value) if isinstance(value, dict) else value
+        for name, value in (config | {name: 0 for name in PREDICTION_COUNTS if config.get(name)}).items()
+    }

@@ -1,0 +1,1 @@
+"""What transformers makes of a config. These modules import torch and transformers."""

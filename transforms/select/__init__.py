@@ -1,0 +1,1 @@
+"""Keeping some layers or experts."""

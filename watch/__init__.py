@@ -1,0 +1,1 @@
+"""Finding new releases, without Prefect."""
