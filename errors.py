@@ -20,6 +20,10 @@ class BadWeightsError(BadInputError):
     """Bad input that only the values show, so that what was staged so far is worthless."""
 
 
+class UnknownShapesError(BadInputError):
+    """Only code that is not at hand could say what tensors the model has."""
+
+
 class DestinationBusyError(BadInputError):
     """Another job holds the lock."""
 

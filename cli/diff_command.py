@@ -10,7 +10,7 @@ from ..pipeline.job import find_cache_dir
 from ..pipeline.plan.source import source_options
 from ..pipeline.report.presentation import Rows
 from ..storage import Storage
-from ..storage.folder import STREAM_MEMORY
+from ..storage.access import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags
 from .terminal import ProgressBars, print_json, print_rows
 

@@ -12,7 +12,7 @@ from ..pipeline.recipe import Recipe
 from ..pipeline.report.presentation import Rows
 from ..pipeline.report.wording import human_count
 from ..storage import Storage
-from ..storage.folder import STREAM_MEMORY
+from ..storage.access import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags
 from .terminal import ProgressBars, print_json, print_rows
 

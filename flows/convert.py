@@ -8,8 +8,7 @@ from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from ..checks import MODEL_LEVELS
-from ..deployments.launching.launch import require_one_worker
-from ..pipeline.job import PARALLEL_UNITS, Job, find_cache_dir
+from ..pipeline.job import PARALLEL_UNITS, Job, find_cache_dir, require_one_worker
 from ..pipeline.recipe import Recipe
 from ..pipeline.recipe.locations import require_absolute, run_name
 from ..pipeline.run import validation

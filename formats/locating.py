@@ -6,6 +6,7 @@ import re
 from ..errors import BadInputError
 from ..storage import Folder, Storage
 from ..storage.folder import FILE_SUFFIXES
+from ..storage.opening import open_location
 from . import megatron, mindspore
 from .files import download_faults
 from .hf import hf_shards
@@ -24,7 +25,7 @@ PART = re.compile(
 
 def open_checkpoint(storage: Storage, location: str) -> Folder:
     """The folder or file that the formats can read, whichever of the checkpoint's files the location is."""
-    folder = storage.open(location)
+    folder = open_location(storage, location)
     if (around := folder.directory) is folder:
         return folder
     name = posixpath.basename(folder.location)

@@ -25,7 +25,7 @@ GIVE_CONFIG = "Give the model's config.json with --config."
 
 
 @dataclass(frozen=True)
-class Statement:
+class StatedLlama:
     """What the file `where` says. A config must agree with `facts`, and `assumed` fills in where there is none.
 
     `warnings`, `guesses` and `doubt` count only without a config. A doubt then refuses the checkpoint.
@@ -119,7 +119,9 @@ def layer_count(tensors: Mapping[str, Tensor], prefix: str) -> int:
     return len({name.removeprefix(prefix).partition(".")[0] for name in tensors if name.startswith(prefix)})
 
 
-def with_config(checkpoint: Checkpoint, statement: Statement, found: FoundConfig, options: SourceOptions) -> Checkpoint:
+def with_config(
+    checkpoint: Checkpoint, statement: StatedLlama, found: FoundConfig, options: SourceOptions
+) -> Checkpoint:
     """Give bare tensors the config that was found, or else one that is derived from the statement."""
     config, name = found
     if odd := [name for name, tensor in checkpoint.tensors.items() if not tensor.dtype.is_plain_float]:
@@ -155,7 +157,7 @@ def with_config(checkpoint: Checkpoint, statement: Statement, found: FoundConfig
     return replace(checkpoint, config=config)
 
 
-def _derive(statement: Statement, wanted: str | None) -> Architecture:
+def _derive(statement: StatedLlama, wanted: str | None) -> Architecture:
     facts = statement.assumed | statement.facts
     every_layer = tuple(range(facts["num_hidden_layers"]))
     architecture = Architecture.of({"model_type": "llama", "sliding_layers": every_layer} | facts)

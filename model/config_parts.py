@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ..errors import BadInputError
 from .architecture import Config
 
 Path = tuple[str, ...]
@@ -14,34 +13,20 @@ LANGUAGE_CONFIG = re.compile(r"(text|llm|lm|language|language_model|thinker|vlm)
 SIDE_CONFIG = re.compile(r"(encoder|decoder)(_config)?")
 
 
-class Part(NamedTuple):
+class SubConfig(NamedTuple):
     path: Path
     fields: Config
     side: Side
 
 
-def language_parts(config: Config, path: Path = (), side: Side = "") -> Iterator[Part]:
+def language_parts(config: Config, path: Path = (), side: Side = "") -> Iterator[SubConfig]:
     """The config, and the configs of its language model. Inner ones come first."""
     for name, value in config.items():
         if isinstance(value, dict) and LANGUAGE_CONFIG.fullmatch(name):
             yield from language_parts(value, (*path, name), side)
         elif isinstance(value, dict) and SIDE_CONFIG.fullmatch(name) and _reads_text(value):
             yield from language_parts(value, (*path, name), "encoder" if name.startswith("encoder") else "decoder")
-    yield Part(path, config, side)
-
-
-def with_implied(config: Config, path: Path, names: list[str]) -> Config:
-    """The part of the config at `path`, with transformers' values for the fields that it leaves out."""
-    part = part_at(config, path)
-    if not (absent := [name for name in names if part.get(name) is None or (part[name] == [] and "rope" in name)]):
-        return part
-    from ..transforms.in_transformers import empty_model  # it imports torch and transformers
-
-    try:
-        complete = part_at(empty_model.spelled_out(config), path)
-    except KeyError:
-        raise BadInputError(f"The config leaves {absent[0]} to its default, which cannot be told. State it.") from None
-    return part | {name: complete[name] for name in absent if complete.get(name) is not None}
+    yield SubConfig(path, config, side)
 
 
 def part_at(config: Config, path: Path) -> Config:
@@ -61,3 +46,10 @@ def type_at(config: Config, path: Path) -> str:
 def _reads_text(config: Config) -> bool:
     hears = re.search("wav|hubert|whisper|speech", str(config.get("model_type")))
     return ("vocab_size" in config and not hears) or any(map(LANGUAGE_CONFIG.fullmatch, config))
+
+
+def model_types(config: Config) -> Iterator[str]:
+    yield str(config.get("model_type"))
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from model_types(value)

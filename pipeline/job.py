@@ -150,3 +150,8 @@ def _unit_size() -> int:
         return parse_size(text) if text else UNIT_SIZE
     except ValueError as error:
         raise BadInputError(f"{UNIT_SIZE_VARIABLE} is {text}: {error}.") from None
+
+
+def require_one_worker(recipe: Recipe) -> None:
+    if recipe.workers > 1 and not recipe.dry_run:
+        raise BadInputError(f"--workers {recipe.workers} needs a deployed job. Pass --submit, or leave it out.")

@@ -14,7 +14,7 @@ from ..storage.local.disk import read_fully
 HASH_BLOCK = 1 << 20
 
 
-class Part(BaseModel):
+class HashedRange(BaseModel):
     """A range of a file, with its XXH3-128 hash. Files are hashed in parts because units write them in parts."""
 
     offset: int
@@ -38,7 +38,7 @@ class StagedObject(BaseModel):
 
 
 class WrittenRanges(BaseModel):
-    parts: list[Part]
+    parts: list[HashedRange]
     crcs: list[PieceCrc]
     objects: list[StagedObject] = []
 
@@ -52,13 +52,13 @@ class Entry(BaseModel):
     is_finite: bool = False
 
 
-def parts_match(storage: Storage, file: File, parts: Iterable[Part], advance: Callable[[int], None]) -> bool:
+def parts_match(storage: Storage, file: File, parts: Iterable[HashedRange], advance: Callable[[int], None]) -> bool:
     """Whether the file still holds these parts. Sizes and times can lie, so the bytes are read."""
     storage.fetch([file.whole])
     return _match(partial(storage.read_into, file), parts, advance)
 
 
-def parts_match_on_disk(path: Path, parts: Iterable[Part], advance: Callable[[int], None]) -> bool:
+def parts_match_on_disk(path: Path, parts: Iterable[HashedRange], advance: Callable[[int], None]) -> bool:
     """Other ranges of the file may be written meanwhile. A file that cannot be read does not match."""
 
     def read(offset: int, block: memoryview) -> None:
@@ -72,7 +72,9 @@ def parts_match_on_disk(path: Path, parts: Iterable[Part], advance: Callable[[in
         return False
 
 
-def _match(read: Callable[[int, memoryview], None], parts: Iterable[Part], advance: Callable[[int], None]) -> bool:
+def _match(
+    read: Callable[[int, memoryview], None], parts: Iterable[HashedRange], advance: Callable[[int], None]
+) -> bool:
     buffer = memoryview(bytearray(HASH_BLOCK))
     for part in parts:
         digest, stop = xxhash.xxh3_128(), part.offset + part.size

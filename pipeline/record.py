@@ -10,7 +10,7 @@ from ..checks import Report
 from ..containers import limits
 from ..formats.files.side_files import RECORD
 from ..storage import File, Folder
-from .manifest import Part, parts_match
+from .manifest import HashedRange, parts_match
 
 
 def record_name(file_name: str | None) -> str:
@@ -29,7 +29,7 @@ class RecordedFile(BaseModel):
 
     size: int
     fingerprint: str
-    parts: list[Part]
+    parts: list[HashedRange]
     stamp: str | None = None
 
     def has_size_of(self, file: File) -> bool:

@@ -12,10 +12,8 @@ from .assumptions import Assumptions
 from .cache.recent_pages import Revisited
 from .cache.remote import CachedRemote, Origin, StreamedRemote
 from .cache.retained import Retained
-from .files import Backend, File, Listing, Range, merge_ranges
-from .folder import HUB_SCHEME, S3_SCHEME, STREAM_MEMORY, Folder
+from .files import HUB_SCHEME, S3_SCHEME, Backend, File, Listing, Range, merge_ranges
 from .local.disk import LocalDisk
-from .opening import open_location
 from .retries import Retrier
 from .stated_crcs import StatedCrcs
 from .threads import map_in_threads
@@ -25,6 +23,8 @@ if TYPE_CHECKING:
     from .s3.s3_client import S3Client
 
 HASHERS = 4
+
+STREAM_MEMORY = 64 << 20
 
 
 class Storage:
@@ -117,9 +117,9 @@ class Storage:
             return self._s3_files
         return self._hub_files if location.startswith(HUB_SCHEME) else self._disk
 
-    def join(self, files: Mapping[str, Sequence[Range]]) -> Folder:
-        """A folder whose files, by their paths, are these ranges of `outputs` end to end."""
-        return Folder(self, self._views.join(files))
+    def join(self, files: Mapping[str, Sequence[Range]]) -> str:
+        """The location of a folder whose files, by their paths, are these ranges of `outputs` end to end."""
+        return self._views.join(files)
 
     def hold(self, name: str, content: bytes) -> File:
         """A file that is only in memory."""
@@ -133,10 +133,6 @@ class Storage:
         """Keep what was last read of a streamed file, so that reading it again downloads nothing."""
         if self.is_streaming and "://" in file.location:
             self._revisited.files.add(file)
-
-    def open(self, location: str) -> Folder:
-        """Pin the folder or file that a user names."""
-        return open_location(self, location)
 
     def list_folder(self, location: str) -> Listing:
         listing = self._backend(location).list_folder(location)
@@ -191,8 +187,8 @@ class Storage:
         )
         return [file for file, is_sure in zip(listed, confirmed, strict=True) if not is_sure]
 
-    def distrust(self, folder: Folder) -> None:
-        self._backend(folder.location).distrust()
+    def distrust(self, location: str) -> None:
+        self._backend(location).distrust()
 
     def _with_surroundings(self, ranges: Iterable[Range]) -> Iterator[Range]:
         for span in self.assumptions.with_headers(ranges):

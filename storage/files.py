@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+HUB_SCHEME = "hf://"
+S3_SCHEME = "s3://"
+
 
 @dataclass(frozen=True, order=True, slots=True)
 class File:

@@ -4,20 +4,15 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from ..errors import BadInputError
+from .access import Storage
 from .files import File, Listing, is_inside
 from .local.disk import lies_within
 from .threads import map_in_threads
 
-if TYPE_CHECKING:
-    from .access import Storage
-
-HUB_SCHEME = "hf://"
-S3_SCHEME = "s3://"
 FILE_SUFFIXES = (".nemo", ".ckpt")  # of checkpoints that are one file
-STREAM_MEMORY = 64 << 20
 HEADER_READERS = 8
 DEEPEST = 16
 MOST_ROUTES = 100  # to one folder; links to links would otherwise multiply without end
@@ -29,7 +24,7 @@ Header = TypeVar("Header")
 class Folder:
     """It is listed once, so that a job sees one version of each file."""
 
-    def __init__(self, storage: "Storage", location: str, revision: str | None = None) -> None:
+    def __init__(self, storage: Storage, location: str, revision: str | None = None) -> None:
         self.storage = storage
         self.location = location
         self.revision = revision

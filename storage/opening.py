@@ -3,23 +3,21 @@
 import os
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from .. import pasted
 from ..errors import BadInputError, TransientError, some
-from .folder import HUB_SCHEME, S3_SCHEME, Folder
+from .access import Storage
+from .files import HUB_SCHEME, S3_SCHEME
+from .folder import Folder
 from .local.disk import BLOBS, SNAPSHOTS
 from .spelling import REPOSITORY, hub_name, normalise, parse_hub_name
-
-if TYPE_CHECKING:
-    from .access import Storage
 
 PATH_FIRST = re.compile(rf"(?P<repository>{REPOSITORY})/(?P<path>[^@]+)(?P<revision>@.+)?")
 COMMIT_FIRST = re.compile(rf"(?P<repository>{REPOSITORY})(?P<revision>@[0-9a-f]{{40}})/(?P<path>.+)")
 COMMIT_LENGTH = 40
 
 
-def open_location(storage: "Storage", location: str) -> Folder:
+def open_location(storage: Storage, location: str) -> Folder:
     """Pin a local path, an S3 key or prefix, or a place on the Hub."""
     location = normalise(location)
     if not location or "\0" in location:
@@ -41,7 +39,7 @@ def open_location(storage: "Storage", location: str) -> Folder:
         raise type(error)(f"There is no local folder {location}, so it was taken for a Hub name. {error}") from None
 
 
-def _open_path(storage: "Storage", location: str) -> Folder:
+def _open_path(storage: Storage, location: str) -> Folder:
     path = os.path.expanduser(location)
     if os.path.isdir(path):
         return Folder(storage, os.path.realpath(path))
@@ -55,7 +53,7 @@ def _open_path(storage: "Storage", location: str) -> Folder:
     raise BadInputError(f"{location} does not exist.{pasted.hint(location)}")
 
 
-def _open_prefix(storage: "Storage", location: str) -> Folder:
+def _open_prefix(storage: Storage, location: str) -> Folder:
     from .s3.s3_client import Key
 
     key = Key.parse(location)
@@ -96,7 +94,7 @@ def _snapshot(folder: Folder) -> Folder:
     return folder / SNAPSHOTS / commits[0]
 
 
-def _open_repository(storage: "Storage", name: str) -> Folder:
+def _open_repository(storage: Storage, name: str) -> Folder:
     """A subfolder or file is `org/name/path[@revision]` or `org/name@revision/path`."""
     if hint := pasted.hint("/".join(name.split("/")[:2])):
         raise BadInputError(f"That is no name of a repository on the Hub.{hint}")
@@ -116,7 +114,7 @@ def _open_repository(storage: "Storage", name: str) -> Folder:
     return folder
 
 
-def _pin(storage: "Storage", repository: str, revision: str | None, path: list[str]) -> tuple[str, list[str]]:
+def _pin(storage: Storage, repository: str, revision: str | None, path: list[str]) -> tuple[str, list[str]]:
     """The commit and the path. A branch may have slashes in its name, so only the Hub can tell where that ends."""
     from .hub.hub_client import NoSuchRevisionError
 

@@ -5,7 +5,7 @@ import re
 from urllib.parse import unquote
 
 from ..errors import BadInputError
-from .folder import HUB_SCHEME
+from .files import HUB_SCHEME
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 HUB_NAME = re.compile(rf"{REPOSITORY}(@.+)?")

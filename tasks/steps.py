@@ -12,7 +12,8 @@ from ..pipeline.plan import planning
 from ..pipeline.plan.planning import Draft
 from ..pipeline.run import execution, sharing, validation
 from ..pipeline.run.result import Result
-from ..pipeline.run.workload import Workload, survey
+from ..pipeline.run.survey import survey
+from ..pipeline.run.workload import Workload
 from .support import Handle, finished, step
 
 ModelRunner = Callable[[Job, Workload], Evidence]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..errors import BadInputError
+from ..errors import UnknownShapesError
 from ..model.architecture import Config
 from ..model.checkpoint import Checkpoint
 from ..model.families import follows_family, read_architecture
@@ -14,10 +14,6 @@ from .precision import is_quantised, state_dtype, stated_dtype
 from .select.layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
 
 QUANTISATION_RULE = "quantisation config of the weights that --fill replaces"
-
-
-class UnknownShapesError(BadInputError):
-    """Only code that is not at hand could say what tensors the model has."""
 
 
 def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:

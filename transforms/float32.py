@@ -1,7 +1,7 @@
 """The tensors that transformers keeps in float32 when it loads a model in 16 bits."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 
 from ..model.architecture import Config
@@ -25,10 +25,3 @@ def kept_in_float32(config: Config, dtype: DType) -> Callable[[str], bool]:
         return loaded.is_float32 if loaded else loaded_names.declared_float32(config, dtype)
 
     return lambda name: dtype.itemsize == 2 and bool(find_test()(name))
-
-
-def model_types(config: Config) -> Iterator[str]:
-    yield str(config.get("model_type"))
-    for value in config.values():
-        if isinstance(value, dict):
-            yield from model_types(value)

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..model.architecture import Config
 from ..model.checkpoint import Checkpoint
 from ..tensors import DType, Tensor, cast
+from .encodings import DTypeOf
 from .encodings.module_lists import LISTING_FILES
 from .float32 import kept_in_float32
 
@@ -17,8 +18,6 @@ ROUTER_BIAS = re.compile(
 )
 DTYPE_FIELDS = ("dtype", "torch_dtype")
 QUANTISATION_FIELDS = ("quantization_config", "compression_config")
-
-DTypeOf = Callable[[str, Tensor], DType]
 
 
 def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, *, for_transformers: bool = False) -> Checkpoint:

@@ -10,7 +10,7 @@ from ..errors import BadInputError
 from ..pipeline.recipe import Recipe, Size
 from ..pipeline.recipe.locations import FIELDS, absolute_location, comparable, require_no_password
 from ..pipeline.recipe.templates import SOURCE_FACTS, make_recipe, placeholders
-from ..storage.folder import HUB_SCHEME
+from ..storage.files import HUB_SCHEME
 from ..storage.spelling import normalise
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")

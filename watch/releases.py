@@ -15,7 +15,8 @@ from ..formats.megatron.directory import TRACKER
 from ..pipeline.job import Job
 from ..pipeline.plan.source import open_job_source
 from ..storage import File, Folder, Storage
-from ..storage.folder import FILE_SUFFIXES, HUB_SCHEME
+from ..storage.files import HUB_SCHEME
+from ..storage.folder import FILE_SUFFIXES
 from .definition import is_pattern
 
 DEEPEST = 4

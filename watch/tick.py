@@ -22,7 +22,7 @@ from ..pipeline.recipe import Recipe, parse_size
 from ..pipeline.recipe.locations import comparable
 from ..pipeline.recipe.templates import placeholders
 from ..storage import Storage
-from ..storage.folder import HUB_SCHEME
+from ..storage.files import HUB_SCHEME
 from .definition import Watch
 from .releases import Candidate, Release, digest, find_candidates, read_release
 

@@ -12,7 +12,7 @@ from ...model import Checkpoint
 from ...tensors import DType
 from ..bytes.comparison import Comparer
 from ..report import Check, Evidence, LayerError
-from .forward import Model, RunError, Setting
+from .forward import RunError, Runnable, Setting
 from .trace import LOGITS, Trace, title_of
 from .weights import Weights
 
@@ -21,7 +21,7 @@ TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True)
-class Cut:
+class KeptLayers:
     """The source before it was cut, and the layers that the job was asked to keep."""
 
     whole: Checkpoint
@@ -33,7 +33,7 @@ class Reference:
 
     def __init__(self, source: Checkpoint, rounded: dict[str, DType], comparer: Comparer, setting: Setting) -> None:
         self.source, self.rounded, self.comparer, self.setting = source, rounded, comparer, setting
-        self.model = Model(source, Weights(comparer, rounded), setting)
+        self.model = Runnable(source, Weights(comparer, rounded), setting)
         self.tokens = self.model.tokens()
 
     @cached_property
@@ -54,26 +54,26 @@ class Reference:
         return self._run(Weights(self.comparer, self.rounded, jitter=True))
 
     def _run(self, weights: Weights) -> Trace:
-        return Model(self.source, weights, self.setting).run(self.tokens)
+        return Runnable(self.source, weights, self.setting).run(self.tokens)
 
 
-def rehearse(source: Checkpoint, setting: Setting) -> Model:
+def rehearse(source: Checkpoint, setting: Setting) -> Runnable:
     """Raise unless transformers can run the model. It does so on zeros, so that no weight is read."""
     if source.config.get("quantization_config") or any(tensor.dtype.is_fp8 for tensor in source.tensors.values()):
         raise RunError(
             "It is quantised (see quantization_config), and only plain floats can be run. For FP8, give --dtype."
         )
-    model = Model(source, Weights(None), setting)
+    model = Runnable(source, Weights(None), setting)
     if model.missing:
         raise RunError(f"transformers finds {some(model.missing)} missing or misshapen, and would make them up.")
     model.run(model.tokens())
     return model
 
 
-def check(reference: Reference, output: Checkpoint, cut: Cut | None, device: str) -> Evidence:
+def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None, device: str) -> Evidence:
     expected, weights = reference.trace, Weights(reference.comparer)
     try:
-        model = Model(output, weights, reference.setting)
+        model = Runnable(output, weights, reference.setting)
         require_strict_load(model.missing, model.spare, reference.model.spare, "transformers")
         actual = model.run(reference.tokens)
     except RunError as error:
@@ -127,9 +127,9 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"\.\d+\.", "..", name)
 
 
-def _check_cut(cut: Cut, model: Model, actual: Trace, reference: Reference) -> Check:
+def _check_cut(cut: KeptLayers, model: Runnable, actual: Trace, reference: Reference) -> Check:
     """Runs the source under its own config and skips the other layers, so that none of our cutting takes part."""
-    whole = Model(cut.whole, Weights(reference.comparer), reference.setting)
+    whole = Runnable(cut.whole, Weights(reference.comparer), reference.setting)
     lengths = {name: len(layers) for name, layers in model.stacks.items()}
     shorter = {name: lengths.get(name, 0) for name, layers in whole.stacks.items() if lengths.get(name) != len(layers)}
     is_side_by_side = len({name.rpartition(".")[0] for name in shorter}) < len(shorter)

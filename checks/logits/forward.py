@@ -61,7 +61,7 @@ def needs_remote_code(config: Config) -> bool:
     return bool(config.get("auto_map")) and config.get("model_type") not in transformers.CONFIG_MAPPING
 
 
-class Model:
+class Runnable:
     """A checkpoint under Hugging Face's names, as transformers loads it. `missing` and `spare` are its findings."""
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, setting: Setting) -> None:

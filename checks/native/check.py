@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import BadInputError, CheckFailedError
 from ..logits.check import Reference, require_strict_load
-from ..logits.forward import Model, RunError
+from ..logits.forward import RunError, Runnable
 from ..logits.trace import LOGITS, Trace, title_of
 from ..report import Check
 from .runner import TRANSFORMERS, Answer, Framework, Runner
@@ -27,7 +27,7 @@ class Load:
     ranks: int = 1
 
 
-def hugging_face_request(model: Model) -> dict[str, Any]:
+def hugging_face_request(model: Runnable) -> dict[str, Any]:
     request = {"class": model.auto_class or type(model.module).__name__, "remote_code": bool(model.auto_class)}
     return request | {"inputs": model.inputs, "options": model.options}
 

@@ -12,7 +12,7 @@ NO_CAST = "ignored: the weights keep their dtype"
 NEMO_TYPES = ("gpt", "sft", "t5", "bert", "nmt", "bart", "retro")
 
 
-class _Parser(ArgumentParser):
+class _FlagParser(ArgumentParser):
     def __init__(self, script: str, parents: Sequence[ArgumentParser] = ()) -> None:
         super().__init__(f"ckptflow compat {script}", add_help=False, parents=parents)
 
@@ -90,9 +90,9 @@ SCRIPTS: dict[str, Callable[[ArgumentParser, ArgumentParser], None]] = {
 }
 
 
-def _parsers(script: str) -> tuple[_Parser, _Parser]:
+def _parsers(script: str) -> tuple[_FlagParser, _FlagParser]:
     """The script's first flags are read apart, so that one added later makes no old abbreviation ambiguous."""
-    first, later = _Parser(script), _Parser(script)
+    first, later = _FlagParser(script), _FlagParser(script)
     SCRIPTS[script](first, later)
     later.add_argument("--local_rank", type=int, default=-1, help="set by a launcher; only rank 0 works")
     for name in ("--overwrite", "--dry-run", "--json"):
@@ -120,7 +120,7 @@ def parse(words: Sequence[str]) -> tuple[str, Namespace]:
 
 def help_for(word: str) -> str:
     if script := _script_named(word):
-        return _Parser(script, _parsers(script)).format_help().rstrip()
+        return _FlagParser(script, _parsers(script)).format_help().rstrip()
     return (
         "Usage: ckptflow compat SCRIPT [FLAGS]\n\n"
         "Takes an old script's own flags, prints the ckptflow convert line that does the same, and runs it.\n"

@@ -7,7 +7,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ...errors import BadInputError, printable
-from ...formats.nemo1.model import NEMO_NAMES, TARGETS, Model, model_of
+from ...formats.nemo1.model import NEMO_NAMES, TARGETS, NemoModel, model_of
 from ...pipeline.job import find_cache_dir
 from ...pipeline.plan.source import open_source
 from ...storage import Storage
@@ -159,7 +159,7 @@ def _open_nemo(
     config: str | None = None,
     name: str | None = None,
     legacy: bool = False,
-) -> Model:
+) -> NemoModel:
     """The stated type may settle what the checkpoint leaves open, but not overrule it."""
     storage = Storage(find_cache_dir())
     try:
@@ -178,7 +178,7 @@ def _open_nemo(
     return model
 
 
-def _require_sizes(flags: Namespace, model: Model, source: str) -> None:
+def _require_sizes(flags: Namespace, model: NemoModel, source: str) -> None:
     """A size below 0 is the scripts' way of not stating one."""
     for way, label, size in (("tensor", "TP", model.layout.tp), ("pipeline", "PP", model.layout.pp)):
         if (stated := getattr(flags, f"{way}_model_parallel_size")) >= 0 and stated != size:
@@ -188,7 +188,7 @@ def _require_sizes(flags: Namespace, model: Model, source: str) -> None:
             )
 
 
-def _tokenizer(flags: Namespace, model: Model) -> str | None:
+def _tokenizer(flags: Namespace, model: NemoModel) -> str | None:
     """Each flag sets one field of the config, which NeMo opens only for its kind of tokenizer."""
     section = model.top.get("tokenizer", {})
     is_sentencepiece = "sentencepiece" in f"{section.get('library')} {section.get('type')}".lower()

@@ -12,7 +12,7 @@ from ..terminal import ProgressBars, print_json, print_table
 from .outcomes import Outcome, show_outcomes
 
 if TYPE_CHECKING:
-    from ...deployments.launching.history import Entry
+    from ...deployments.launching.history import ListedRun
 
 
 def jobs(
@@ -45,7 +45,7 @@ def jobs(
         print("No runs.")
 
 
-def _row(entry: "Entry") -> tuple[str, ...]:
+def _row(entry: "ListedRun") -> tuple[str, ...]:
     created = f"{entry.created.astimezone():%Y-%m-%d %H:%M}" if entry.created else ""
     progress = "" if entry.progress is None else f"{entry.phase or ''} {int(entry.progress)}%".strip()
     return str(entry.id)[:8], created, entry.state, progress, entry.name, entry.cause or ""

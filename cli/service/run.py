@@ -9,6 +9,7 @@ from ...deployments.launching.launch import launch, require_one_way
 from ...errors import CkptflowError
 from ...pipeline.job import Job, Progress
 from ...pipeline.recipe import Recipe
+from ...storage.opening import open_location
 from ...storage.spelling import hub_name
 from ..options import DEFAULT_MACHINE, Machine
 from ..terminal import ProgressBars
@@ -84,5 +85,5 @@ def _pin(job: Job, pins: dict[str, str]) -> Job:
 def _pinned(job: Job, location: str, pins: dict[str, str]) -> str:
     if (name := hub_name(location)) and name not in pins:
         with suppress(CkptflowError):  # the job will say what is wrong
-            pins[name] = job.storage.open(location).location
+            pins[name] = open_location(job.storage, location).location
     return pins.get(name or "", location)

@@ -24,7 +24,7 @@ FEW_ENTRIES = 8  # an archive of one tensor has no more
 EDGE = 768  # a one-tensor archive's headers lie within this many bytes of its ends, so two reads are enough
 
 
-class _Window(io.RawIOBase):
+class _Tail(io.RawIOBase):
     """A range of a file as a seekable stream, with both its ends in memory."""
 
     def __init__(self, storage: Storage, span: Range, where: str) -> None:
@@ -62,7 +62,7 @@ class Archive:
     def __init__(self, storage: Storage, span: Range, where: str) -> None:
         self.where = where
         self._storage, self._span = storage, span
-        self._window = _Window(storage, span, where)
+        self._window = _Tail(storage, span, where)
         start = self._window.read_at(0, signatures.LONGEST)
         if not start.startswith(LOCAL_HEADER):
             kind = signatures.recognise(start) or "cut off, damaged or of another kind"

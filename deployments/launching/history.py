@@ -26,7 +26,7 @@ FAILED_STATES = ("Failed", "Crashed", LOST)
 SHORTEST_ID = 4
 
 
-class Entry(BaseModel):
+class ListedRun(BaseModel):
     """One line of `ckptflow jobs`. `progress` is the percentage of the `phase` that is done."""
 
     id: UUID
@@ -42,7 +42,7 @@ class Entry(BaseModel):
     cause: str | None
 
     @classmethod
-    def of(cls, run: FlowRun) -> "Entry":
+    def of(cls, run: FlowRun) -> "ListedRun":
         notes, recipe, state = Notes.of(run), recipe_fields(run), state_of(run)
         failure = f"Its process on {notes.host} is gone." if state == LOST else failure_of(run)
         finished = bool(run.state and run.state.is_completed())
@@ -66,9 +66,9 @@ def job_runs(client: SyncPrefectClient) -> Iterator[FlowRun]:
     return (run for run in find_runs(client, "convert") if {"source", "destination"} <= recipe_fields(run).keys())
 
 
-def entries(client: SyncPrefectClient, limit: int, *, failed: bool) -> list[Entry]:
+def entries(client: SyncPrefectClient, limit: int, *, failed: bool) -> list[ListedRun]:
     wanted = (run for run in job_runs(client) if not failed or state_of(run) in FAILED_STATES)
-    return [Entry.of(run) for run in islice(wanted, limit)]
+    return [ListedRun.of(run) for run in islice(wanted, limit)]
 
 
 def state_of(run: FlowRun) -> str:

@@ -1,8 +1,7 @@
 """The one place that chooses how a job runs. It imports Prefect, which takes seconds, only when that is the choice."""
 
 from ...errors import BadInputError
-from ...pipeline.job import Job
-from ...pipeline.recipe import Recipe
+from ...pipeline.job import Job, require_one_worker
 from ...pipeline.recipe.locations import FIELDS, require_no_password
 from ...pipeline.run import direct as direct_run
 from ...pipeline.run.result import Result
@@ -33,8 +32,3 @@ def launch(job: Job, *, direct: bool = False, submit: bool = False, quiet: bool 
 def require_one_way(direct: bool, submit: bool) -> None:
     if direct and submit:
         raise BadInputError("--direct runs without Prefect, and --submit on its workers. Choose one.")
-
-
-def require_one_worker(recipe: Recipe) -> None:
-    if recipe.workers > 1 and not recipe.dry_run:
-        raise BadInputError(f"--workers {recipe.workers} needs a deployed job. Pass --submit, or leave it out.")

@@ -9,7 +9,7 @@ from .. import hf, nemo1
 from ..base import Format
 from ..files import side_files
 from ..files.carried import CARRIED
-from ..files.side_files import Left, Rule
+from ..files.side_files import Left, Reason
 
 # What the formats other than Hugging Face's keep at their top level, and read themselves.
 OWN_ENTRIES = re.compile(
@@ -30,12 +30,12 @@ def with_files_around(checkpoint: Checkpoint, found: Format, folder: Folder) -> 
     files, left = side_files.collect(folder, used)
     if found == nemo1.LIGHTNING:  # it has taken its tokenizer under other names
         files = {name: file for name, file in files.items() if not side_files.is_needed(name)}
-    unasked = (Left(name, Rule.AROUND, file) for name, file in files.items())
+    unasked = (Left(name, Reason.AROUND, file) for name, file in files.items())
     return replace(checkpoint, dropped=(*checkpoint.dropped, *unasked, *map(_no_loss, left)))
 
 
 def _no_loss(item: Dropped) -> Dropped:
     """A tokenizer or a config would not travel from here, so one that cannot be read is only listed."""
-    is_unusable = item.rule in (Rule.LINK, Rule.UNREADABLE, Rule.UNFINISHED)
+    is_unusable = item.rule in (Reason.LINK, Reason.UNREADABLE, Reason.UNFINISHED)
     may_travel = item.name.endswith("/") or side_files.holds_weights(item.name)
     return Dropped(item.name, item.rule) if is_unusable and not may_travel else item

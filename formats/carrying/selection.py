@@ -15,11 +15,11 @@ from .. import hf
 from ..files import belonging, side_files
 from ..files.carried import CARRIED
 from ..files.further_weights import Judge, Kind, set_of
-from ..files.side_files import Left, Rule
+from ..files.side_files import Left, Reason
 from ..tokenizers import tokenizer_swap
 
-RULES = {Kind.COPY: Rule.COPY, Kind.STATE: Rule.TRAINING, Kind.DATA: Rule.FOREIGN, Kind.UNSURE: Rule.WEIGHTS}
-NEVER_CARRIED = (Rule.LINK, Rule.UNREADABLE)
+RULES = {Kind.COPY: Reason.COPY, Kind.STATE: Reason.TRAINING, Kind.DATA: Reason.FOREIGN, Kind.UNSURE: Reason.WEIGHTS}
+NEVER_CARRIED = (Reason.LINK, Reason.UNREADABLE)
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ class _Choice:
 
     def judge(self) -> None:
         """The files whose names do not settle it."""
-        if not (unsettled := self._files_left(Rule.FOREIGN, Rule.WEIGHTS, Rule.LINK)):
+        if not (unsettled := self._files_left(Reason.FOREIGN, Reason.WEIGHTS, Reason.LINK)):
             return
         storage = self._folder.storage
         self._named = belonging.named(storage, self._checkpoint.config, self._carried, unsettled)
-        self._carry(self._named & self._files_left(Rule.FOREIGN).keys())
+        self._carry(self._named & self._files_left(Reason.FOREIGN).keys())
         sets: dict[str, dict[str, File]] = defaultdict(dict)
-        for name, file in self._files_left(Rule.WEIGHTS).items():
+        for name, file in self._files_left(Reason.WEIGHTS).items():
             if not matches(name, self._wishes.exclude):
                 sets[set_of(name)][name] = file
         is_published = side_files.is_published(self._folder)
@@ -100,7 +100,7 @@ class _Choice:
 
     def _follow_weights(self, parts: tuple[str, ...], copies: tuple[str, ...]) -> None:
         """The configs and code in a subfolder go where its weights go."""
-        others = self._files_left(Rule.FOREIGN, Rule.AROUND)
+        others = self._files_left(Reason.FOREIGN, Reason.AROUND)
         own = {
             name: file
             for name, file in others.items()
@@ -108,12 +108,12 @@ class _Choice:
         }
         self._carry({*own, *belonging.named(self._folder.storage, {}, own, others)})
         inner = tuple(part for part in parts if not any(copy.startswith(part) for copy in copies))
-        stale = (name for name in (*self._carried, *self._files_left(Rule.FOREIGN)) if name.startswith(copies))
-        self._leave([name for name in stale if name not in self._named and not name.startswith(inner)], Rule.COPY)
+        stale = (name for name in (*self._carried, *self._files_left(Reason.FOREIGN)) if name.startswith(copies))
+        self._leave([name for name in stale if name not in self._named and not name.startswith(inner)], Reason.COPY)
 
     def withhold_real_weights(self) -> None:
         real = [name for name in self._carried if side_files.holds_weights(name)]
-        self._leave(real, Rule.WEIGHTS)
+        self._leave(real, Reason.WEIGHTS)
         self._doubts |= dict.fromkeys(real, "holds further weights of the model, which --fill does not replace")
 
     def follow_patterns(self) -> None:
@@ -128,10 +128,10 @@ class _Choice:
             if idle := [pattern for pattern in patterns if not any(matches(name, [pattern]) for name in names)]:
                 self._checkpoint = self._checkpoint.warn(f"{option} {some(idle)} matches no side file of the source.")
         self._carry([name for name, item in self._left.items() if _can_travel(item) and self._is_included(name)])
-        self._leave([name for name in names if matches(name, exclude)], Rule.EXCLUDED)
+        self._leave([name for name in names if matches(name, exclude)], Reason.EXCLUDED)
 
     def _looks_into(self, item: Left) -> bool:
-        is_asked = self._wishes.include or (self._wishes.exclude and item.rule == Rule.ADAPTER)
+        is_asked = self._wishes.include or (self._wishes.exclude and item.rule == Reason.ADAPTER)
         return bool(is_asked) and item.rule not in NEVER_CARRIED
 
     def _is_included(self, name: str) -> bool:
@@ -142,7 +142,7 @@ class _Choice:
     def settled(self) -> Checkpoint:
         checkpoint = self._with_adapters(self._checkpoint)
         for name, doubt in self._doubts.items():
-            if name in self._left and self._left[name].rule != Rule.EXCLUDED:
+            if name in self._left and self._left[name].rule != Reason.EXCLUDED:
                 can_travel = _can_travel(self._left[name])
                 way = f"Carry it as it is with --include {quote(name)}" if can_travel else "Give it as the source"
                 cause = f"{name} {doubt}. {way}, or leave it with --exclude {quote(name)}."
@@ -158,11 +158,11 @@ class _Choice:
     def _with_adapters(self, checkpoint: Checkpoint) -> Checkpoint:
         places: dict[str, list[Left]] = defaultdict(list)
         for item in self._left.values():
-            if item.rule == Rule.ADAPTER and (place := _adapter_place(item)):
+            if item.rule == Reason.ADAPTER and (place := _adapter_place(item)):
                 places[place].append(item)
         for place, items in places.items():
             if place == self._wishes.lora:
-                self._leave([item.name for item in items], Rule.MERGED)
+                self._leave([item.name for item in items], Reason.MERGED)
                 continue
             within = posixpath.dirname(items[0].name)
             where, pattern = (f"{within}/", quote(f"{within}/")) if within else ("its own folder", "'adapter_*'")
@@ -178,7 +178,7 @@ class _Choice:
             awaited = match["name"] if (match := side_files.UNFINISHED.fullmatch(name)) else name
             if awaited != name and (awaited in self._carried or awaited in self._left):
                 continue
-            if item.rule in (*NEVER_CARRIED, Rule.UNFINISHED) and self._matters(awaited):
+            if item.rule in (*NEVER_CARRIED, Reason.UNFINISHED) and self._matters(awaited):
                 way = "give it with --config" if name == side_files.CONFIG else f"pass --exclude {quote(name)}"
                 yield f"{side_files.unusable(item, self._folder)} Or {way}."
 
@@ -217,7 +217,7 @@ class _Choice:
 def _opened(item: Left) -> Iterator[tuple[str, Left]]:
     assert item.folder
     for path, file in item.folder.walk().items():
-        rule = item.rule if item.folder.owns(file.location) else Rule.LINK
+        rule = item.rule if item.folder.owns(file.location) else Reason.LINK
         yield item.name + path, Left(item.name + path, rule, file)
 
 
@@ -246,14 +246,14 @@ def require_own_files(folder: Folder, files: Iterable[File], option: str) -> Non
     """For the folders that options name, whose files are carried too."""
     for file in files:
         if not folder.owns(file.location):
-            raise BadInputError(f"{option}: {side_files.unusable(Left(folder.path_of(file), Rule.LINK), folder)}")
+            raise BadInputError(f"{option}: {side_files.unusable(Left(folder.path_of(file), Reason.LINK), folder)}")
 
 
 def require_own_files_beside_adapter(folder: Folder, *, gives_tokenizer: bool) -> None:
     """The adapter itself is only read. What lies beside it may be copied."""
     for item in side_files.collect(folder)[1]:
         name = item.name
-        if item.rule != Rule.LINK or side_files.ADAPTER_FILE.fullmatch(name) or not isinstance(item, Left):
+        if item.rule != Reason.LINK or side_files.ADAPTER_FILE.fullmatch(name) or not isinstance(item, Left):
             continue
         if (not gives_tokenizer) if tokenizer_swap.belongs(name) else side_files.is_needed(name):
             raise BadInputError(f"--lora: {side_files.unusable(item, folder)}")

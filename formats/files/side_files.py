@@ -14,7 +14,7 @@ from ...containers import json_text, limits
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped
 from ...storage import File, Folder
-from ...storage.folder import HUB_SCHEME
+from ...storage.files import HUB_SCHEME
 from ...tensors import whole_file
 from ..base import Files
 from . import belonging
@@ -58,7 +58,7 @@ SETTINGS = re.compile(r"(.*_config|special_tokens_map|added_tokens|chat_template
 LARGEST_SETTINGS = 2_000_000
 
 
-class Rule:
+class Reason:
     """Why a file stays behind, in the report's words."""
 
     FOREIGN = "no part of the model (--include carries it)"
@@ -95,11 +95,11 @@ def collect(folder: Folder, used: Collection[str] = ()) -> tuple[dict[str, File]
 
     def visit(current: Folder, prefix: str) -> None:
         listing = current.listing
-        left.extend(Left(prefix + name, Rule.UNREADABLE) for name in wanted(listing.unreadable, prefix))
+        left.extend(Left(prefix + name, Reason.UNREADABLE) for name in wanted(listing.unreadable, prefix))
         for name in wanted(listing.files, prefix):
             path, file = prefix + name, listing.files[name]
             if not current.owns(file.location):
-                left.append(Left(path, Rule.LINK, file))
+                left.append(Left(path, Reason.LINK, file))
             elif rule := _file_rule(current, path, file):
                 left.append(Left(path, rule, file))
             elif path != CONFIG:
@@ -135,9 +135,9 @@ def is_needed(path: str) -> bool:
 
 def unusable(item: Left, folder: Folder) -> str:
     """What is wrong with a file that is there only in name, and the remedy."""
-    if item.rule == Rule.UNFINISHED:
+    if item.rule == Reason.UNFINISHED:
         return f"{item.name} in {folder} shows that a download was interrupted. Finish it."
-    cause = "a link that leads out of it, which is not followed" if item.rule == Rule.LINK else "a dangling link"
+    cause = "a link that leads out of it, which is not followed" if item.rule == Reason.LINK else "a dangling link"
     return f"{item.name} in {folder} is {cause}. Put the file itself there, as with cp -L."
 
 
@@ -204,32 +204,32 @@ def _describes_other_weights(folder: Folder, file: File) -> bool:
 def _file_rule(folder: Folder, path: str, file: File) -> str | None:
     name = posixpath.basename(path)
     if name.startswith("."):
-        return Rule.FOREIGN
+        return Reason.FOREIGN
     if TRAINING_STATE.fullmatch(name):
-        return Rule.TRAINING
+        return Reason.TRAINING
     if UNFINISHED.fullmatch(name):
-        return Rule.UNFINISHED
+        return Reason.UNFINISHED
     if ADAPTER_FILE.fullmatch(name):
-        return Rule.ADAPTER
+        return Reason.ADAPTER
     if (copy := SPARE_COPY.fullmatch(name)) and holds_weights(copy["name"]):
-        return Rule.COPY
+        return Reason.COPY
     if holds_weights(name):
-        return Rule.WEIGHTS
+        return Reason.WEIGHTS
     if name == PARAMS and _describes_other_weights(folder, file):
-        return Rule.PARAMS
-    return None if is_published(folder) or belonging.by_name(path) else Rule.FOREIGN
+        return Reason.PARAMS
+    return None if is_published(folder) or belonging.by_name(path) else Reason.FOREIGN
 
 
 def _folder_rule(name: str, folder: Folder, depth: int) -> str | None:
     if not folder.owns(folder.location):
-        return Rule.LINK
+        return Reason.LINK
     if name.startswith("."):
-        return Rule.FOREIGN
+        return Reason.FOREIGN
     if TRAINING_FOLDER.fullmatch(name):
-        return Rule.TRAINING
+        return Reason.TRAINING
     if depth >= DEEPEST:
-        return Rule.DEEP
+        return Reason.DEEP
     if any(map(ADAPTER_FILE.fullmatch, folder.listing.files)):
-        return Rule.ADAPTER
+        return Reason.ADAPTER
     is_distributed = not folder.listing.files.keys().isdisjoint((".metadata", "common.pt", "model_optim_rng.pt"))
-    return Rule.COPY if is_distributed or EXPORT_FOLDER.fullmatch(name) else None
+    return Reason.COPY if is_distributed or EXPORT_FOLDER.fullmatch(name) else None

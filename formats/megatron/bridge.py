@@ -21,7 +21,7 @@ from .core import Fields
 from .directory import FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
 from .settings import args, providers
 from .settings.providers import TARGET, Symbol
-from .settings.stated_settings import Statement
+from .settings.stated_settings import StatedSettings
 from .target import Target
 
 RUN_CONFIG = "run_config.yaml"
@@ -61,7 +61,7 @@ def detect(folder: Folder) -> bool:
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     iteration = iteration_folder(folder)
-    weights = torch_dist.Weights(iteration)
+    weights = torch_dist.DistWeights(iteration)
     saved = fields_of(weights.common.get("args"))
     return weights.described(folder, lambda: args.read(saved) if saved else _statement(iteration), options)
 
@@ -88,7 +88,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     return Output(groups, how_to_load, warnings)
 
 
-def _statement(iteration: Folder) -> Statement:
+def _statement(iteration: Folder) -> StatedSettings:
     file = iteration.require(RUN_CONFIG, "it describes the model")
     content = yaml_text.read(iteration.storage, file)
     fields = providers.section(content, "model", file)
@@ -104,7 +104,7 @@ def _statement(iteration: Folder) -> Statement:
     return _with_gemma3_window(statement) if statement.family == "gemma3_text" else statement
 
 
-def _with_gemma3_window(statement: Statement) -> Statement:
+def _with_gemma3_window(statement: StatedSettings) -> StatedSettings:
     """Up to 0.3.1 Bridge saw one token more. No version is recorded, so a config may say that."""
     if not (stored := typed(statement.fields, "window_size", int)):
         return statement

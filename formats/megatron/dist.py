@@ -8,7 +8,7 @@ from . import bridge, torch_dist
 from .directory import iteration_folder
 from .load_directory import LoadDirectory
 from .settings import args
-from .settings.stated_settings import Statement
+from .settings.stated_settings import StatedSettings
 from .target import Target
 
 
@@ -17,9 +17,9 @@ def detect(folder: Folder) -> bool:
 
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
-    weights = torch_dist.Weights(iteration_folder(folder))
+    weights = torch_dist.DistWeights(iteration_folder(folder))
     saved = fields_of(weights.common.get("args"))
-    return weights.described(folder, lambda: args.read(saved) if saved else Statement(), options)
+    return weights.described(folder, lambda: args.read(saved) if saved else StatedSettings(), options)
 
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:

@@ -18,7 +18,7 @@ from .load_directory import LoadDirectory
 from .merging import Merger
 from .settings import args
 from .settings.description import describe
-from .settings.stated_settings import Statement
+from .settings.stated_settings import StatedSettings
 from .target import Stage, Target
 
 FILE = "model_optim_rng.pt"
@@ -116,8 +116,8 @@ def _read_file(iteration: Folder, rank: str) -> Saved:
     return saved
 
 
-def _statement(saved: Saved) -> Statement:
-    return args.read(fields) if (fields := fields_of(saved.get("args"))) else Statement()
+def _statement(saved: Saved) -> StatedSettings:
+    return args.read(fields) if (fields := fields_of(saved.get("args"))) else StatedSettings()
 
 
 def _chunk_number(key: str) -> int:
@@ -130,7 +130,7 @@ def _layout_of_folders(present: list[str]) -> Layout:
     return Layout(tp=tp, pp=pp, ep=ep)
 
 
-def _check_experts(experts: int, statement: Statement) -> None:
+def _check_experts(experts: int, statement: StatedSettings) -> None:
     layout, expert_tp = statement.layout, statement.fields.get("expert_tensor_parallel_size")
     if experts and expert_tp not in (None, layout.tp):
         raise BadInputError(

@@ -18,7 +18,7 @@ from ..base import Files, SourceOptions
 from ..parallel_sizes import COPY
 from . import core, names, source
 from .settings.description import describe
-from .settings.stated_settings import Statement
+from .settings.stated_settings import StatedSettings
 from .target import Target
 
 BACKENDS = "metadata.json"
@@ -36,7 +36,7 @@ def is_present(folder: Folder) -> bool:
     return zarr or dcp_reader.INDEX in files or any(name.endswith(".distcp") for name in files)
 
 
-class Weights:
+class DistWeights:
     """The whole tensors of a folder, under the names of `MEGATRON_CORE`, and its common state."""
 
     def __init__(self, folder: Folder) -> None:
@@ -63,7 +63,7 @@ class Weights:
         self._saved_tp = len({chunk.offsets[-1:] for chunk in projections[0].chunks}) if projections else 1
 
     def described(
-        self, folder: Folder, state: Callable[[], Statement], options: SourceOptions, trained: bool | None = None
+        self, folder: Folder, state: Callable[[], StatedSettings], options: SourceOptions, trained: bool | None = None
     ) -> Checkpoint:
         """With the config that `state` and the options settle, or else with the obstacle to that."""
         checkpoint = replace(self.checkpoint, layout=replace(self.checkpoint.layout, tp=self._saved_tp))
@@ -79,7 +79,7 @@ class Weights:
 
 def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files]:
     """A data file per rank, chunked as Megatron would at this layout, so that each rank reads only its own share."""
-    writer, layout = _Writer(target, prefix), target.layout
+    writer, layout = _ChunkWriter(target, prefix), target.layout
     groups: list[Files] = []
     for number, stage in enumerate(target.stages):
         for expert_rank, experts in enumerate(stage.experts):
@@ -97,7 +97,7 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
     return [*groups, {BACKENDS: [json_text.render(backends)]}]
 
 
-class _Writer:
+class _ChunkWriter:
     def __init__(self, target: Target, prefix: str) -> None:
         self.builder = dcp_writer.Builder()
         self.has_key_per_layer = core.has_mixed_layers(target.architecture)

@@ -7,7 +7,7 @@ from ...errors import BadInputError, some
 from ...model import Architecture, Config, RopeScaling
 from ...model import config_fields as read
 from ...model.architecture import Facts
-from ..plain_llama import GIVE_CONFIG, Statement, reading
+from ..plain_llama import GIVE_CONFIG, StatedLlama, reading
 
 SCALED_ROPE = RopeScaling("llama3", 8.0, 1.0, 4.0, 8192)  # constants of Meta's code
 LLAMA_2_THETA, LLAMA_3_THETA, CODE_LLAMA_THETA = 10000.0, 500000.0, 1000000.0
@@ -65,7 +65,7 @@ def is_mistral(params: Config) -> bool:
     return "head_dim" in params and "hidden_dim" in params
 
 
-def stated(params: Config, where: str) -> Statement:
+def stated(params: Config, where: str) -> StatedLlama:
     """Only what the file spells out. It may be as little as `dim` and `n_heads`."""
     with reading(where):
         facts = _facts(params)
@@ -77,10 +77,10 @@ def stated(params: Config, where: str) -> Statement:
     assumed = {"max_position_embeddings": length} if length else {}
     if "head_dim" not in facts:
         facts["head_dim"] = facts["hidden_size"] // facts["num_attention_heads"]
-    return Statement(where, facts, assumed, family="mistral" if is_mistral(params) else None, doubt=doubt)
+    return StatedLlama(where, facts, assumed, family="mistral" if is_mistral(params) else None, doubt=doubt)
 
 
-def as_loaded(params: Config, where: str, signs: Signs, config: Architecture | None) -> Statement:
+def as_loaded(params: Config, where: str, signs: Signs, config: Architecture | None) -> StatedLlama:
     """With what Meta's and Mistral's code take for the fields that are left out."""
     statement = stated(params, where)
     facts, warnings = dict(statement.facts), []

@@ -160,7 +160,7 @@ def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions,
     if params is None:
         if found.config is None:
             raise BadInputError(f"{folder} has no {PARAMS}. Give one, or the model's config.json, with --config.")
-        return plain_llama.with_config(checkpoint, plain_llama.Statement(), found, options)
+        return plain_llama.with_config(checkpoint, plain_llama.StatedLlama(), found, options)
 
     tensors, is_split = checkpoint.tensors, checkpoint.layout.tp > 1
     has_frequencies = any(FREQUENCIES.search(item.name) for item in checkpoint.dropped)

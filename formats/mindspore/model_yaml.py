@@ -7,7 +7,7 @@ from ...model import Architecture, Config, RopeScaling
 from ...model import config_fields as read
 from ...model.architecture import Facts
 from ...tensors import DType
-from ..plain_llama import GIVE_CONFIG, Statement, reading
+from ..plain_llama import GIVE_CONFIG, StatedLlama, reading
 
 MODEL_CLASS, CONFIG_CLASS = "LlamaForCausalLM", "LlamaConfig"
 SIZES = {
@@ -49,7 +49,7 @@ def write(architecture: Architecture, config: Config, dtype: DType) -> Config:
     return {"model": {"arch": {"type": MODEL_CLASS}, "model_config": fields | _token_ids(config)}}
 
 
-def stated(settings: Config, where: str) -> Statement:
+def stated(settings: Config, where: str) -> StatedLlama:
     match settings:
         case {"model": {"arch": {"type": model_class}, "model_config": dict(fields)}}:
             if model_class != MODEL_CLASS:
@@ -62,7 +62,7 @@ def stated(settings: Config, where: str) -> Statement:
         length = read.size(fields, "max_position_embedding", read.size(fields, "seq_length", 2048))
         facts = _facts(fields)
     ids = {name: fields[name] for name in ("bos_token_id", "eos_token_id") if fields.get(name) is not None}
-    return Statement(where, facts, {"max_position_embeddings": length}, ids)
+    return StatedLlama(where, facts, {"max_position_embeddings": length}, ids)
 
 
 def _facts(fields: Config) -> Facts:

@@ -18,7 +18,7 @@ from ..files import side_files
 from ..files.carried import find_config
 from ..meta import params_json
 from ..nemo1.lightning import is_from_torch
-from ..plain_llama import Statement, matrix_shape
+from ..plain_llama import StatedLlama, matrix_shape
 from . import fused, model_yaml
 from .names import COMPANIONS, EMBEDDING, LAYERS, NAMING, YAML, Tensors, with_crc
 from .rotary_order import OLD_LAYOUT
@@ -128,7 +128,7 @@ def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *map(Dropped, rules, rules.values())))
 
 
-def _statement(tensors: Tensors, companion: File | None, folder: Folder, options: SourceOptions) -> Statement:
+def _statement(tensors: Tensors, companion: File | None, folder: Folder, options: SourceOptions) -> StatedLlama:
     """What the YAML or the params.json says, with the sizes that it leaves out taken from the tensors."""
     vocab_size, _ = matrix_shape(tensors, EMBEDDING)
     if options.params is not None:
@@ -139,7 +139,7 @@ def _statement(tensors: Tensors, companion: File | None, folder: Folder, options
         settings = yaml_text.read(folder.storage, companion)
         statement = model_yaml.stated(settings, companion.location)
     else:
-        return Statement()
+        return StatedLlama()
 
     attention, facts = f"{LAYERS}0.attention.", statement.facts
     if (qkv := f"{attention}w_qkv.weight") in tensors:
@@ -157,7 +157,7 @@ def _statement(tensors: Tensors, companion: File | None, folder: Folder, options
     return replace(statement, assumed=measured | statement.assumed)
 
 
-def _from_params(statement: Statement, vocab_size: int) -> Statement:
+def _from_params(statement: StatedLlama, vocab_size: int) -> StatedLlama:
     """MindFormers' own converter takes a params.json with no more than `dim` and `n_heads`."""
     defaults = dict(model_yaml.NUMBERS.values())
     guesses = [f"{name} is {value}" for name, value in defaults.items() if name not in statement.facts]

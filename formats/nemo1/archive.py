@@ -13,7 +13,7 @@ from ...storage import File, Folder, Range, Storage
 from .. import hf
 from ..base import SourceOptions
 from ..files import belonging, side_files
-from ..files.side_files import Left, Rule
+from ..files.side_files import Left, Reason
 from . import distributed, hyperparameters, merging
 from .found import Found
 from .merging import RANK_FOLDER, Rank
@@ -91,12 +91,12 @@ def _unpacked(folder: Folder) -> tuple[dict[str, Range], list[Dropped]]:
             files[f"{name}/{WEIGHTS}"] = file
     config = folder.require(CONFIG, "it was listed")
     if not folder.owns(config.location):
-        raise BadInputError(side_files.unusable(Left(CONFIG, Rule.LINK), folder))
+        raise BadInputError(side_files.unusable(Left(CONFIG, Reason.LINK), folder))
     text = json_text.decode(limits.YAML.read(folder.storage, config.whole))
     carried, left = side_files.collect(folder, [CONFIG, DISTRIBUTED[:-1], *files, *archives(folder)])
 
     def is_member(item: Left) -> bool:
-        if item.rule not in (Rule.FOREIGN, Rule.WEIGHTS) or item.name.startswith("."):
+        if item.rule not in (Reason.FOREIGN, Reason.WEIGHTS) or item.name.startswith("."):
             return False
         is_portable = item.name.startswith(CARRIED) and belonging.by_name(item.name.removeprefix(CARRIED))
         is_named = REFERENCE + item.name in text or (item.name in text and not belonging.OF_A_RUN.fullmatch(item.name))

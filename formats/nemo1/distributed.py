@@ -29,7 +29,7 @@ def read(storage: Storage, files: Mapping[str, Range], where: str) -> tuple[Whol
         keys = sorted({path.partition("/")[0] for path in files if "/" in path})
         stored = _read_zarr(storage, files, [key for key in keys if not _drop_rule(key)], where)
     elif backend == "torch_dist":
-        reader = _Reader(storage, files, where)
+        reader = _ShardReader(storage, files, where)
         keys = sorted({key.partition("/")[0] for key in (*reader.tensors, *reader.objects)})
         if odd := [key for key in reader.objects if not _drop_rule(key)]:
             raise BadInputError(f"{odd[0]} in {where} is a pickled object, for which ckptflow has no rule.")
@@ -74,7 +74,7 @@ def _read_zarr(storage: Storage, files: Mapping[str, Range], keys: list[str], wh
     return tensors
 
 
-class _Reader(dcp_reader.Reader):
+class _ShardReader(dcp_reader.Reader):
     """Its files are ranges of others."""
 
     def __init__(self, storage: Storage, files: Mapping[str, Range], where: str) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ...model import Config, Dropped, Layout
 from ...storage import File, Storage
 from .merging import Rank, Whole
-from .tokenizers.artifacts import Members, Reference
+from .tokenizers.artifacts import ArtifactField, Members
 
 
 @dataclass
@@ -20,6 +20,6 @@ class Found:
     layout: Layout = field(default_factory=Layout)
     whole: Whole | None = None
     members: Members = field(default_factory=dict)
-    find: Callable[[Reference], File | None] | None = None
+    find: Callable[[ArtifactField], File | None] | None = None
     dropped: list[Dropped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -16,6 +16,7 @@ from ...errors import BadInputError, some
 from ...model import Checkpoint, Config, Dropped
 from ...storage import File, Folder, Storage
 from ...storage.files import is_inside
+from ...storage.opening import open_location
 from ..base import SourceOptions
 from ..megatron.names import TRAINING_STATE_RULE
 from . import archive, distributed, hyperparameters, merging
@@ -23,7 +24,7 @@ from .found import Found
 from .merging import RANK_FOLDER
 from .model import model_of
 from .source import complete
-from .tokenizers.artifacts import Reference
+from .tokenizers.artifacts import ArtifactField
 
 SUFFIX = ".ckpt"
 HPARAMS = "hparams.yaml"
@@ -157,22 +158,22 @@ class _Finder:
     def __init__(self, root: Folder, given: Config | None) -> None:
         self._root = root
         self._typed = set(_texts(given)) if given and not _is_own(root, given) else set()
-        self.declined: list[Reference] = []
+        self.declined: list[ArtifactField] = []
 
-    def __call__(self, reference: Reference) -> File | None:
+    def __call__(self, reference: ArtifactField) -> File | None:
         root, value = self._root, reference.value
         path = os.path.abspath(os.path.expanduser(value)) if value.isprintable() else ""
         for relative in (posixpath.normpath(value), path.removeprefix(f"{root}/")):
             if is_inside(relative) and (file := root.find(relative)):
                 return self._own(reference, file)
         if value in self._typed and os.path.isfile(path):
-            return root.storage.open(os.path.dirname(path)).find(os.path.basename(path))
+            return open_location(root.storage, os.path.dirname(path)).find(os.path.basename(path))
         if file := root.listing.files.get(reference.base_name):
             return self._own(reference, file)
         self.declined += [reference] if root.is_local and os.path.isfile(path) else []
         return None
 
-    def _own(self, reference: Reference, file: File) -> File | None:
+    def _own(self, reference: ArtifactField, file: File) -> File | None:
         if self._root.owns(file.location) and "/." not in file.location.removeprefix(str(self._root)):
             return file
         self.declined.append(reference)

@@ -11,8 +11,8 @@ from ...errors import BadInputError, some
 from ...model import Config, Copy, Layout
 from ...tensors import Tensor
 from ..parallel_sizes import COPY
-from .model import PP, SPLIT_RANK, TP, Model, Section, rank_folder
-from .rules import EXTRA_STATE, Rules, Stack
+from .model import PP, SPLIT_RANK, TP, NemoModel, Section, rank_folder
+from .rules import EXTRA_STATE, NemoStack, Rules
 
 RANK_FOLDER = re.compile(r"mp_rank_(\d\d+)|tp_rank_(\d\d+)_pp_rank_(\d\d\d+)")
 WRAPPERS = re.compile(r"(?<=model)\.module(?=\.)|\._orig_mod")  # of O2 and of torch.compile
@@ -70,7 +70,7 @@ def as_rank(saved: Any, where: str, fields: Config) -> Rank:
     return Rank(where, state)
 
 
-def with_layout(model: Model, layout: Layout, ranks: list[Rank]) -> Model:
+def with_layout(model: NemoModel, layout: Layout, ranks: list[Rank]) -> NemoModel:
     """The config with the sizes that the files show, where it does not state them."""
     found = {TP: layout.tp, PP: layout.pp}
     if model.has_two_stacks and layout.pp > 1:
@@ -85,7 +85,7 @@ def with_layout(model: Model, layout: Layout, ranks: list[Rank]) -> Model:
     return replace(model, fields=model.fields | found)
 
 
-def merge(model: Model, ranks: list[Rank]) -> Whole:
+def merge(model: NemoModel, ranks: list[Rank]) -> Whole:
     rules, layout, whole = Rules(model), model.layout, Whole()
     before = dict.fromkeys(rules.stacks, 0)
     for stage in range(layout.pp):
@@ -107,7 +107,7 @@ def merge(model: Model, ranks: list[Rank]) -> Whole:
     return whole
 
 
-def _count_layers(rules: Rules, rank: Rank, stage: int) -> dict[Stack, int]:
+def _count_layers(rules: Rules, rank: Rank, stage: int) -> dict[NemoStack, int]:
     model, counts = rules.model, rules.layer_counts(rank.state)
     for stack, count in counts.items():
         numbers = {within[1] for within in map(rules.split, rank.state) if within and within[0] == stack}

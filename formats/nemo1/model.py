@@ -83,7 +83,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Model:
+class NemoModel:
     """`ties` are tensors that are stored again under a second name, by that name.
 
     `portable_files` are the side files for any other format. `unfit` says why only NeMo can hold the model, and
@@ -146,12 +146,12 @@ class Model:
         return Layout(tp, pp, vocab_multiple=self.top.get(DIVISOR, 128) or 1, pp_split_rank=split or None)
 
 
-def model_of(checkpoint: Checkpoint) -> Model:
-    model: Model = checkpoint.settings[NEMO_NAMES.title]
+def model_of(checkpoint: Checkpoint) -> NemoModel:
+    model: NemoModel = checkpoint.settings[NEMO_NAMES.title]
     return model
 
 
-def settings_of(model: Model) -> dict[str, Any]:
+def settings_of(model: NemoModel) -> dict[str, Any]:
     return {NEMO_NAMES.title: model}
 
 

@@ -12,7 +12,7 @@ from ...errors import BadInputError, some
 from ...model import Layout
 from ...tensors import Tensor
 from ..parallel_sizes import COLUMNS, COPY, ROWS, Partition
-from .model import SIDES, Model, Section
+from .model import SIDES, NemoModel, Section
 
 EXTRA_STATE = "._extra_state"
 CLASSIC = "model.language_model."
@@ -25,7 +25,7 @@ MCORE_LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp
 RANK_NORM = "mlp.normalization"
 
 
-class Stack(NamedTuple):
+class NemoStack(NamedTuple):
     prefix: str  # up to the layer's number
     side: str = ""
 
@@ -42,11 +42,11 @@ class Placement:
 
 
 class Rules:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: NemoModel) -> None:
         self.model = model
         self.stacks, self.embedding, self.tied_head, self._outside = _declare(model)
 
-    def split(self, name: str) -> tuple[Stack, int, str] | None:
+    def split(self, name: str) -> tuple[NemoStack, int, str] | None:
         """The stack, the layer and the rest of a name within a layer."""
         for stack in self.stacks:
             if name.startswith(stack.prefix) and (match := LAYER.fullmatch(name, len(stack.prefix))):
@@ -83,7 +83,7 @@ class Rules:
         split = layout.pp_split_rank or 0
         return range(split) if side == "encoder" else range(split, layout.pp)
 
-    def layer_counts(self, names: Collection[str]) -> dict[Stack, int]:
+    def layer_counts(self, names: Collection[str]) -> dict[NemoStack, int]:
         found = [within[:2] for within in map(self.split, names) if within]
         return {stack: len({layer for own, layer in found if own == stack}) for stack in self.stacks}
 
@@ -120,7 +120,7 @@ class Rules:
         return needed
 
 
-def _declare(model: Model) -> tuple[list[Stack], str, str | None, dict[str, Placement]]:
+def _declare(model: NemoModel) -> tuple[list[NemoStack], str, str | None, dict[str, Placement]]:
     """The stacks, the embedding, the name of its duplicate on the last stage, and the rules outside the layers."""
     first, last, every = Placement(stage="first"), Placement(), Placement(stage="every")
     table, head = Placement(ROWS, "first", is_vocabulary=True), Placement(ROWS, is_vocabulary=True)
@@ -133,7 +133,7 @@ def _declare(model: Model) -> tuple[list[Stack], str, str | None, dict[str, Plac
         outside["model.encoder_embedding.position_embeddings.weight"] = first
         for part in parts:
             outside |= {f"model.{part}.model.final_layernorm.*": last, f"model.{part}.rotary_pos_emb.inv_freq": last}
-        return [Stack(f"model.{part}.model.layers.") for part in parts], embedding, None, outside
+        return [NemoStack(f"model.{part}.model.layers.") for part in parts], embedding, None, outside
 
     root, stack = ("model.", "model.decoder.") if model.is_mcore else (CLASSIC, f"{CLASSIC}encoder.")
     embedding = f"{root}embedding.word_embeddings.weight"
@@ -146,10 +146,12 @@ def _declare(model: Model) -> tuple[list[Stack], str, str | None, dict[str, Plac
         outside |= {f"{root}embedding.tokentype_embeddings.weight": first, "model.lm_head.bias": head}
         modules = (f"{root}pooler.dense", "model.binary_head", "model.lm_head.dense", "model.lm_head.layernorm")
         outside |= {f"{module}.*": last for module in modules}
-    return [Stack(f"{stack}layers.")], embedding, head_name if model.has_tied_head else None, outside
+    return [NemoStack(f"{stack}layers.")], embedding, head_name if model.has_tied_head else None, outside
 
 
-def _declare_two_stacks(model: Model, head: Placement) -> tuple[list[Stack], str, str | None, dict[str, Placement]]:
+def _declare_two_stacks(
+    model: NemoModel, head: Placement
+) -> tuple[list[NemoStack], str, str | None, dict[str, Placement]]:
     relative = "relative_position_embedding.relative_position_embedding.weight"
     head_name = f"{BOTH}word_embeddings.weight" if model.has_tied_head else f"{BOTH}tokens_head.weight"
     outside = {head_name: head, f"{BOTH}tokens_head.bias": head}
@@ -159,7 +161,7 @@ def _declare_two_stacks(model: Model, head: Placement) -> tuple[list[Stack], str
         outside[f"{BOTH}{side}_embedding.position_embeddings.weight"] = Placement(stage="first", side=side)
         outside[f"{BOTH}{side}_{relative}"] = Placement(stage="every", side=side)
         outside[f"{BOTH}{BOTH}{side}.model.final_layernorm.*"] = Placement(side=side)
-    stacks = [Stack(f"{BOTH}{BOTH}{side}.model.layers.", side) for side in SIDES]
+    stacks = [NemoStack(f"{BOTH}{BOTH}{side}.model.layers.", side) for side in SIDES]
     embedding = f"{BOTH}encoder_embedding.word_embeddings.weight"
     return stacks, embedding, head_name if model.has_tied_head else None, outside
 
@@ -171,7 +173,7 @@ def _linear(partition: Partition, parameter: str, shape: tuple[int, int]) -> Pla
     return Placement(partition, shape=shape) if parameter == "weight" else None
 
 
-def _classic_layer(module: str, parameter: str, model: Model, side: str) -> Placement | None:
+def _classic_layer(module: str, parameter: str, model: NemoModel, side: str) -> Placement | None:
     section, is_legacy = model.section(side), model.is_legacy(side)
     if parameter == "head_scale_tensor" and module in ("self_attention", "inter_attention"):
         return Placement(COLUMNS)

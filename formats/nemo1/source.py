@@ -12,7 +12,7 @@ from ..padding import set_padding_apart
 from . import equivalents, hyperparameters, merging
 from .found import Found
 from .merging import Whole
-from .model import CARRIED, NEMO_NAMES, SIDES, TARGETS, Model, named_kind, settings_of, settle_kind
+from .model import CARRIED, NEMO_NAMES, SIDES, TARGETS, NemoModel, named_kind, settings_of, settle_kind
 from .rules import BOTH, Rules
 from .tokenizer import with_vocabulary
 from .tokenizers.vocabulary import Size
@@ -70,13 +70,13 @@ def complete(found: Found, options: SourceOptions) -> Checkpoint:
     return checkpoint
 
 
-def _model(found: Found, options: SourceOptions) -> Model:
+def _model(found: Found, options: SourceOptions) -> NemoModel:
     names = found.whole.tensors if found.whole else {name for rank in found.ranks for name in rank.state}
     found.fields, lost = hyperparameters.without_unresolved(found.fields)
     if lost:
         found.warnings.append(f"The config has {some(lost)}, which the checkpoint cannot resolve. That becomes null.")
     kind = settle_kind(found.fields, names, options.model_type, found.where)
-    model = Model(kind, found.fields | {"target": found.fields.get("target") or TARGETS[kind]})
+    model = NemoModel(kind, found.fields | {"target": found.fields.get("target") or TARGETS[kind]})
     if kind == "gpt" and "mcore_gpt" not in model.fields and any(name.startswith("model.decoder.") for name in names):
         model = replace(model, fields=model.fields | {"mcore_gpt": True})
     if options.megatron_legacy:

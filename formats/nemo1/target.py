@@ -12,8 +12,8 @@ from ...tensors import DType, Tensor, concatenate, whole_file
 from ...transforms.precision import main_dtype
 from ..base import Laned, Output, TargetOptions
 from ..load_line import for_python
-from .model import CONFIG, PP, SPLIT_RANK, TARGETS, TP, WEIGHTS, Model, model_of, rank_folder
-from .rules import EXTRA_STATE, MCORE_LINEARS, RANK_NORM, Rules, Stack
+from .model import CONFIG, PP, SPLIT_RANK, TARGETS, TP, WEIGHTS, NemoModel, model_of, rank_folder
+from .rules import EXTRA_STATE, MCORE_LINEARS, RANK_NORM, NemoStack, Rules
 from .source import CARRIED_CONFIG
 from .tokenizers import vocabulary
 
@@ -21,7 +21,7 @@ ARCHIVE = "model.nemo"
 PRECISIONS: dict[DType, int | str] = {DType.F32: 32, DType.F16: 16, DType.BF16: "bf16"}
 VIRTUAL = "virtual_pipeline_model_parallel_size"
 
-Counts = dict[Stack, int]
+Counts = dict[NemoStack, int]
 
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
@@ -67,21 +67,21 @@ def allowed_sizes(checkpoint: Checkpoint) -> dict[str, list[int]]:
     return {"tp": tp, "pp": _allowed_pp(model, Rules(model).layer_counts(checkpoint.tensors)), "ep": [1]}
 
 
-def _allowed_pp(model: Model, counts: Counts) -> list[int]:
+def _allowed_pp(model: NemoModel, counts: Counts) -> list[int]:
     return [1] if _unshared(model) else [pp for pp in range(1, sum(counts.values()) + 1) if _splits(model, counts, pp)]
 
 
-def _unshared(model: Model) -> list[str]:
+def _unshared(model: NemoModel) -> list[str]:
     names = ("share_token_embeddings", "share_decoder_tokens_head_embeddings")
     return [name for name in names if model.has_two_stacks and not model.top.get(name, True)]
 
 
-def _allowed_tp(model: Model) -> list[int]:
+def _allowed_tp(model: NemoModel) -> list[int]:
     sizes = _divided_sizes(model).values()
     return [tp for tp in range(1, min(sizes) + 1) if not any(size % tp for size in sizes)]
 
 
-def _divided_sizes(model: Model) -> dict[str, int]:
+def _divided_sizes(model: NemoModel) -> dict[str, int]:
     names = ["num_attention_heads", "ffn_hidden_size", *(["num_query_groups"] if model.is_mcore else [])]
     sizes: dict[str, int] = {}
     for section in (model.section(stack.side) for stack in Rules(model).stacks):
@@ -90,7 +90,7 @@ def _divided_sizes(model: Model) -> dict[str, int]:
     return sizes
 
 
-def _check_tp(checkpoint: Checkpoint, model: Model, layout: Layout) -> None:
+def _check_tp(checkpoint: Checkpoint, model: NemoModel, layout: Layout) -> None:
     for name in ("ep", "first_stage_layers", "last_stage_layers"):
         if getattr(layout, name) != getattr(Layout(), name):
             raise BadInputError(f"--{name.replace('_', '-')} does not apply to nemo.")
@@ -105,7 +105,7 @@ def _check_tp(checkpoint: Checkpoint, model: Model, layout: Layout) -> None:
         )
 
 
-def _splits(model: Model, counts: Counts, pp: int) -> list[int]:
+def _splits(model: NemoModel, counts: Counts, pp: int) -> list[int]:
     """The split ranks that work at this PP. 0 stands for none."""
     if pp == 1 or model.kind == "retro":
         return [0] if pp == 1 else []
@@ -115,7 +115,7 @@ def _splits(model: Model, counts: Counts, pp: int) -> list[int]:
     return [split for split in range(1, pp) if encoder % split == 0 and decoder % (pp - split) == 0]
 
 
-def _with_stages(model: Model, counts: Counts, layout: Layout) -> Layout:
+def _with_stages(model: NemoModel, counts: Counts, layout: Layout) -> Layout:
     pp, split = layout.pp, layout.pp_split_rank
     if split and not (model.has_two_stacks and pp > 1):
         raise BadInputError("--pp-split-rank is for t5, bart and nmt models at --pp 2 or more.")
@@ -136,14 +136,14 @@ def _with_stages(model: Model, counts: Counts, layout: Layout) -> Layout:
     return replace(layout, pp_split_rank=chosen)
 
 
-def _layout_fields(model: Model, layout: Layout) -> Config:
+def _layout_fields(model: NemoModel, layout: Layout) -> Config:
     fields: Config = {TP: layout.tp, PP: layout.pp}
     if model.has_two_stacks and (layout.pp > 1 or model.fields.get(SPLIT_RANK)):
         fields[SPLIT_RANK] = layout.pp_split_rank or 0
     return fields | ({VIRTUAL: None} if model.fields.get(VIRTUAL) else {})
 
 
-def _precision_fields(checkpoint: Checkpoint, model: Model) -> Config:
+def _precision_fields(checkpoint: Checkpoint, model: NemoModel) -> Config:
     """Only O2 keeps the weights themselves in 16 bits."""
     dtype = main_dtype(checkpoint.tensors.values())
     if dtype == model.dtype or dtype not in PRECISIONS:

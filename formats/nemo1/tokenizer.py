@@ -9,12 +9,14 @@ from ..files import side_files
 from ..parallel_sizes import padded_vocab
 from ..tokenizers import tokenizer_swap
 from .found import Found
-from .model import CARRIED, Model, Vocabulary
+from .model import CARRIED, NemoModel, Vocabulary
 from .tokenizers import artifacts, tokenizer_files, tokens, vocabulary
 from .tokenizers.vocabulary import Size
 
 
-def with_vocabulary(found: Found, model: Model, rows: int, options: SourceOptions) -> tuple[Model, Size, Config]:
+def with_vocabulary(
+    found: Found, model: NemoModel, rows: int, options: SourceOptions
+) -> tuple[NemoModel, Size, Config]:
     """Also gives the real rows, and the ids of the special tokens."""
     storage, override = found.storage, vocabulary.override_of(model)
     if override and (override > rows if found.whole else override != rows):
@@ -52,7 +54,7 @@ def with_vocabulary(found: Found, model: Model, rows: int, options: SourceOption
     return replace(model, portable_files=portable), size, special
 
 
-def _counted(found: Found, model: Model, rows: int, *, is_own: bool) -> tuple[Model, Config]:
+def _counted(found: Found, model: NemoModel, rows: int, *, is_own: bool) -> tuple[NemoModel, Config]:
     first, *others = (tokens.read(found.storage, model, name, found.members) for name in artifacts.sections(model))
     count, layout = first.count if first else None, model.layout
     is_by_count = not vocabulary.override_of(model)
@@ -70,7 +72,7 @@ def _counted(found: Found, model: Model, rows: int, *, is_own: bool) -> tuple[Mo
     return replace(model, vocabulary=counted), special
 
 
-def _size_for_new_tokenizer(found: Found, model: Model, old: Size) -> Size:
+def _size_for_new_tokenizer(found: Found, model: NemoModel, old: Size) -> Size:
     counted = model.vocabulary
     if not (count := counted.tokens and max(counted.tokens, counted.least)):
         return old

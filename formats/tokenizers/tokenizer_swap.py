@@ -9,6 +9,7 @@ from ...containers import json_text, limits
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped
 from ...storage import File, Folder, Storage
+from ...storage.opening import open_location
 from ..files import download_faults, side_files
 from ..padding import is_used, with_rows_of_padding
 from . import hf_tokenizer, sentencepiece
@@ -29,7 +30,7 @@ def belongs(name: str) -> bool:
 def collect(storage: Storage, location: str) -> dict[str, File]:
     """The tokenizer in a folder or repository, or the one whose main file `location` is."""
     try:
-        folder = storage.open(location)
+        folder = open_location(storage, location)
     except BadInputError as error:
         raise BadInputError(f"--tokenizer: {error}") from None
     named = folder.location.rpartition("/")[2]

@@ -9,7 +9,7 @@ import xxhash
 
 from ...errors import BadInputError
 from ...formats import Output
-from ...storage.folder import HUB_SCHEME, S3_SCHEME
+from ...storage.files import HUB_SCHEME, S3_SCHEME
 from ...storage.spelling import hub_name
 from ..job import Job
 from ..recipe import Recipe

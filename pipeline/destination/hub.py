@@ -6,8 +6,9 @@ from functools import cache, partial
 
 from ...errors import BadInputError, TransientError
 from ...formats.files.side_files import RECORD
-from ...storage import File, Range
-from ...storage.folder import HUB_SCHEME
+from ...storage import File, Folder, Range
+from ...storage.files import HUB_SCHEME
+from ...storage.opening import open_location
 from ...storage.spelling import hub_name, parse_hub_name
 from ...storage.threads import map_in_threads
 from ...storage.uploads.hub_upload import Addition, BranchMovedError, Repository, sha256_of
@@ -71,7 +72,7 @@ class HubDestination(Destination):
         if not (head := self._repository.head()):
             return None, {}
         self._head = head
-        folder = self._job.storage.outputs.open(f"{HUB_SCHEME}{self._repository.name}@{head}")
+        folder = open_location(self._job.storage.outputs, f"{HUB_SCHEME}{self._repository.name}@{head}")
         return Record.read(folder), {name: file for name, file in folder.walk().items() if name not in GIT_FILES}
 
     def recorded_at(self) -> float | None:
@@ -124,7 +125,7 @@ class HubDestination(Destination):
             return
         job, names = self._job, sorted(staged)
         job.progress.begin("upload", sum(record.files[name].size for name in names))
-        files, advance = job.storage.join(staged).walk(), partial(job.advance, "upload")
+        files, advance = Folder(job.storage, job.storage.join(staged)).walk(), partial(job.advance, "upload")
         sent = map_in_threads(lambda name: self._repository.send(name, files[name], advance), names, SENDERS, job.stop)
         stamps = {addition.path_in_repo: f"sha256:{sha256_of(addition)}" for addition in sent}
         record = self._privacy.published(self._stamped(record, stamps))

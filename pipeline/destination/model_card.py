@@ -11,7 +11,7 @@ from ...errors import BadInputError
 from ...formats.base import Files
 from ...formats.files.side_files import CONFIG
 from ...storage import File
-from ...storage.folder import HUB_SCHEME
+from ...storage.files import HUB_SCHEME
 from ...tensors import whole_file
 from ...transforms.precision import main_dtype
 from ...transforms.select.layers import stated_layer_count

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from ...storage.folder import HUB_SCHEME, S3_SCHEME
+from ...storage.files import HUB_SCHEME, S3_SCHEME
 from ..job import Job
 from ..plan.planning import Draft
 from ..recipe.locations import FIELDS, absolute_location

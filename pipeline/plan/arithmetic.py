@@ -11,9 +11,11 @@ from ...model import Checkpoint, rename
 from ...model.families import read_architecture
 from ...model.naming import HUGGING_FACE
 from ...storage import Folder
+from ...storage.opening import open_location
 from ...tensors import computed
 from ...tensors.computed import Compute
 from ...tensors.operations.computed_once import remembered
+from ...transforms.encodings import DTypeOf
 from ...transforms.encodings.fp8 import dequantise
 from ...transforms.encodings.quantisation import fp8_scheme
 from ...transforms.merge.adapter import Adapter
@@ -22,7 +24,7 @@ from ...transforms.merge.lora_config import held_to_trained_sizes, unties, with_
 from ...transforms.merge.lora_effect import Examiner
 from ...transforms.merge.lora_further import with_further_tensors
 from ...transforms.merge.lora_head import with_trained_head
-from ...transforms.precision import DTypeOf, cast_checkpoint, cast_rule
+from ...transforms.precision import cast_checkpoint, cast_rule
 from ..job import Job
 from ..recipe import DTYPES
 from .source import Source
@@ -37,13 +39,13 @@ def open_adapter(job: Job, source: Source) -> Adapter | None:
     if job.recipe.fill != "real":
         raise BadInputError("--fill replaces every weight, so --lora would have no effect. Leave one of them out.")
     try:
-        folder = job.storage.open(job.lora).directory
+        folder = open_location(job.storage, job.lora).directory
     except BadInputError as error:
         raise BadInputError(f"--lora cannot be opened. {error}") from None
     try:
         return peft.read(folder, job.recipe.exclude, is_source=_is_source(folder, source))
     except BadInputError as error:
-        job.storage.distrust(folder)  # a header that was damaged on its way must not fail every later job too
+        job.storage.distrust(folder.location)  # a header that was damaged on its way must not fail every later job too
         raise BadInputError(download_faults.explain(folder, str(error))) from None
 
 

@@ -8,8 +8,9 @@ from ...formats import SourceOptions
 from ...formats.files.side_files import CONFIG, PARAMS
 from ...formats.nemo1.lightning import HPARAMS
 from ...storage import Storage
-from ...storage.folder import STREAM_MEMORY
+from ...storage.access import STREAM_MEMORY
 from ...storage.local.disk import disk_errors
+from ...storage.opening import open_location
 from ...storage.spelling import normalise
 from ..job import find_cache_dir
 
@@ -34,7 +35,7 @@ def _fetch(location: str) -> tuple[str, bytes]:
     if "://" not in path and not os.path.isdir(path):  # it may be a pipe
         with disk_errors("read the config", path), open(path, "rb") as stream:
             return path, stream.read(limits.CONFIG.most + 1)
-    folder = Storage(find_cache_dir(), stream=STREAM_MEMORY).open(location)
+    folder = open_location(Storage(find_cache_dir(), stream=STREAM_MEMORY), location)
     names = (CONFIG, PARAMS, HPARAMS) if folder.directory is folder else folder.listing.files
     if not (file := next(filter(None, map(folder.listing.files.get, names)), None)):
         raise BadInputError(f"--config {folder} has no {CONFIG}, {PARAMS} or {HPARAMS}. Give the file itself.")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ... import formats
-from ...errors import BadInputError, some
+from ...errors import BadInputError, UnknownShapesError, some
 from ...formats import Format, SourceOptions, hf, megatron, meta, nemo1
 from ...formats.base import FusedOrder
 from ...formats.carrying import selection
@@ -14,8 +14,9 @@ from ...formats.files import download_faults, side_files
 from ...formats.tokenizers import tokenizer_swap
 from ...model import Checkpoint
 from ...storage import File, Folder, Storage
-from ...storage.folder import HUB_SCHEME
-from ...transforms.blank import UnknownShapesError, blank_from_config, blank_from_headers
+from ...storage.files import HUB_SCHEME
+from ...storage.opening import open_location
+from ...transforms.blank import blank_from_config, blank_from_headers
 from ...transforms.ties import settle_stored_head
 from ..job import Job
 from ..recipe import DTYPES, Recipe
@@ -69,7 +70,7 @@ def open_job_source(job: Job) -> Source:
     if recipe.tokenizer:
         options = replace(options, tokenizer=_given_tokenizer(job.storage, recipe.tokenizer))
     if job.lora and os.path.exists(os.path.expanduser(job.lora)):
-        adapter = job.storage.open(job.lora).directory
+        adapter = open_location(job.storage, job.lora).directory
         selection.require_own_files_beside_adapter(adapter, gives_tokenizer=bool(recipe.tokenizer))
     folder = formats.open_checkpoint(job.storage, job.source)
     if recipe.fill == "real":
@@ -88,7 +89,7 @@ def _given_tokenizer(storage: Storage, location: str) -> dict[str, File]:
     """A link is followed wherever it leads only if the user has named that very file."""
     files = tokenizer_swap.collect(storage, location)
     if local := [file for file in files.values() if file.is_local]:
-        folder = storage.open(location)
+        folder = open_location(storage, location)
         found = (file for file in local if file.location != folder.location)
         selection.require_own_files(folder.directory, found, "--tokenizer")
     return files
@@ -96,9 +97,9 @@ def _given_tokenizer(storage: Storage, location: str) -> dict[str, File]:
 
 def _wishes(job: Job, checkpoint: Checkpoint) -> selection.Wishes:
     recipe, lora = job.recipe, None
-    if job.lora and any(item.rule == side_files.Rule.ADAPTER for item in checkpoint.dropped):
+    if job.lora and any(item.rule == side_files.Reason.ADAPTER for item in checkpoint.dropped):
         with suppress(BadInputError):  # opening the adapter says what is wrong
-            lora = job.storage.open(job.lora).directory.location
+            lora = open_location(job.storage, job.lora).directory.location
     return selection.Wishes(
         recipe.include,
         recipe.exclude,
@@ -178,10 +179,10 @@ def _read(folder: Folder, options: SourceOptions) -> Source:
         _refuse_unheeded(options, found)
         checkpoint = formats.read(found, folder, options)
     except BadInputError:
-        storage.distrust(folder)  # a header that was damaged on its way must not fail every later job too
+        storage.distrust(folder.location)  # a header that was damaged on its way must not fail every later job too
         raise
     if checkpoint.obstacle:
-        storage.distrust(folder)
+        storage.distrust(folder.location)
     return Source(folder, found, checkpoint)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from ...errors import BadInputError, printable
-from ...storage.folder import HUB_SCHEME
+from ...storage.files import HUB_SCHEME
 from ...storage.spelling import hub_name, normalise, respell
 from . import Recipe
 

@@ -21,7 +21,7 @@ p, li, td + td { overflow-wrap: anywhere } th + th { white-space: nowrap } td:fi
 """
 
 
-class Section(NamedTuple):
+class PageSection(NamedTuple):
     """A table or, without `columns`, a list."""
 
     title: str
@@ -38,8 +38,8 @@ def as_html(result: Result) -> str:
     if report.dropped:
         body.append("<h2>Dropped</h2>")
     for rule, names in report.dropped.items():
-        body.append(_folded(f"{rule} ({len(names)})", Section(rule, (), [(name,) for name in names])))
-    files = Section("Files", ("File", "Size"), [(name, human_size(size)) for name, size in result.files.items()])
+        body.append(_folded(f"{rule} ({len(names)})", PageSection(rule, (), [(name,) for name in names])))
+    files = PageSection("Files", ("File", "Size"), [(name, human_size(size)) for name, size in result.files.items()])
     body.append(f"<h2>Files</h2>{_folded(counted(len(files.rows), 'file'), files)}")
     head = [
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
@@ -53,7 +53,7 @@ def as_markdown(result: Result) -> str:
     dropped = result.report.dropped
     rules: list[tuple[str, ...]] = [(rule, some(names, NAMES_IN_MARKDOWN)) for rule, names in dropped.items()]
     lines = ["# ckptflow report", "", _markdown(headline(result))]
-    for title, columns, rows in [*_sections(result), Section("Dropped", ("Rule", "Names"), rules), _errors(result)]:
+    for title, columns, rows in [*_sections(result), PageSection("Dropped", ("Rule", "Names"), rules), _errors(result)]:
         if rows:
             lines += ["", f"## {title}", ""]
             lines += [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"] if columns else []
@@ -61,37 +61,37 @@ def as_markdown(result: Result) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _sections(result: Result) -> list[Section]:
+def _sections(result: Result) -> list[PageSection]:
     report = result.report
     costs: list[tuple[str, ...]] = [(t.name, f"{t.seconds:.2f} s", human_size(t.bytes)) for t in report.tasks]
     sections = [
-        Section(
+        PageSection(
             "Job", ("Item", "Value"), [*overview(result), ("Level", report.level), ("Load in", result.how_to_load)]
         ),
-        Section("Warnings", (), [(text,) for text in report.warnings]),
-        Section("Checked", ("Check", "Result"), [(check.name, check.detail) for check in report.checks]),
-        Section("Not checked", (), [(text,) for text in report.not_checked]),
-        Section("Tasks", ("Task", "Time", "Bytes"), costs),
+        PageSection("Warnings", (), [(text,) for text in report.warnings]),
+        PageSection("Checked", ("Check", "Result"), [(check.name, check.detail) for check in report.checks]),
+        PageSection("Not checked", (), [(text,) for text in report.not_checked]),
+        PageSection("Tasks", ("Task", "Time", "Bytes"), costs),
     ]
     return [section for section in sections if section.rows]
 
 
-def _errors(result: Result) -> Section:
+def _errors(result: Result) -> PageSection:
     layers = result.report.layers
     fields = [field for field in plot.SERIES if any(getattr(layer, field) is not None for layer in layers)]
     rows = [(layer.name, *(_figure(getattr(layer, field)) for field in fields)) for layer in layers]
-    return Section("Error per layer", ("Layer", *(plot.SERIES[field][0].capitalize() for field in fields)), rows)
+    return PageSection("Error per layer", ("Layer", *(plot.SERIES[field][0].capitalize() for field in fields)), rows)
 
 
 def _figure(error: float | None) -> str:
     return "" if error is None else f"{error:.1e}" if error else "0"
 
 
-def _folded(summary: str, section: Section) -> str:
+def _folded(summary: str, section: PageSection) -> str:
     return f"<details><summary>{_html(summary)}</summary>{_html_rows(section)}</details>"
 
 
-def _html_rows(section: Section) -> str:
+def _html_rows(section: PageSection) -> str:
     if not section.columns:
         return "<ul>" + "".join(f"<li>{_html(row[0])}</li>" for row in section.rows) + "</ul>"
     rows = ["".join(f"<th>{title}</th>" for title in section.columns)]

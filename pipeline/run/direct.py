@@ -10,7 +10,7 @@ from ..job import PARALLEL_UNITS, RETRY_DELAYS, Job
 from ..plan import planning
 from . import execution, validation
 from .result import Result, preview
-from .workload import check_destination, survey
+from .survey import check_destination, survey
 
 Outcome = TypeVar("Outcome")
 

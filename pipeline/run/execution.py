@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from ...checks import Report
 from ..job import PARALLEL_UNITS, Job, timed
-from ..manifest import Part
+from ..manifest import HashedRange
 from ..plan.units import Unit
 from ..record import Record, RecordedFile, RecordedSource
 from .finite import require_finite
@@ -57,7 +57,7 @@ def upload(job: Job, work: Workload, report: Report) -> Result:
 
 def _record(job: Job, work: Workload, report: Report) -> Record:
     source, adapter, plan = work.blueprint.draft.source, work.blueprint.draft.adapter, work.blueprint.plan
-    parts: dict[str, list[Part]] = {name: [] for name in plan.files}
+    parts: dict[str, list[HashedRange]] = {name: [] for name in plan.files}
     for entry in work.finished.values():
         for name, written in entry.files.items():
             parts[name] += written.parts

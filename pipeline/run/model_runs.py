@@ -22,7 +22,7 @@ from ...formats import Format, megatron, portable
 from ...model import Checkpoint, rename
 from ...model.naming import HUGGING_FACE
 from ...storage import Folder, Range
-from ...storage.folder import S3_SCHEME
+from ...storage.files import S3_SCHEME
 from ...storage.local.disk import disk_errors
 from ...transforms.precision import cast_checkpoint
 from ...transforms.select.layers import parse_selection, stated_layer_count
@@ -70,7 +70,7 @@ def run(job: Job, work: Workload) -> Evidence:
         rounded = {name: dtype for name, dtype in rounded.items() if dtype != source.tensors[name].dtype}
         kept = _kept_layers(job, draft)
         is_comparable = kept and not job.recipe.experts and job.recipe.fill == "real"
-        cut = logits.Cut(_cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
+        cut = logits.KeptLayers(_cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
         passes = 2 + bool(rounded) + bool(cut)
         job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from ...formats.files.side_files import RECORD
 from ...storage import File
-from ...storage.folder import S3_SCHEME
+from ...storage.files import S3_SCHEME
 from ...storage.local.disk import disk_errors, pin
+from ...storage.opening import open_location
 from ...storage.threads import map_in_threads
 from ..destination.privacy import hashed
 from ..job import Job
@@ -97,7 +98,7 @@ def _config_file(job: Job) -> File | None:
     if not (place := dict(_places(job)).get("config")):
         return None
     if "://" in place or os.path.isdir(place):
-        job.storage.open(place).listing  # noqa: B018
+        open_location(job.storage, place).listing  # noqa: B018
         return None
     with disk_errors("read the config", place):
         return pin(os.path.realpath(place), os.stat(place))

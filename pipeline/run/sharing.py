@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from ...errors import BadInputError, some
 from ..job import Job
 from ..plan.planning import plan_job
-from .workload import Workload, look, open_workload
+from .survey import look
+from .workload import Workload, open_workload
 
 
 class Ticket(BaseModel):

@@ -12,7 +12,7 @@ from ...storage.files import merge_ranges
 from ...tensors import Block, evaluate
 from ...tensors.finite import all_finite
 from ...tensors.workspace import Reader
-from ..manifest import Entry, Part, PieceCrc, WrittenRanges
+from ..manifest import Entry, HashedRange, PieceCrc, WrittenRanges
 from ..plan.units import CrcOf, Glue, Piece, Unit
 from ..staging import Sink
 
@@ -72,7 +72,7 @@ class _LaneStream:
         self._earlier_crcs = earlier_crcs
         self._advance = advance
         self._crcs: dict[int, PieceCrc] = {}
-        self._parts: list[Part] = []
+        self._parts: list[HashedRange] = []
         self._digest = xxhash.xxh3_128()
         self._part_start = self._position = 0
         self._piece: Piece | None = None
@@ -122,7 +122,7 @@ class _LaneStream:
 
     def _end_part(self) -> None:
         if size := self._position - self._part_start:
-            self._parts.append(Part(offset=self._part_start, size=size, xxh3=self._digest.hexdigest()))
+            self._parts.append(HashedRange(offset=self._part_start, size=size, xxh3=self._digest.hexdigest()))
         self._digest.reset()
 
     def _write(self, data: memoryview, origin: Range | None = None) -> None:

@@ -1,10 +1,8 @@
 """The validate step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from ...checks import MODEL_LEVELS, Check, Evidence, Report
 from ...checks.bytes import checksums, source_copies, structure, values
@@ -14,12 +12,10 @@ from ...errors import BadWeightsError, CheckFailedError, some
 from ...formats import megatron
 from ...hazards import Hazard, HazardName, require_allowed
 from ..job import Job, timed
+from ..plan.planning import Blueprint
+from ..plan.source import Source
 from ..plan.units import source_ranges
-
-if TYPE_CHECKING:  # the survey calls `admit`
-    from ..plan.planning import Blueprint
-    from ..plan.source import Source
-    from .workload import Workload
+from .workload import Workload
 
 
 def admit(job: Job, blueprint: Blueprint, *, here: bool = True) -> None:
@@ -128,7 +124,7 @@ def _check_source_crc(job: Job, source: Source, report: Report) -> None:
         return
     job.progress.begin("checksum", sum(item.content.size for item in stated))
     if wrong := checksums.first_wrong(stated, job.storage, job.memory, partial(job.advance, "checksum")):
-        job.storage.distrust(source.folder)
+        job.storage.distrust(source.folder.location)
         raise BadWeightsError(f"{wrong} is damaged: it fails its own CRC. Download or copy it again.")
     report.checks.append(Check(name="crc", detail="the source has the CRC that it states"))
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ...storage import Storage
-from ...storage.folder import S3_SCHEME
+from ...storage.files import S3_SCHEME
 from .base import Sink, Staging
 from .disk import DiskStaging
 

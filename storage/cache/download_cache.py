@@ -35,7 +35,7 @@ class VanishedError(TransientError):
     """A piece was removed while a job relied on it."""
 
 
-class Piece(NamedTuple):
+class CachedRange(NamedTuple):
     start: int
     stop: int
     path: Path
@@ -48,8 +48,8 @@ class CachedFile:
         self.file = file
         self._folder = folder
         self._lock = threading.Lock()
-        self._intact: set[Piece] = set()
-        self._pieces: list[Piece] = []
+        self._intact: set[CachedRange] = set()
+        self._pieces: list[CachedRange] = []
         self._longest = LARGEST_PIECE
         self.rescan()
 
@@ -60,7 +60,7 @@ class CachedFile:
             except (FileNotFoundError, NotADirectoryError):
                 names = []
             matches = filter(None, map(PIECE_NAME.fullmatch, names))
-            pieces = sorted(Piece(int(match[1]), int(match[2]), self._folder / match[0]) for match in matches)
+            pieces = sorted(CachedRange(int(match[1]), int(match[2]), self._folder / match[0]) for match in matches)
             self._longest = max([self._longest, *(piece.stop - piece.start for piece in pieces)])
             self._pieces = pieces
         with suppress(OSError):
@@ -102,7 +102,7 @@ class CachedFile:
                         stop += stream.write(chunk)
                 except (TransientError, StoppedError) as error:
                     fault = error
-            piece = Piece(start, stop, partial.replace(self._folder / f"{start}-{stop}.{digest.hexdigest()}"))
+            piece = CachedRange(start, stop, partial.replace(self._folder / f"{start}-{stop}.{digest.hexdigest()}"))
         finally:
             partial.unlink(missing_ok=True)
         with self._lock:
@@ -146,12 +146,12 @@ class CachedFile:
         for piece in list(self._intact):
             self._remove(piece)
 
-    def _overlapping(self, start: int, stop: int) -> list[Piece]:
+    def _overlapping(self, start: int, stop: int) -> list[CachedRange]:
         pieces = self._pieces
         first, last = (bisect_left(pieces, at, key=lambda piece: piece.start) for at in (start - self._longest, stop))
         return [piece for piece in pieces[first:last] if piece.stop > start]
 
-    def _verify(self, piece: Piece) -> bool:
+    def _verify(self, piece: CachedRange) -> bool:
         if piece in self._intact:
             return True
         digest = xxhash.xxh3_128()
@@ -168,14 +168,14 @@ class CachedFile:
             self._remove(piece)
         return intact
 
-    def _remove(self, piece: Piece) -> None:
+    def _remove(self, piece: CachedRange) -> None:
         with self._lock, disk_errors("write to the cache", self._folder):
             self._pieces = [other for other in self._pieces if other != piece]
             self._intact.discard(piece)
             piece.path.unlink(missing_ok=True)
 
 
-def _read_piece(piece: Piece, position: int, buffer: memoryview) -> bool:
+def _read_piece(piece: CachedRange, position: int, buffer: memoryview) -> bool:
     try:
         with piece.path.open("rb", buffering=0) as stream:
             return read_fully(stream.fileno(), position - piece.start, buffer)

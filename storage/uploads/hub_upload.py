@@ -93,7 +93,7 @@ class Repository:
 
     def send(self, path: str, file: File, advance: Callable[[int], None]) -> CommitOperationAdd:
         """Send a file's bytes, unless the Hub has them or takes them with the commit."""
-        raw = _Reader(self._storage, file, advance)
+        raw = _Stream(self._storage, file, advance)
         stream = io.BufferedReader(raw, BUFFER)
         addition = CommitOperationAdd(path, stream)
 
@@ -172,7 +172,7 @@ class Repository:
         return None
 
 
-class _Reader(io.RawIOBase):
+class _Stream(io.RawIOBase):
     """A file of any storage as a seekable stream. The client reads it once to hash it, and again to send it."""
 
     def __init__(self, storage: Storage, file: File, advance: Callable[[int], None]) -> None:

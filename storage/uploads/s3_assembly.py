@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..access import Storage
-from ..files import File, Range
-from ..folder import S3_SCHEME
+from ..files import S3_SCHEME, File, Range
 from ..s3.s3_client import CONNECTIONS, Key, S3Client
 from ..s3.s3_upload import LARGEST_PART, Upload, Uploads, copy_source, smallest_part
 from ..threads import map_in_threads

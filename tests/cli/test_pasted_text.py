@@ -7,6 +7,7 @@ from ckptflow import BadInputError, Recipe
 from ckptflow.containers import json_text, yaml_text
 from ckptflow.pipeline.recipe.job_files import read_recipes
 from ckptflow.storage import Storage
+from ckptflow.storage.opening import open_location
 
 UNSEEN = {
     "\xa0": "no-break space",
@@ -71,4 +72,4 @@ def test_in_an_option(options):
 @pytest.mark.parametrize("location", ["/no\xa0model", "org/no\xa0model", "hf://org/no\xa0model"])
 def test_in_a_location_that_is_not_found(tmp_path, location):
     with pytest.raises(BadInputError, match="no-break space"):
-        Storage(tmp_path).open(location)
+        open_location(Storage(tmp_path), location)

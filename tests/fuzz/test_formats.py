@@ -48,7 +48,11 @@ LONGEST_MESSAGE = 20_000
 def field_names():
     """Every string in the code that reads configs, since a config's other fields are only passed on."""
     root = Path(ckptflow.__file__).parent
-    code = "".join(path.read_text() for part in ("formats", "models") for path in (root / part).rglob("*.py"))
+    code = "".join(
+        path.read_text()
+        for part in ("formats", "families", "model", "transforms")
+        for path in (root / part).rglob("*.py")
+    )
     return set(re.findall(r'"(\w+)"', code))
 
 

@@ -12,7 +12,7 @@ from ckptflow import BadInputError, Recipe
 from ckptflow.pipeline.job import Job, find_cache_dir
 from ckptflow.pipeline.plan import planning
 from ckptflow.pipeline.run import execution, sharing, validation
-from ckptflow.pipeline.run.workload import survey
+from ckptflow.pipeline.run.survey import survey
 from ckptflow.storage.s3 import lease
 from support.jobs import After, made, run, snapshot
 from support.models import make_llama
@@ -44,7 +44,7 @@ def test_a_second_job_is_told_who_holds_the_destination(s3, llama):
 
 def test_a_killed_job_s_lock_is_free_at_once_on_the_same_host(s3, llama):
     script = (
-        "import os, sys; from ckptflow.storage import lease; from support.jobs import After, run;"
+        "import os, sys; from ckptflow.storage.s3 import lease; from support.jobs import After, run;"
         "lease.LEASE_SECONDS = 3600;"
         "run(*sys.argv[1:], unit_size=50_000, progress=After(170_000, lambda: os.kill(os.getpid(), 9)))"
     )

@@ -69,7 +69,7 @@ def test_make_works_in_a_folder_with_a_space_and_a_hyphen(tmp_path):
     (project / ".venv" / "bin").symlink_to(Path(sys.executable).parent)
     for stamp in ("installed", "installed-dev", "installed-megatron"):
         (project / ".venv" / stamp).touch()
-    env = OUTER | {"PYTEST_ADDOPTS": "tests/unit/test_recipe.py", "PYTEST_XDIST_AUTO_NUM_WORKERS": "0"}
+    env = OUTER | {"PYTEST_ADDOPTS": "tests/pipeline/test_recipe.py", "PYTEST_XDIST_AUTO_NUM_WORKERS": "0"}
 
     def make(*arguments):
         done = subprocess.run(["make", *arguments], cwd=project, env=env, capture_output=True, text=True)

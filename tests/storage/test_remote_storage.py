@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckptflow.storage import File, Range, Storage, merge_ranges
+from ckptflow.storage import File, Folder, Range, Storage, merge_ranges
 from ckptflow.storage.cache.read_ahead import ReadAhead
 from ckptflow.storage.uploads.s3_assembly import plan_parts
 
@@ -83,7 +83,7 @@ def test_interleaved_streams_fetch_each_byte_about_once(streams, most_requests):
 def test_a_joined_file_reads_as_its_ranges_end_to_end(contents, data):
     storage = Storage(Path("unused"))
     ranges = [Range(storage.outputs.hold("part", b"<" + content + b">"), 1, 1 + len(content)) for content in contents]
-    whole, file = b"".join(contents), storage.join({"a/b": ranges}).find("a/b")
+    whole, file = b"".join(contents), Folder(storage, storage.join({"a/b": ranges})).find("a/b")
     start = data.draw(st.integers(0, len(whole)))
     size = data.draw(st.integers(0, len(whole) - start))
     assert (file.size, storage.read(file, start, size)) == (len(whole), whole[start : start + size])

@@ -7,6 +7,7 @@ import pytest
 from ckptflow.containers.dcp import dcp_reader
 from ckptflow.errors import DamagedDownloadError
 from ckptflow.storage import Storage
+from ckptflow.storage.opening import open_location
 from support.jobs import flip_bit, made, run, snapshot
 from support.models import assert_same_weights, make_llama
 
@@ -60,7 +61,7 @@ def header_of_a_late_tensor(source, to):
     if to == "hf-bin":
         with zipfile.ZipFile(path := source / "pytorch_model.bin") as archive:
             return path, archive.getinfo("archive/data/100").header_offset + 28
-    folder = Storage(source).open(str(source / "release"))
+    folder = open_location(Storage(source), str(source / "release"))
     place = dcp_reader.Reader(folder).tensors["decoder.layers.mlp.linear_fc2.weight"].chunks[-1].place
     return source / "release" / folder.path_of(place.file), place.start + 200
 

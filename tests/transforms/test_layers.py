@@ -68,7 +68,7 @@ def test_kinds_of_layer_that_an_older_config_leaves_unsaid_are_written_out(tmp_p
 def test_a_cut_imports_neither_torch_nor_transformers(llama, tmp_path):
     edit_json(llama / "config.json", model_type="gemma2")
     script = (
-        "import sys, ckptflow; from ckptflow.pipeline import direct, job;"
+        "import sys, ckptflow; from ckptflow.pipeline import job; from ckptflow.pipeline.run import direct;"
         "recipe = ckptflow.Recipe(source=sys.argv[1], destination=sys.argv[2], layers=2, to='hf-bin');"
         "direct.run(job.Job(recipe, job.find_cache_dir())); assert not {'torch', 'transformers'} & set(sys.modules)"
     )

@@ -11,7 +11,7 @@ from ckptflow.pipeline.job import Job, find_cache_dir
 from ckptflow.pipeline.plan import planning
 from ckptflow.pipeline.record import Record
 from ckptflow.pipeline.run import sharing
-from ckptflow.pipeline.run.workload import survey
+from ckptflow.pipeline.run.survey import survey
 from ckptflow.tensors.operations import low_rank, scaled
 from support import families
 from support.adapters import WEIGHTS, edit_adapter, train

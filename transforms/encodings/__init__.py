@@ -1,1 +1,7 @@
 """Quantised layouts."""
+
+from collections.abc import Callable
+
+from ...tensors import DType, Tensor
+
+DTypeOf = Callable[[str, Tensor], DType]  # what a decoded tensor becomes

@@ -13,7 +13,7 @@ from ...tensors.computed import Compute
 from ...tensors.expressions import Shape
 from ...tensors.floats import EXPONENT_KINDS, FP8_KINDS
 from ...tensors.operations.scaled import Scaled
-from ..precision import DTypeOf
+from . import DTypeOf
 from .quantisation import Fp8Scheme, fp8_scheme, is_packed_weight, without_statements
 
 SCALE_RULE = "FP8 weight scale, which is multiplied into its weight"

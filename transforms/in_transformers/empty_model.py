@@ -14,11 +14,10 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.models.auto import modeling_auto
 
 from ...containers.torch.torch_save import TORCH_DTYPES
-from ...errors import BadInputError
+from ...errors import BadInputError, UnknownShapesError
 from ...model.architecture import Config
 from ...tensors import DType, Tensor, Zeros
 from ...tensors.operations.generated import given
-from ..blank import UnknownShapesError
 
 CLASSES_WITH_HEADS_FIRST: tuple[Any, ...] = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,

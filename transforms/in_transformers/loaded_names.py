@@ -13,9 +13,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ...model.architecture import Config
+from ...model.config_parts import model_types
 from ...tensors import DType
 from ...tensors.expressions import Shape
-from ..float32 import model_types
 from . import empty_model
 
 

@@ -12,7 +12,7 @@ from ...tensors import DType, Tensor, cast, concatenate
 from ...tensors.computed import Compute
 from ...tensors.operations.low_rank import Merged, Rescaled, RowLengths, Shifted
 from ...tensors.operations.stacked import stack
-from ..precision import DTypeOf
+from ..encodings import DTypeOf
 from .adapter import FLOATS, Adapter, Saved, TrainedRows, Update
 from .adapter_config import matches
 from .lora_coverage import missing_parts

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ...errors import BadInputError, some
 from ...model.architecture import Config
+from ...model.config_parts import model_types
 from ...model.families import follows_family
 from ...tensors import Tensor
-from ..float32 import model_types
 from .adapter import Adapter, Update
 
 WRAPPERS = "model|language_model|transformer|backbone|gpt_neox|bert|roberta"

@@ -29,7 +29,7 @@ HEADLESS = re.compile(r"((?<!Head)(?<!Heads)Model|Classification|QuestionAnsweri
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class Tables:
     """The stored names of the embedding and the head. If they are `tied`, the head need not be stored."""
 
     embedding: str
@@ -37,7 +37,7 @@ class Vocabulary:
     tied: bool
 
 
-def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Vocabulary | None:
+def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Tables | None:
     """None if the adapter leaves both alone."""
     modules = [update.module for update in adapter.updates] + [rows.module for rows in adapter.trained_rows]
     touched = [f"{module}.weight" for module in modules] + [saved.name for saved in adapter.saved]
@@ -53,18 +53,18 @@ def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Vocabulary | No
         by_default = tensors[heads[0]] == tensors[embedding] or (
             follows_family(config) and read_architecture(config).tie_word_embeddings
         )
-        return Vocabulary(embedding, heads[0], all(flags) if flags else by_default)
+        return Tables(embedding, heads[0], all(flags) if flags else by_default)
     classes = config.get("architectures") or ()
     has_head = not classes or not HEADLESS.search(classes[0]) or adapter.config.task_type == "CAUSAL_LM"
     if not has_head or (flags and not any(flags)):
-        return Vocabulary(embedding, None, tied=False)
+        return Tables(embedding, None, tied=False)
     if not PLAIN_EMBEDDING.fullmatch(embedding):
         raise _unknown_ties(touched)
     beside = "language_model." if embedding.startswith("language_model.model.") else ""
-    return Vocabulary(embedding, f"{beside}lm_head.weight", tied=True)
+    return Tables(embedding, f"{beside}lm_head.weight", tied=True)
 
 
-def follow(base: Checkpoint, merged: Checkpoint, vocabulary: Vocabulary, adapter: Adapter) -> Checkpoint:
+def follow(base: Checkpoint, merged: Checkpoint, vocabulary: Tables, adapter: Adapter) -> Checkpoint:
     """`merged` has both the embedding and the head. Make its config agree with them."""
     merged = _resized(base, merged, vocabulary)
     embedding, head = vocabulary.embedding, vocabulary.head
@@ -87,14 +87,14 @@ def follow(base: Checkpoint, merged: Checkpoint, vocabulary: Vocabulary, adapter
     return replace(merged, tensors=tensors, copies=tuple(copies), dropped=(*merged.dropped, *dropped))
 
 
-def resizable(vocabulary: Vocabulary | None) -> set[str]:
+def resizable(vocabulary: Tables | None) -> set[str]:
     if not vocabulary:
         return set()
     head = vocabulary.head or ""
     return {vocabulary.embedding, head, head.removesuffix("weight") + "bias"}
 
 
-def _resized(base: Checkpoint, merged: Checkpoint, vocabulary: Vocabulary) -> Checkpoint:
+def _resized(base: Checkpoint, merged: Checkpoint, vocabulary: Tables) -> Checkpoint:
     before, after = (_rows(side.tensors, vocabulary) for side in (base, merged))
     if all(after[name] == rows for name, rows in before.items()):
         return merged
@@ -113,7 +113,7 @@ def _resized(base: Checkpoint, merged: Checkpoint, vocabulary: Vocabulary) -> Ch
     )
 
 
-def _rows(tensors: Mapping[str, Tensor], vocabulary: Vocabulary) -> dict[str, int]:
+def _rows(tensors: Mapping[str, Tensor], vocabulary: Tables) -> dict[str, int]:
     return {name: tensors[name].shape[0] for name in sorted(resizable(vocabulary)) if name in tensors}
 
 

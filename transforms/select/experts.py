@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from ...errors import BadInputError, some
 from ...model.architecture import Config
 from ...model.checkpoint import Checkpoint, Dropped
-from ...model.config_parts import Path, language_parts, part_at, type_at, with_implied, with_part
+from ...model.config_parts import Path, language_parts, part_at, type_at, with_part
 from ...model.naming import HUGGING_FACE, rename
 from ...model.tensor_names import TOWER
 from ...storage import Storage
 from ...tensors import Operation, Region, Tensor, computed, concatenate, within
 from ..encodings.module_lists import Renumbering, renumber_modules
+from .implied import with_implied
 
 COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", "num_routed_experts", "n_experts")
 CHOSEN = re.compile(

@@ -21,10 +21,10 @@ from .. import core, torch_dist
 from ..core import Fields
 from ..settings import providers
 from ..settings.providers import TARGET, Symbol
-from ..settings.stated_settings import Statement
+from ..settings.stated_settings import StatedSettings
 from ..target import Target
 from . import class_defaults, fiddle
-from .fiddle import Call
+from .fiddle import ConfigCall
 
 CONTEXT, WEIGHTS = "context", "weights"
 GRAPH, LISTING = "io.json", "model.yaml"
@@ -63,7 +63,7 @@ def detect(folder: Folder) -> bool:
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     folder = _latest(folder)
-    weights = torch_dist.Weights(folder / WEIGHTS)
+    weights = torch_dist.DistWeights(folder / WEIGHTS)
     is_converted = CARRIED in folder.listing.folders  # NeMo does not hand that folder on
     if not is_converted:
         used = [GRAPH, LISTING, *(f"{name}/{side_files.CONFIG}" for name in (TOKENIZER, ARTIFACTS))]
@@ -79,7 +79,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     if kind.model_type == "gemma2" and kind.sliding_layers != _odd_layers(kind.num_hidden_layers):
         providers.window_period(kind, [2])
     module, model_class, _ = CLASSES[target.architecture.model_type]
-    model = Call(f"{MODELS}{module}.{model_class}", {"config": _config(target)})
+    model = ConfigCall(f"{MODELS}{module}.{model_class}", {"config": _config(target)})
     warnings = providers.warnings(target)
 
     context = hf_tokenizer.copy(options.storage, files, f"{TOKENIZER}/")
@@ -91,7 +91,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
             "to run that code, load it with trust_remote_code=True.",
         )
     else:
-        model.arguments["tokenizer"] = Call(AUTO_TOKENIZER, {"pretrained_model_name": TOKENIZER})
+        model.arguments["tokenizer"] = ConfigCall(AUTO_TOKENIZER, {"pretrained_model_name": TOKENIZER})
         if not FAMILIES[target.architecture.model_type].needs_code:  # for a tokenizer that does not name its class
             hint = json_text.render({"model_type": target.architecture.model_type})
             context.append({f"{TOKENIZER}/{side_files.CONFIG}": [hint]})
@@ -99,7 +99,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
         context.append({f"{ARTIFACTS}/{hf_tokenizer.GENERATION}": [whole_file(files[hf_tokenizer.GENERATION])]})
     listed = {name: {TARGET: call.target, **call.arguments} for name, call in model.arguments.items()}
     context.append({LISTING: [providers.render_yaml({TARGET: model.target, **listed})]})
-    root = Call("nemo.lightning.io.pl.TrainerContext", {"model": model, "trainer": None})
+    root = ConfigCall("nemo.lightning.io.pl.TrainerContext", {"model": model, "trainer": None})
     context.append({GRAPH: [json_text.render(fiddle.write_graph(root))]})
 
     groups = _under(WEIGHTS, torch_dist.plan(target, {}, torch_dist.NEMO_PREFIX))
@@ -120,10 +120,10 @@ def _latest(folder: Folder) -> Folder:
     return folder / finished[-1][1] if finished and CONTEXT not in listing.folders else folder
 
 
-def _statement(context: Folder) -> Statement:
+def _statement(context: Folder) -> StatedSettings:
     """io.json leaves out what has its class's default. model.yaml lists those too, for the NeMo that wrote it."""
     if not (file := context.find(GRAPH)):
-        return Statement()
+        return StatedSettings()
     graph = json_text.read(context.storage, file)
     stated = fiddle.read_call(graph, "<root>.model.config", file.location)
     config_class, model_class = str(stated[TARGET]), str(fiddle.read_call(graph, "<root>.model", file.location)[TARGET])
@@ -170,7 +170,7 @@ def _check_tp(architecture: Architecture, tp: int) -> None:
         )
 
 
-def _config(target: Target) -> Call:
+def _config(target: Target) -> ConfigCall:
     architecture = target.architecture
     module, _, name = CLASSES[architecture.model_type]
     fields = providers.write(target, ACTIVATIONS, any_llama3=True) | {"vocab_size": target.rows}
@@ -186,7 +186,7 @@ def _config(target: Target) -> Call:
         fields["transformer_layer_spec"] = Symbol(providers.MIXED_LAYERS, {"use_transformer_engine": True})
     if architecture.kv_lora_rank and not architecture.shared_intermediate_size:
         fields["moe_shared_expert_overlap"] = False
-    return Call(f"{MODELS}{module}.{name}", fields)
+    return ConfigCall(f"{MODELS}{module}.{name}", fields)
 
 
 def _needs_block_spec(architecture: Architecture) -> bool:

@@ -14,7 +14,7 @@ ROOT = "<root>"
 
 
 @dataclass(frozen=True)
-class Call:
+class ConfigCall:
     target: str
     arguments: dict[str, Any]
 
@@ -49,7 +49,7 @@ def read_call(graph: dict[str, Any], path: str, where: str) -> dict[str, Any]:
     return arguments
 
 
-def write_graph(root: Call) -> dict[str, Any]:
+def write_graph(root: ConfigCall) -> dict[str, Any]:
     objects: dict[str, Node] = {}
 
     def node(value: Any, path: str) -> Node:
@@ -59,7 +59,7 @@ def write_graph(root: Call) -> dict[str, Any]:
                 if value.keywords is None
                 else call(value.path, value.keywords, path, "partial.Partial")
             )
-        if isinstance(value, Call):
+        if isinstance(value, ConfigCall):
             return call(value.target, value.arguments, path, "config.Config")
         if isinstance(value, tuple | list):
             items = [[f"Index(index={at})", item] for at, item in enumerate(value)]

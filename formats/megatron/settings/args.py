@@ -10,7 +10,7 @@ from ...settings import typed
 from .. import core
 from ..core import Fields
 from ..scalings import stated_scaling, with_scaling
-from .stated_settings import Statement, coded_traits
+from .stated_settings import StatedSettings, coded_traits
 
 # Core's field, and the field of args with the same value.
 RENAMED = {
@@ -28,7 +28,7 @@ FAMILY = "hf_model_type"  # for a family that Megatron-LM cannot express
 SOURCE_ROWS = "source_vocab_rows"  # where the padding surely starts, if the vocabulary's size is unknown
 
 
-def read(args: Fields) -> Statement:
+def read(args: Fields) -> StatedSettings:
     fields = args | {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
     scaling = stated_scaling(args)
     fields["rope_scaling"] = args.get("use_rope_scaling") or args.get("rope_scaling") is True
@@ -60,7 +60,7 @@ def read(args: Fields) -> Statement:
     spec = args.get("spec")
     doubt = None if spec in (None, ["local"]) else f"its layers were built by --spec {spec!r:.80}"
     assumed: Facts = {"gated_mlp": False}
-    return Statement("args", args, facts, assumed, core.read_layout(fields), family, doubt, settings)
+    return StatedSettings("args", args, facts, assumed, core.read_layout(fields), family, doubt, settings)
 
 
 def write(architecture: Architecture, layout: Layout, dtype: DType) -> Fields:

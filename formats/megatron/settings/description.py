@@ -19,7 +19,7 @@ from ...tokenizers import hf_tokenizer
 from .. import core
 from ..names import EMBEDDING
 from .args import SOURCE_ROWS
-from .stated_settings import CODED_TRAITS, Statement
+from .stated_settings import CODED_TRAITS, StatedSettings
 
 TRAINING_SETTINGS = ("max_position_embeddings", "attention_dropout")
 ALWAYS_NEEDED = (*SIZES, "tie_word_embeddings", "normalization", "position_embedding_type", "hidden_act", "mlp_bias")
@@ -31,7 +31,7 @@ GELUS = {"gelu", TANH_GELU}
 class Description:
     """Without a `config`, the architecture's vocab_size is not settled yet. `config_name` says where it is from."""
 
-    statement: Statement
+    statement: StatedSettings
     architecture: Architecture
     config: Config | None = None
     config_name: str = ""
@@ -104,7 +104,7 @@ class Description:
         return rows <= multiple * layout.tp
 
 
-def describe(folder: Folder, statement: Statement, options: SourceOptions) -> Description:
+def describe(folder: Folder, statement: StatedSettings, options: SourceOptions) -> Description:
     """Settings that fit no family, and a config that contradicts the settings, are refused."""
     family = family_named(options.model_type) if options.model_type else None
     (config, name), is_given = find_config(folder, CARRIED, options), options.config is not None
@@ -121,7 +121,7 @@ def describe(folder: Folder, statement: Statement, options: SourceOptions) -> De
     return Description(statement, architecture, config, name, is_given, warnings)
 
 
-def _from_settings(folder: Folder, statement: Statement, family: Family | None) -> Description:
+def _from_settings(folder: Folder, statement: StatedSettings, family: Family | None) -> Description:
     if not statement.title:
         raise BadInputError(
             f"{folder} does not state its architecture: its family, attention heads, norm epsilon, rope settings and "
@@ -148,7 +148,7 @@ def _from_settings(folder: Folder, statement: Statement, family: Family | None) 
     return Description(statement, settled, warnings=warnings + statement.guesses)
 
 
-def _choose_family(architecture: Architecture, statement: Statement) -> Architecture:
+def _choose_family(architecture: Architecture, statement: StatedSettings) -> Architecture:
     """The one that the checkpoint's classes are for, or else the plainest that computes the same."""
     if statement.family and not _misfits(architecture, named := FAMILIES[statement.family]):
         return _as_family(architecture, named, statement)
@@ -164,7 +164,7 @@ def _choose_family(architecture: Architecture, statement: Statement) -> Architec
     )
 
 
-def _as_family(architecture: Architecture, family: Family, statement: Statement) -> Architecture:
+def _as_family(architecture: Architecture, family: Family, statement: StatedSettings) -> Architecture:
     if _misfits(architecture, family):
         raise BadInputError(
             f"--model-type {family.model_type} does not fit the checkpoint: "
@@ -178,7 +178,7 @@ def _misfits(architecture: Architecture, family: Family) -> list[str]:
     return [name for name in family.misfits(architecture) if name != "normalized_head"]
 
 
-def _list_misfits(architecture: Architecture, family: Family, statement: Statement) -> str:
+def _list_misfits(architecture: Architecture, family: Family, statement: StatedSettings) -> str:
     names = _misfits(architecture, family)
     return some(f"{name} = {getattr(architecture, name)!s:.80}{statement.quote(name)}" for name in names)
 
@@ -198,7 +198,7 @@ def _forgiving(facts: Facts, stated: Facts, where: str) -> tuple[Facts, tuple[st
     return facts | {name: stated[name] for name in names}, warnings
 
 
-def _check_agreement(statement: Statement, architecture: Architecture, config_name: str) -> tuple[str, ...]:
+def _check_agreement(statement: StatedSettings, architecture: Architecture, config_name: str) -> tuple[str, ...]:
     chosen = {name: value for name, value in statement.alternatives.items() if getattr(architecture, name) == value}
     facts, warnings = _forgiving(statement.facts | chosen, vars(architecture), config_name)
     for name, (stated, saved) in architecture.differences(Architecture.of(vars(architecture) | facts)).items():

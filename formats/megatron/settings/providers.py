@@ -16,7 +16,7 @@ from .. import core
 from ..core import Fields, numbers
 from ..scalings import stated_scaling, with_scaling
 from ..target import Target
-from .stated_settings import Statement, coded_traits
+from .stated_settings import StatedSettings, coded_traits
 
 TARGET = "_target_"
 MIXED_LAYERS = "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec"
@@ -38,7 +38,7 @@ class Symbol:
     keywords: Fields | None = None
 
 
-def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> Statement:
+def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> StatedSettings:
     """`stored` has every field of the config, with functions as dotted names."""
     fields = {"seq_len_interpolation_factor": None} | stored
     scaling = stated_scaling(stored)
@@ -64,7 +64,7 @@ def read(title: str, stored: Fields, family: str | None, doubt: str | None) -> S
         facts["vocab_size"] = vocab_size
     elif vocab_size:
         layout, assumed = replace(layout, vocab_multiple=1), {"vocab_size": vocab_size}
-    statement = Statement(title, stored, facts, assumed, layout, family, doubt)
+    statement = StatedSettings(title, stored, facts, assumed, layout, family, doubt)
     if family == "gemma3_text" and (window := typed(stored, "window_size", int)) and window % 2 == 0:
         guess = (
             f"NeMo's Gemma 3 sees {window + 1} tokens with its window_size of {window}, and sliding_window says so. "

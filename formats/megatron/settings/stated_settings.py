@@ -14,7 +14,7 @@ CODED_TRAITS = ("scaled_embedding", "post_norms")
 
 
 @dataclass(frozen=True)
-class Statement:
+class StatedSettings:
     """A config must agree with `facts`. `assumed` counts only where no config and no named family says otherwise.
 
     `title` names the file, and `fields` are its settings as they stand there. `family` is the one that its classes

@@ -10,7 +10,7 @@ from ....model import Checkpoint, Config
 from ....storage import Storage
 from ....transforms.precision import DTYPE_FIELDS, is_quantised, main_dtype, state_dtype
 from ...tokenizers import tokenizer_swap
-from ..model import CARRIED, NEMO_NAMES, TARGETS, Model, Vocabulary, model_of, settings_of
+from ..model import CARRIED, NEMO_NAMES, TARGETS, NemoModel, Vocabulary, model_of, settings_of
 from ..rules import Rules
 from ..tokenizers import tokenizer_files, tokens
 from . import bert, gpt, t5
@@ -22,7 +22,7 @@ OF_THE_LAYOUT = re.compile("model_parallel|vocab|tokenizer$|^(nemo_version|preci
 class Equivalent(Protocol):
     """A module that pairs a type of NeMo's with Hugging Face models. Each function refuses what has no partner."""
 
-    def describe(self, model: Model, vocab_size: int, family: str | None) -> Config:
+    def describe(self, model: NemoModel, vocab_size: int, family: str | None) -> Config:
         """The Hugging Face config."""
 
     def essentials(self, config: Config) -> Config:
@@ -31,9 +31,9 @@ class Equivalent(Protocol):
     def write_fields(self, config: Config) -> Config:
         """NeMo's config."""
 
-    def enter(self, checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]: ...
+    def enter(self, checkpoint: Checkpoint, model: NemoModel) -> tuple[Checkpoint, NemoModel]: ...
 
-    def leave(self, checkpoint: Checkpoint, model: Model) -> Checkpoint: ...
+    def leave(self, checkpoint: Checkpoint, model: NemoModel) -> Checkpoint: ...
 
 
 EQUIVALENTS: dict[str, Equivalent] = {"gpt": gpt, "t5": t5, "bert": bert}
@@ -126,7 +126,7 @@ def adopt(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
         raise BadInputError("The source is quantised, and NeMo needs plain floats. Choose some with --dtype.")
     config, kind = checkpoint.config, _kind_for(checkpoint.config)
     equivalent = EQUIVALENTS[kind]
-    model = Model(kind, TRAINER | equivalent.write_fields(config) | {"target": TARGETS[kind]})
+    model = NemoModel(kind, TRAINER | equivalent.write_fields(config) | {"target": TARGETS[kind]})
     size = equivalent.essentials(config)["vocab_size"]
     if differences := _differences(kind, config, equivalent.describe(model, size, None)):
         raise BadInputError(f"The model has {differences} in NeMo 1, which cannot compute that. Try --to nemo2.")

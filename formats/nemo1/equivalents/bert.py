@@ -5,7 +5,7 @@ from dataclasses import replace
 from ....errors import BadInputError
 from ....model import Checkpoint, Config, Dropped, Rule
 from ....tensors import Zeros
-from ..model import Model
+from ..model import NemoModel
 from ..rules import CLASSIC, Rules
 from . import pairs
 
@@ -45,11 +45,11 @@ LAYER = {
 PARAMETERS = ("weight", "bias")
 
 
-def _has_sentence_head(model: Model) -> bool:
+def _has_sentence_head(model: NemoModel) -> bool:
     return bool(model.top.get("bert_binary_head", True))
 
 
-def describe(model: Model, vocab_size: int, family: str | None) -> Config:
+def describe(model: NemoModel, vocab_size: int, family: str | None) -> Config:
     top, head_size = model.top, model.top.size("hidden_size") // model.top.size("num_attention_heads")
     fixed = {"position_embedding_type": "learned_absolute", "transformer_block_type": "pre_ln"}
     fixed["normalization"] = "layernorm"
@@ -83,7 +83,7 @@ def write_fields(config: Config) -> Config:
     }
 
 
-def _table(model: Model) -> list[Rule]:
+def _table(model: NemoModel) -> list[Rule]:
     table = [
         Rule(f"{CLASSIC}embedding.word_embeddings.weight", (EMBEDDING,)),
         Rule(f"{CLASSIC}embedding.position_embeddings.weight", ("bert.embeddings.position_embeddings.weight",)),
@@ -102,7 +102,7 @@ def _table(model: Model) -> list[Rule]:
     return table
 
 
-def enter(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
+def enter(checkpoint: Checkpoint, model: NemoModel) -> tuple[Checkpoint, NemoModel]:
     tied = {"cls.predictions.decoder.weight": EMBEDDING, "cls.predictions.decoder.bias": "cls.predictions.bias"}
     checkpoint = pairs.without_copies(checkpoint, tied)
     if checkpoint.config.get("architectures") == [MASKED] and EMBEDDING in checkpoint.tensors:
@@ -116,7 +116,7 @@ def enter(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
     return pairs.fuse(checkpoint, _table(model), Rules(model), essentials(checkpoint.config)["vocab_size"]), model
 
 
-def leave(checkpoint: Checkpoint, model: Model) -> Checkpoint:
+def leave(checkpoint: Checkpoint, model: NemoModel) -> Checkpoint:
     checkpoint = pairs.separate(checkpoint, _table(model))
     tensors, embedding = dict(checkpoint.tensors), checkpoint.tensors[EMBEDDING]
     tensors.setdefault(TOKEN_TYPES, Zeros(embedding.dtype, (2, embedding.shape[1])))

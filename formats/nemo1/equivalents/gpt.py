@@ -9,7 +9,7 @@ from ....model.families import FAMILIES, plainest, portable_architecture, write_
 from ....model.naming import canonical
 from ...megatron import core
 from ...megatron.names import EMBEDDING, HEAD, MEGATRON_CORE
-from ..model import Choices, Model
+from ..model import Choices, NemoModel
 from ..rules import CLASSIC
 
 NORMS = {"layernorm": ("LayerNorm", False), "layernorm1p": ("LayerNorm", True), "rmsnorm": ("RMSNorm", False)}
@@ -31,7 +31,7 @@ SHARED_FIELDS: Choices = {
 TRAINING_SETTINGS = ("model_type", "attention_dropout")
 
 
-def activation(model: Model, side: str = "") -> str:
+def activation(model: NemoModel, side: str = "") -> str:
     """The function that is really applied. Fused kernels use the tanh form of GELU."""
     section, is_mcore = model.section(side), model.is_mcore
     stated = section.activation
@@ -43,7 +43,7 @@ def activation(model: Model, side: str = "") -> str:
     return "gelu" if section.get("onnx_safe", False) and not is_mcore else function
 
 
-def _norm(model: Model) -> tuple[str, bool]:
+def _norm(model: NemoModel) -> tuple[str, bool]:
     """Its kind, and whether what is stored is the gain minus 1."""
     stated = model.top.get("normalization", "layernorm")
     if not (norm := NORMS.get(stated.lower())):
@@ -58,7 +58,7 @@ def _norm(model: Model) -> tuple[str, bool]:
     return norm[0], True
 
 
-def _architecture(model: Model, vocab_size: int) -> Architecture:
+def _architecture(model: NemoModel, vocab_size: int) -> Architecture:
     top = model.top
     top.require((MCORE_FIELDS if model.is_mcore else CLASSIC_FIELDS) | SHARED_FIELDS, "a Hugging Face model")
     norm = _norm(model)
@@ -93,7 +93,7 @@ def _architecture(model: Model, vocab_size: int) -> Architecture:
     return Architecture.of(core.read_facts(fields) | {"model_type": "llama", "vocab_size": vocab_size})
 
 
-def describe(model: Model, vocab_size: int, family: str | None) -> Config:
+def describe(model: NemoModel, vocab_size: int, family: str | None) -> Config:
     architecture = _architecture(model, vocab_size)
     if not family and (found := plainest(architecture)):
         return write_config(found)
@@ -159,7 +159,7 @@ def write_fields(config: Config) -> Config:
     return fields if is_classic else fields | rotary
 
 
-def _naming(model: Model) -> Naming:
+def _naming(model: NemoModel) -> Naming:
     def mcore(architecture: Architecture) -> list[Rule]:
         return [replace(rule, name=f"model.{rule.name}") for rule in MEGATRON_CORE.rules(architecture)]
 
@@ -195,9 +195,9 @@ def _moved(checkpoint: Checkpoint, target: Naming) -> Checkpoint:
     return replace(rename(checkpoint, target), padding=padding)
 
 
-def enter(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
+def enter(checkpoint: Checkpoint, model: NemoModel) -> tuple[Checkpoint, NemoModel]:
     return _moved(checkpoint, _naming(model)), model
 
 
-def leave(checkpoint: Checkpoint, model: Model) -> Checkpoint:
+def leave(checkpoint: Checkpoint, model: NemoModel) -> Checkpoint:
     return _moved(replace(checkpoint, naming=_naming(model)), MEGATRON_CORE)

@@ -8,7 +8,7 @@ from ....model import Checkpoint, Config, Dropped, Rule
 from ....model.architecture import TANH_GELU
 from ....storage import File, Storage
 from ...tokenizers import hf_tokenizer
-from ..model import SIDES, Choices, Model, Section
+from ..model import SIDES, Choices, NemoModel, Section
 from ..rules import BOTH, Rules
 from ..tokenizers import tokens
 from ..tokenizers.tokenizer_files import Packed
@@ -46,7 +46,7 @@ FEED_FORWARD = {TANH_GELU: "gated-gelu", "silu": "gated-silu", "relu": "gated-re
 GATED = {"gated-gelu": ("geglu", "gelu_new"), "gated-silu": ("swiglu", "silu"), "gated-relu": ("reglu", "relu")}
 
 
-def describe(model: Model, vocab_size: int, family: str | None) -> Config:
+def describe(model: NemoModel, vocab_size: int, family: str | None) -> Config:
     encoder, decoder = (_describe_stack(model, side) for side in SIDES)
     if name := next((name for name in encoder if encoder[name] != decoder[name]), None):
         raise BadInputError(f"The encoder and the decoder differ in {name}, and {TITLE} has one for both.")
@@ -58,7 +58,7 @@ def describe(model: Model, vocab_size: int, family: str | None) -> Config:
     return config | encoder | {"tie_word_embeddings": False}
 
 
-def _describe_stack(model: Model, side: str) -> Config:
+def _describe_stack(model: NemoModel, side: str) -> Config:
     section = model.section(side)
     section.require(STACK_FIELDS, TITLE)
     if not (kind := FEED_FORWARD.get(gpt.activation(model, side))):
@@ -69,7 +69,7 @@ def _describe_stack(model: Model, side: str) -> Config:
     return sizes | {"feed_forward_proj": kind}
 
 
-def token_ids(model: Model, ids: Config) -> Config:
+def token_ids(model: NemoModel, ids: Config) -> Config:
     """NeMo starts the decoder with bos, but a model that came from Hugging Face with pad."""
     came_from_there = model.top.get("tokenizer", {}).get("add_sentinel_tokens_first")
     start = ids.get("decoder_start_token_id", ids.get("pad_token_id" if came_from_there else "bos_token_id"))
@@ -118,7 +118,7 @@ def tokenizer_fields(storage: Storage, files: Mapping[str, File], packed: Packed
     """Sentinels get the ids that they have in Hugging Face: after the pieces, and counting down."""
     names = ("sentencepiece_legacy", "add_sentinel_tokens_first", "add_sentinel_tokens_in_reverse_order")
     fields: Config = {"num_sentinel_tokens": 0} | dict.fromkeys(names, True)
-    bare = tokens.read(storage, Model("t5", {"tokenizer": packed.fields | fields}), "tokenizer", packed.files)
+    bare = tokens.read(storage, NemoModel("t5", {"tokenizer": packed.fields | fields}), "tokenizer", packed.files)
     if not bare or packed.fields["library"] != "sentencepiece":
         return fields
     count = hf_tokenizer.read_settings(storage, files).get("extra_ids")
@@ -128,7 +128,7 @@ def tokenizer_fields(storage: Storage, files: Mapping[str, File], packed: Packed
     return fields | {"num_sentinel_tokens": count}
 
 
-def _table(model: Model) -> list[Rule]:
+def _table(model: NemoModel) -> list[Rule]:
     table = [Rule(f"{BOTH}encoder_embedding.word_embeddings.weight", (SHARED,))]
     table.append(Rule(f"{BOTH}tokens_head.weight", (HEAD,)))
     for side in SIDES:
@@ -165,7 +165,7 @@ def _layer(side: str, *, is_fused: bool) -> dict[str, list[str]]:
     return names | crossing if side == "decoder" else names
 
 
-def enter(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
+def enter(checkpoint: Checkpoint, model: NemoModel) -> tuple[Checkpoint, NemoModel]:
     checkpoint = pairs.without_copies(checkpoint, {f"{side}.embed_tokens.weight": SHARED for side in SIDES})
     tensors = dict(checkpoint.tensors)
     if checkpoint.config.get("tie_word_embeddings") and SHARED in tensors:  # transformers 5 ties only what is absent
@@ -177,7 +177,7 @@ def enter(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
     return checkpoint, replace(model, ties={rules.embedding.replace("encoder_", "decoder_"): rules.embedding})
 
 
-def leave(checkpoint: Checkpoint, model: Model) -> Checkpoint:
+def leave(checkpoint: Checkpoint, model: NemoModel) -> Checkpoint:
     section = Section(model.top.get("tokenizer", {}), "tokenizer.")
     names = ("add_sentinel_tokens_first", "add_sentinel_tokens_in_reverse_order")
     if section.get("num_sentinel_tokens", 0) and not all(section.get(name, False) for name in names):

@@ -13,8 +13,8 @@ from ....errors import BadInputError
 from ....model import Checkpoint, Dropped
 from ....storage import File, Storage
 from ...files import belonging, side_files
-from ...files.side_files import Rule
-from ..model import CARRIED, Model, Section, model_of
+from ...files.side_files import Reason
+from ..model import CARRIED, NemoModel, Section, model_of
 from .tokens import REFERENCE
 
 FILE_FIELDS = ("model", "vocab_file", "merge_file", "tokenizer_model")
@@ -22,7 +22,7 @@ PACKED = re.compile(r"[0-9a-f]{32}_.+")  # as NeMo names the files that a config
 Members = dict[str, File]
 
 
-class Reference(NamedTuple):
+class ArtifactField(NamedTuple):
     section: str  # empty for the top of the config
     field: str
     value: str
@@ -36,17 +36,17 @@ class Reference(NamedTuple):
         return posixpath.basename(self.value.removeprefix(REFERENCE).replace("\\", "/"))
 
 
-def sections(model: Model) -> tuple[str, ...]:
+def sections(model: NemoModel) -> tuple[str, ...]:
     """NeMo counts the first one's tokens."""
     return ("encoder_tokenizer", "decoder_tokenizer") if model.kind == "nmt" else ("tokenizer",)
 
 
-def references(model: Model) -> Iterator[Reference]:
+def references(model: NemoModel) -> Iterator[ArtifactField]:
     for name in sections(model):
         section = Section(model.top.get(name, {}), f"{name}.")
-        yield from (Reference(name, field, value) for field in FILE_FIELDS if (value := section.get(field, "")))
+        yield from (ArtifactField(name, field, value) for field in FILE_FIELDS if (value := section.get(field, "")))
     if model.kind == "retro" and (value := model.top.get("shape_file", "")):
-        yield Reference("", "shape_file", value)
+        yield ArtifactField("", "shape_file", value)
 
 
 def member(storage: Storage, name: str, content: bytes) -> Members:
@@ -56,8 +56,8 @@ def member(storage: Storage, name: str, content: bytes) -> Members:
 
 
 def gather(
-    storage: Storage, model: Model, members: Members, find: Callable[[Reference], File | None]
-) -> tuple[Model, Members, list[Reference]]:
+    storage: Storage, model: NemoModel, members: Members, find: Callable[[ArtifactField], File | None]
+) -> tuple[NemoModel, Members, list[ArtifactField]]:
     """The config with every file that was found referred to as a member, the members, and what was not found."""
     fields, members, lost = model.fields, dict(members), []
     for reference in references(model):
@@ -79,7 +79,7 @@ def with_other_members(exported: Checkpoint, archive: Checkpoint) -> Checkpoint:
     """On the way to another format, the members that a job has chosen arrive, or are listed."""
     members = archive.side_files
     gone = tuple(
-        item.name.removeprefix(CARRIED) for item in archive.dropped if item.rule in (Rule.EXCLUDED, Rule.WEIGHTS)
+        item.name.removeprefix(CARRIED) for item in archive.dropped if item.rule in (Reason.EXCLUDED, Reason.WEIGHTS)
     )
     folders = tuple(name for name in gone if name.endswith("/"))
     files = {
@@ -107,7 +107,7 @@ def _referred_to(archive: Checkpoint) -> set[str]:
     return {reference.value.removeprefix(REFERENCE) for reference in references(model_of(archive))}
 
 
-def _is_opened(model: Model, reference: Reference) -> bool:
+def _is_opened(model: NemoModel, reference: ArtifactField) -> bool:
     """Configs often keep a stale path in a field that their kind of tokenizer does not use."""
     library = model.top.get(reference.section, {}).get("library") if reference.section else None
     unused = {"sentencepiece": ("vocab_file", "merge_file"), "megatron": ("model",), "huggingface": ("model",)}

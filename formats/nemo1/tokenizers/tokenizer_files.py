@@ -11,7 +11,7 @@ from ....model import Config
 from ....storage import File, Storage
 from ...tokenizers import hf_tokenizer, sentencepiece
 from ...tokenizers.tokenizer_swap import MODEL_FILE
-from ..model import Model, Section
+from ..model import NemoModel, Section
 from . import tokens
 from .artifacts import FILE_FIELDS, Members, member, references, sections
 from .tokens import REFERENCE
@@ -32,7 +32,9 @@ class Packed(NamedTuple):
     mismatches: tuple[str, ...] = ()
 
 
-def with_tokenizer(storage: Storage, model: Model, members: Members, given: Mapping[str, File]) -> tuple[Model, Packed]:
+def with_tokenizer(
+    storage: Storage, model: NemoModel, members: Members, given: Mapping[str, File]
+) -> tuple[NemoModel, Packed]:
     """The model with another tokenizer, and its members. The special tokens that its type adds stay."""
     own = [reference for reference in references(model) if reference.section]
     kept = {name: file for name, file in members.items() if REFERENCE + name not in {item.value for item in own}}
@@ -138,7 +140,7 @@ def _splits_as_gpt2(fast: Config) -> bool:
     return bool(is_plain and not fast.get("normalizer") and len(fast.get("added_tokens") or ()) <= 1)
 
 
-def unpack(storage: Storage, model: Model, members: Members) -> Members:
+def unpack(storage: Storage, model: NemoModel, members: Members) -> Members:
     """The tokenizer's files under the names that transformers looks for, with what it cannot tell from them."""
     section = Section(model.top.get("tokenizer", {}), "tokenizer.")
     found = {item.field: members.get(item.value.removeprefix(REFERENCE)) for item in references(model)}

@@ -8,7 +8,7 @@ from ....errors import BadInputError
 from ....storage import File, Storage
 from ...tokenizers import sentencepiece
 from ...tokenizers.sentencepiece import Tokens
-from ..model import Model, Section
+from ..model import NemoModel, Section
 
 REFERENCE = "nemo:"
 END_OF_TEXT = "<|endoftext|>"
@@ -17,7 +17,7 @@ BERT_SPECIALS = ("[UNK]", "[SEP]", "[PAD]", "[CLS]", "[MASK]")
 STOCK_SIZES = {"GPT2BPETokenizer": 50257, "BertWordPieceLowerCase": 30522, "BertWordPieceCase": 28996}
 
 
-def read(storage: Storage, model: Model, name: str, files: Mapping[str, File]) -> Tokens | None:
+def read(storage: Storage, model: NemoModel, name: str, files: Mapping[str, File]) -> Tokens | None:
     """The tokens of the tokenizer in the config's section `name`. None where they cannot be told."""
     section = Section(model.top.get(name, {}), f"{name}.")
     library = section.get("library", "")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ....model import Config, Layout
 from ...parallel_sizes import padded_vocab
-from ..model import DIVISOR, Model, Section, Vocabulary
+from ..model import DIVISOR, NemoModel, Section, Vocabulary
 
 OVERRIDE = "override_vocab_size"
 NOTE = "ckptflow_vocabulary"  # for a real size that neither the tokenizer nor the override gives; NeMo ignores it
@@ -17,11 +17,11 @@ class Size(NamedTuple):
     is_padded: bool = False  # where the padding starts is unknown, so it is counted too
 
 
-def override_of(model: Model) -> int:
+def override_of(model: NemoModel) -> int:
     return int(model.top.get(OVERRIDE, 0)) if model.kind == "gpt" else 0
 
 
-def real_size(model: Model) -> Size:
+def real_size(model: NemoModel) -> Size:
     """A note counts only while the tokenizer and the rows are those that it was written for."""
     found, note = model.vocabulary, Section(model.top.get(NOTE, {}), f"{NOTE}.")
     is_current = (note.get("tokens", 0), note.get("rows", 0)) == (found.tokens or 0, found.rows)
@@ -36,7 +36,7 @@ def _inferred(override: int, found: Vocabulary) -> Size:
     return Size(min(max(found.tokens, found.least), found.rows))
 
 
-def choose_rows(model: Model, size: Size, layout: Layout) -> tuple[int, Config, tuple[str, ...]]:
+def choose_rows(model: NemoModel, size: Size, layout: Layout) -> tuple[int, Config, tuple[str, ...]]:
     """The rows to write, the config that makes NeMo expect them, and warnings."""
     found, override, divisor = model.vocabulary, override_of(model), layout.vocab_multiple
     is_inherited = divisor == model.layout.vocab_multiple

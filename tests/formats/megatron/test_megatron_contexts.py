@@ -15,7 +15,7 @@ from support.jobs import command, made, refuses, run, snapshot
 from support.models import assert_same_weights, edit_json, make_llama, read_json, weights
 from support.ranks import edit_args, load
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.fixture

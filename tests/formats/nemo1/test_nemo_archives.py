@@ -15,6 +15,7 @@ import yaml
 from ckptflow import BadInputError
 from ckptflow.containers.tar import tar_gzip
 from ckptflow.storage import Storage
+from ckptflow.storage.opening import open_location
 from support import nemo
 from support.jobs import After, interrupt, made, refuses, run
 from support.nemo import LAYOUTS, assert_same_weights, edited, opened, saved
@@ -67,7 +68,7 @@ def test_any_range_of_a_gzipped_file_can_be_read(tmp_path, monkeypatch):
     content = b"".join(chance.choice([chance.randbytes(9000), bytes(20000)]) for _ in range(40))
     (tmp_path / "x").write_bytes(gzip.compress(content[:200_000]) + gzip.compress(content[200_000:]) + bytes(700))
     storage = Storage(tmp_path)
-    file = tar_gzip.opened(storage, storage.open(str(tmp_path)).find("x"))
+    file = tar_gzip.opened(storage, open_location(storage, str(tmp_path)).find("x"))
     assert storage.read(file) == content
     for start in (chance.randrange(len(content) - 30000) for _ in range(100)):
         size = chance.randrange(30000)

@@ -13,6 +13,7 @@ from ckptflow.containers.torch import torch_save
 from ckptflow.formats.nemo1 import hyperparameters
 from ckptflow.pipeline.plan.source import open_source
 from ckptflow.storage import Storage
+from ckptflow.storage.opening import open_location
 from support import nemo
 from support.jobs import made, refuses, run
 from support.nemo import assert_same_weights, saved
@@ -72,7 +73,9 @@ def test_the_path_of_one_checkpoint(path, model, out):
 def test_optimizer_state_is_left_unread(out, monkeypatch, tmp_path):
     (path,) = nemo.fixture("lightning/gpt_tp1_pp1").glob("*.ckpt")
     storage = Storage(tmp_path)
-    moments = torch_save.read(storage, storage.open(str(path)).find(path.name))["optimizer_states"][0]["state"]
+    moments = torch_save.read(storage, open_location(storage, str(path)).find(path.name))["optimizer_states"][0][
+        "state"
+    ]
     spans = [state[kind].span for state in moments.values() for kind in ("exp_avg", "exp_avg_sq")]
     reads, read_into = [], Storage.read_into
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from ....hazards import Hazard
 from ....model.architecture import Config
-from ....model.config_parts import part_at, type_at, with_implied, with_part
+from ....model.config_parts import part_at, type_at, with_part
 from ....model.tensor_names import TOWER
+from ..implied import with_implied
 from . import traits
 from .cut import Cut, are_numbers, cannot_follow, is_period, select
 from .kinds import check_kinds, check_traits, implied_fields

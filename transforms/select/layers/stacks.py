@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ....errors import BadInputError, some
 from ....model.architecture import Config
-from ....model.config_parts import Part, Path, Side, language_parts, type_at
+from ....model.config_parts import Path, Side, SubConfig, language_parts, type_at
 from ....model.tensor_names import PREDICTION_MODULE, TOWER, first_index
 from . import traits
 
@@ -93,7 +93,7 @@ def find_stacks(config: Config, names: Iterable[str]) -> list[Stack]:
     return stacks
 
 
-def _choose(prefixes: list[str], lists: dict[str, set[int]], parts: list[Part]) -> dict[str, Side]:
+def _choose(prefixes: list[str], lists: dict[str, set[int]], parts: list[SubConfig]) -> dict[str, Side]:
     """Narrow the candidates down by their names, and then by their lengths."""
     prefixes = list(filter(LANGUAGE_STACK.search, prefixes)) or prefixes
     sides: dict[str, Side] = {
@@ -117,7 +117,7 @@ def _choose(prefixes: list[str], lists: dict[str, set[int]], parts: list[Part]) 
     return {prefixes[0]: sides[prefixes[0]]}
 
 
-def _counts(parts: list[Part], side: Side, alone: bool, present: set[int]) -> tuple[int, dict[Path, list[str]]]:
+def _counts(parts: list[SubConfig], side: Side, alone: bool, present: set[int]) -> tuple[int, dict[Path, list[str]]]:
     """The stack's depth, and the fields that state it. An outer config's count is a copy only if it is equal."""
     parts = [part for part in parts if part.side in ("", side) or not side]
     own = parts[0]
@@ -132,7 +132,7 @@ def _counts(parts: list[Part], side: Side, alone: bool, present: set[int]) -> tu
     return count, copies | {own.path: fields[own.path]}
 
 
-def _count_fields(part: Part, side: Side, alone: bool) -> list[str]:
+def _count_fields(part: SubConfig, side: Side, alone: bool) -> list[str]:
     plain = [name for name in COUNTS if part.fields.get(name) is not None]
     if part.fields.get("model_type") == "xlstm" or not plain:
         plain += [name for name in VAGUE_COUNTS if type(part.fields.get(name)) is int]
@@ -141,11 +141,11 @@ def _count_fields(part: Part, side: Side, alone: bool) -> list[str]:
     return [] if side == "decoder" and not alone and not part.side else plain
 
 
-def _side_fields(part: Part, side: Side) -> list[str]:
+def _side_fields(part: SubConfig, side: Side) -> list[str]:
     return [name for form in SIDE_COUNTS if part.fields.get(name := form.format(side)) is not None]
 
 
-def _count(part: Part, names: list[str], *, strict: bool = False) -> int | None:
+def _count(part: SubConfig, names: list[str], *, strict: bool = False) -> int | None:
     stated = {name: part.fields.get(name) for name in names}
     if part.fields.get("model_type") in traits.COUNTS_HALVES and type(halves := stated.get(COUNTS[0])) is int:
         stated[COUNTS[0]] = halves // 2
@@ -160,7 +160,7 @@ def _count(part: Part, names: list[str], *, strict: bool = False) -> int | None:
     return None
 
 
-def _prediction_layers(parts: list[Part], config: Config) -> int:
+def _prediction_layers(parts: list[SubConfig], config: Config) -> int:
     """How many multi-token prediction layers may follow the counted ones."""
     stated = [part.fields[name] or 0 for part in parts for name in PREDICTION_COUNTS if name in part.fields]
     if not all(isinstance(count, int) for count in stated):
