@@ -1,11 +1,11 @@
-"""Sending a request again after a fault that may pass, in a way that Ctrl-C can end."""
+"""Trying again after a fault that may pass, in a way that Ctrl-C can end."""
 
 import math
 import os
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from ..errors import BadInputError, StoppedError, TransientError
 from .threads import abandonable
@@ -43,28 +43,43 @@ def silence_limit() -> float:
 
 @dataclass(frozen=True)
 class Retrier:
-    stop: threading.Event
+    stop: threading.Event = field(default_factory=threading.Event)
     say: Callable[[str], None] = lambda _message: None
 
     def __call__(self, request: Callable[[], Answer], seconds: float = math.inf) -> Answer:
-        """`seconds` bounds each attempt."""
-        delays, limited_for = iter(DELAYS), 0.0
-        while not self.stop.is_set():
-            try:
-                return abandonable(request, self.stop, seconds)
-            except TimeoutError:
-                fault = TransientError(f"The server did not answer within {seconds:.0f} s.")
-            except TransientError as error:
-                fault = error
+        """For one request, which a stop abandons. `seconds` bounds each attempt."""
+        try:
+            return self.repeat(lambda: abandonable(request, self.stop, seconds), DELAYS, WAIT_WORTH_SAYING)
+        except BusyError as error:  # or the step around it would wait as long again
+            raise TransientError(*error.args) from None
+
+    def repeat(self, call: Callable[[], Answer], delays: Iterable[float], says_from: float = 0) -> Answer:
+        """Call again, in this thread, after each `TransientError`. Waiting out a rate limit uses up no delay."""
+        from tenacity import Retrying, retry_if_exception_type  # --help need not load it
+
+        left, limited_for = iter(delays), 0.0
+
+        def wait(state: Any) -> float:
+            nonlocal limited_for
+            fault = state.outcome.exception()
             asked = min(fault.wait, RATE_LIMIT_PATIENCE) if isinstance(fault, BusyError) else 0
             if isinstance(fault, BusyError) and fault.is_rate_limit and limited_for < RATE_LIMIT_PATIENCE:
-                wait = max(asked, min(max(limited_for, 0.25), LONGEST_GUESSED_WAIT))
-                limited_for += wait
-            elif (delay := next(delays, None)) is not None:
-                wait = max(asked, delay)
+                seconds = max(asked, min(max(limited_for, 0.25), LONGEST_GUESSED_WAIT))
+                limited_for += seconds
             else:
-                raise fault
-            if wait >= WAIT_WORTH_SAYING:
-                self.say(f"{fault} Waiting {wait:.0f} s.")
-            self.stop.wait(wait)
-        raise StoppedError("The job was stopped.")
+                seconds = max(asked, next(left, math.inf))
+            if says_from <= seconds < math.inf:
+                self.say(f"{fault} Trying again in {seconds:.0f} s.")
+            return seconds
+
+        return Retrying(
+            retry=retry_if_exception_type(TransientError),
+            wait=wait,
+            stop=lambda state: state.upcoming_sleep == math.inf,
+            sleep=self.sleep,
+            reraise=True,
+        )(call)
+
+    def sleep(self, seconds: float) -> None:
+        if self.stop.wait(seconds):
+            raise StoppedError("The job was stopped.")

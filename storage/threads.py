@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from ..errors import StoppedError
+from ..errors import StoppedError, TransientError
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -49,12 +49,13 @@ def abandonable(call: Callable[[], Answer], stop: threading.Event, seconds: floa
             future.set_exception(error)
 
     deadline = time.monotonic() + seconds
-    threading.Thread(target=work, daemon=True).start()
+    if not stop.is_set():
+        threading.Thread(target=work, daemon=True).start()
     while not wait([future], POLL_SECONDS).done:
         if stop.is_set():
             raise StoppedError("The job was stopped.")
         if time.monotonic() > deadline:
-            raise TimeoutError
+            raise TransientError(f"The server did not answer within {seconds:.0f} s.")
     return future.result()
 
 

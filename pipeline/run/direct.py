@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from ...errors import StoppedError, TransientError
 from ...storage.threads import results_as_they_come
 from ..job import PARALLEL_UNITS, RETRY_DELAYS, Job
 from ..plan import planning
@@ -32,11 +31,4 @@ def preflight(job: Job) -> None:
 
 
 def _retrying(job: Job, step: Callable[..., Outcome], *args: object) -> Outcome:
-    for delay in RETRY_DELAYS:
-        try:
-            return step(job, *args)
-        except TransientError as error:
-            job.progress.say(f"{error} Trying again in {delay:.0f} s.")
-            if job.stop.wait(delay):
-                raise StoppedError from None
-    return step(job, *args)
+    return job.storage.retry.repeat(lambda: step(job, *args), RETRY_DELAYS)

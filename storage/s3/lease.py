@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from ...errors import BadInputError, CkptflowError, DestinationBusyError, StoppedError
+from ...errors import BadInputError, CkptflowError, DestinationBusyError
 from ..retries import Retrier
 from .s3_client import ConditionError, Key, MissingError, S3Client
 
@@ -103,8 +103,7 @@ class Lease:
                     f"{self._guarded} is locked by {holder}. Waiting up to {left:.0f} s to see if it lives."
                 )
             first, condition = seen, None
-            if client.retry.stop.wait(POLL_SECONDS):
-                raise StoppedError("The job was stopped.")
+            client.retry.sleep(POLL_SECONDS)
 
     def _held_by(self, holder: Holder | None) -> DestinationBusyError:
         return DestinationBusyError(f"Another job ({holder}) is writing {self._guarded}. Wait for it to end.")
@@ -116,8 +115,7 @@ class Lease:
 
     def _renew(self, client: S3Client) -> None:
         while not self._writing.acquire(timeout=POLL_SECONDS):
-            if client.retry.stop.is_set():
-                raise StoppedError("The job was stopped.")
+            client.retry.sleep(0)
         try:
             self._is_lost = self._is_lost or not self._write(client, {"IfMatch": self._etag})
         finally:
