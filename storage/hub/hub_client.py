@@ -14,6 +14,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_r
 from ...errors import BadInputError, CkptflowError, TransientError
 from ..files import Range
 from ..retries import BusyError, silence_limit
+from .internals import RETRY_LOG
 
 CHUNK = 1 << 20
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -49,7 +50,7 @@ def _without_signatures(record: logging.LogRecord) -> bool:
     return True
 
 
-logging.getLogger("huggingface_hub.utils._http").addFilter(_without_signatures)  # it logs each address that it retries
+RETRY_LOG.addFilter(_without_signatures)
 
 
 def resolve_commit(repository: str, revision: str | None) -> str:
@@ -78,6 +79,13 @@ def list_files(repository: str, commit: str) -> list[RepoFile]:
     with hub_errors(repository, f"{repository}@{commit}"):
         tree = HfApi().list_repo_tree(repository, revision=commit, recursive=True)
         return [entry for entry in tree if isinstance(entry, RepoFile)]
+
+
+def validate_card(card: str) -> None:
+    """RepoCard.validate would send no token, and another spelling of the card than a commit does."""
+    request = {"content": card, "repoType": "model"}
+    url = f"{constants.ENDPOINT}/api/validate-yaml"
+    hf_raise_for_status(get_session().post(url, json=request, headers=build_hf_headers()))
 
 
 def stream_range(address: Address, wanted: Range) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, er
 from ...errors import BadInputError, CkptflowError, TransientError
 from ..access import Storage
 from ..files import File
+from ..hub import hub_client, internals
 from ..hub.hub_client import NoSuchRepositoryError, NoSuchRevisionError, describe, hub_errors, resolve_commit
 
 BUFFER = 1 << 20
@@ -77,7 +78,7 @@ class Repository:
     def require_valid_card(self, card: bytes) -> None:
         """The commit would refuse it too, but only after everything has been sent."""
         try:
-            self._request(lambda: self._api._validate_yaml(card.decode()))
+            self._request(lambda: hub_client.validate_card(card.decode()))
         except BadInputError as error:
             raise BadInputError(f"{error} Correct the top of the source's README.md.") from None
 
@@ -106,7 +107,7 @@ class Repository:
         raw.count_from_here()
         self._request(attempt)
         raw.count_all()
-        if addition._should_ignore:  # the client would leave it out without a word
+        if internals.is_ignored(addition):
             raise BadInputError(f"The .gitignore of {self.name} excludes {path}. Change it, and run the job again.")
         return addition
 
