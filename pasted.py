@@ -52,10 +52,10 @@ def refusal(where: object, line: int, character: str) -> BadInputError:
 
 
 def require_none_in_yaml(text: str, root: Any, where: object) -> None:
-    """YAML takes such a character for a letter. `root` is the document's node, from PyYAML or from ruamel."""
+    """YAML takes such a character for a letter. `root` is the document's node."""
     for node in _scalars(root):
         if character := (stray_in_word if node.style else stray)(node.value):
-            at = text.find(character, max(node.start_mark.index - 1, 0), node.end_mark.index)  # marks count a BOM
+            at = text.find(character, node.start_mark.index, node.end_mark.index)
             if at >= 0:  # else it is spelt as an escape, on purpose
                 raise refusal(where, text.count("\n", 0, at) + 1, character)
 

@@ -6,15 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.reader import ReaderError
-
-from ... import pasted
-from ...containers import json_text, limits, yaml_text
+from ...containers import limits, yaml_text
 from ...errors import BadInputError
 from ...storage.local.disk import disk_errors
 from ...storage.spelling import hub_name, normalise
 from . import Recipe, usual_spelling
+from .job_yaml import JobLoader
 from .locations import comparable, short_name
 from .templates import checked_keys, make_recipe
 
@@ -69,26 +66,7 @@ def read_jobs(path: Path) -> list[tuple[str, Fields]]:
 
 def _load(path: Path) -> Any:
     with disk_errors("read", path), open(os.path.expanduser(path), "rb") as stream:
-        content = stream.read(limits.YAML.most + 1)
-    limits.YAML.require(len(content), path)
-    try:
-        node = YAML(typ="safe", pure=True).compose(content)
-        limits.require_bounded([node], len(content), path)
-        pasted.require_none_in_yaml(json_text.decode(content), node, path)
-        return YAML(typ="safe", pure=True).load(content)
-    except RecursionError:
-        raise limits.NESTING.exceeded(path) from None
-    except ReaderError as error:
-        yaml_text.blame_pasted(error, content, path)
-        raise BadInputError(f"{path} is not UTF-8 text at byte {error.position}. Save the file as UTF-8.") from None
-    except (YAMLError, ValueError, LookupError, TypeError) as error:  # as for a date that is none, or an odd key
-        yaml_text.blame_pasted(error, content, path)
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        problem += ". Put a pattern that starts with * in quotes" if "alias" in str(error) else ""
-        raise BadInputError(
-            f"{path}{f', line {mark.line + 1},' if mark else ''} is not valid YAML: {problem}."
-        ) from None
+        return yaml_text.parse(stream.read(limits.YAML.most + 1), path, JobLoader)
 
 
 def _matrix(section: Fields, where: str) -> dict[str, list[Any]]:

@@ -59,7 +59,7 @@ def test_a_plain_list_is_a_job_file_however_it_was_saved(tmp_path, encoding):
         ("- {source: a, destination: 'b/{dtype}'}", "needs {dtype}"),
         ("- {source: a, destination: b, matrix: {tp: 2}}", "must be a list"),
         ("- {source: a, destination: b, matrix: {tp: [1, 2]}}", "two different jobs would write to b"),
-        ("- source: a\n  source: b", "line 2, is not valid YAML: found duplicate key"),
+        ("- source: a\n  source: b", "line 2, is not valid YAML: it gives source twice"),
         ("- {source: a, destination: b, dry_run: true, dry-run: false}", "dry_run twice"),
         ("- !!python/name:os.getcwd", "not valid YAML"),
         ("format_version: '1'", "holds no jobs"),
@@ -72,6 +72,27 @@ def test_a_bad_job_file_is_refused_with_the_cause(tmp_path, text, message):
     with pytest.raises(BadInputError) as error:
         read_recipes(job_file(tmp_path, text))
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("line", "option", "value"),
+    [
+        *((f"model_type: {word}", "model_type", word) for word in ("no", "on", "1:30", "2026-01-31", "1.2.3")),
+        *((f"tp: {number}", "tp", 10) for number in ("010", "0o12", "0xA", "1_0", "1e1", "+10")),
+        ("memory: 5e9", "memory", "5000000000"),
+        ("stream: yes", "stream", True),
+        ("dtype:", "dtype", None),
+        ("include: [model-?.bin,\t'a\tb']", "include", ("model-?.bin", "a\tb")),
+        ("<<: [&v3.1 {tp: 2}, &v3.1 {pp: 3}, *v3.1]", "pp", 3),
+    ],
+)
+def test_a_job_file_is_yaml_1_2(tmp_path, line, option, value):
+    (recipe,) = read_recipes(job_file(tmp_path, f"- source: a\n  destination: b\n  {line}"))
+    assert getattr(recipe, option) == value
+
+
+def test_a_job_file_may_declare_yaml_1_1(tmp_path):
+    assert read_recipes(job_file(tmp_path, "%YAML 1.1\n---\n- {source: a, destination: b, tp: 010}"))[0].tp == 8
 
 
 def test_a_matrix_downloads_its_source_once_and_one_failure_stops_nothing(hub, llama, tmp_path, out, capsys):
