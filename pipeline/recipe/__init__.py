@@ -3,16 +3,18 @@
 import os
 import re
 import warnings
-from decimal import Decimal
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     StrictInt,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
 )
@@ -30,7 +32,6 @@ DTypeName = Literal["bf16", "fp16", "fp32"]
 
 DTYPES: dict[DTypeName, DType] = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
 DEFAULT_SHARD_SIZE = "5GB"
-SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?)B?|B)?", re.ASCII | re.IGNORECASE)
 # Other spellings of the choices, in lower case and with hyphens.
 ALIASES: dict[str, dict[str, str]] = {
     "dtype": {"bfloat16": "bf16"}
@@ -45,24 +46,31 @@ ALIASES: dict[str, dict[str, str]] = {
 }
 
 
+class _Size(ByteSize):
+    """Also takes `5Gi`, and neither bits nor further words. The factor keeps a float from making 4.1GB a byte less."""
+
+    byte_string_pattern = ByteSize.byte_string_pattern + r"\s*$"
+    byte_sizes = {  # noqa: RUF012
+        unit: size * (1 + 2**-51)
+        for name, size in ByteSize.byte_sizes.items()
+        for unit in (name, name.replace("ib", "i"))
+        if "bit" not in name
+    }
+
+
 def parse_size(text: str) -> int:
     """`5GB` is decimal and `5GiB` is binary. A bare number counts bytes."""
-    number, prefix, binary = _size_parts(text)
-    size = int(Decimal(number) * (1024 if binary else 1000) ** ("", *"KMGT").index(prefix))
-    if size < 1:
-        raise ValueError("give a positive size such as 500MB or 2GiB")
-    return size
-
-
-def _size_parts(text: str) -> tuple[str, str, str]:
-    match = SIZE.fullmatch(" ".join(text.split()))
-    return (match[1], (match[2] or "").upper(), (match[3] or "").lower()) if match else ("0", "", "")
+    with suppress(ValueError):
+        if (size := int(TypeAdapter(_Size).validate_python(text))) > 0:
+            return size
+    raise ValueError("give a positive size such as 500MB or 2GiB")
 
 
 def _checked_size(text: str) -> str:
+    """In one spelling, since recipes are compared."""
     parse_size(text)
-    number, prefix, binary = _size_parts(text)
-    return f"{number}{prefix}{binary}B" if prefix else number
+    spelled = "".join(text.split()).upper().removesuffix("B").replace("I", "i")
+    return spelled + "B" * spelled[-1].isalpha()
 
 
 def _size_as_text(size: Any) -> Any:

@@ -18,6 +18,12 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
+@pytest.mark.parametrize(("unit", "factor"), [("kB", 10**3), ("GB", 10**9), ("T", 10**12), ("Gi", 2**30), (" b", 1)])
+def test_a_fraction_of_a_unit_is_exact(unit, factor):
+    for count in range(100, 1100):
+        assert parse_size(f"{count / 100}{unit}") == count * factor // 100
+
+
 @pytest.mark.parametrize(
     ("selection", "layers"), [(3, [0, 1, 2]), ("3", [0, 1, 2]), ("3-3", [3]), ("0-2, 31", [0, 1, 2, 31])]
 )
@@ -29,7 +35,7 @@ def test_layer_selections(selection, layers):
     "options",
     [
         *({"layers": bad} for bad in (0, -1, "", "2-1", "1,1", "3,1", "a", "1.5", "1 2", True)),
-        *({"memory": bad} for bad in ("0", "-1MB", "lots", "1,5GB", "1 000MB", "5GB each", "")),
+        *({"memory": bad} for bad in ("0", "-1MB", "lots", "1,5GB", "1 000MB", "5GB each", "5Gbit", "0.1", "1e3", "")),
         {"tp": 0},
         {"to": "gguf"},
         {"dtype": "int8"},
