@@ -15,19 +15,20 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from ...containers import json_text
 from ...errors import BadInputError, CkptflowError
 from ...model import Checkpoint, Config
 from ...storage import Storage
 from ...tensors import DType
+from ...transforms.in_transformers import empty_model, internals
 from ...transforms.precision import state_dtype
 from .trace import LOGITS, Trace
 from .weights import Weights
 
 SEQUENCES, LENGTH = 3, 32
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModel")
+TASKS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "")
 SPECIAL_TOKEN = re.compile(r"token_(id|index)s?$")
 LOADING = threading.RLock()  # transformers patches torch while it builds a model
 
@@ -71,7 +72,7 @@ class Runnable:
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=setting.remote_code)
             self.auto_class = _own_auto_class(checkpoint.config) if setting.remote_code else None
             if self.auto_class:
-                model_class: Any = get_class_from_dynamic_module(checkpoint.config["auto_map"][self.auto_class], folder)
+                model_class = internals.class_in_own_code(checkpoint.config["auto_map"][self.auto_class], folder)
             else:
                 model_class = _stock_class(self.config)
             # Kernels would be fetched from the Hub, and would read weights past torch.
@@ -177,9 +178,8 @@ def _stock_class(config: Any) -> Any:
     for name in config.architectures or ():
         if getattr(stated := getattr(transformers, name, None), "config_class", None) is type(config):
             return stated
-    for auto in AUTO_CLASSES[1:] if config.is_encoder_decoder else AUTO_CLASSES:
-        if found := getattr(transformers, auto)._model_mapping.get(type(config), None):
-            return found[0] if isinstance(found, tuple | list) else found
+    if found := empty_model.auto_class(config.model_type, TASKS[1:] if config.is_encoder_decoder else TASKS):
+        return found
     raise RunError(f"transformers has no model for the model_type {config.model_type}.")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ...containers import json_text, limits
 from ...model import Checkpoint, Config
 from ...storage import Storage
+from ...transforms.in_transformers import internals
 from ..files import side_files
 from . import hf_tokenizer
 
@@ -65,9 +66,7 @@ def _convert(name: str, content: bytes, rows: int | None) -> tuple[Any, Config, 
         path = Path(folder, "tokenizer.model")
         path.write_bytes(content)
         if name.endswith(".json"):
-            from transformers.integrations.mistral.tokenizer import MistralConverter
-
-            return MistralConverter(str(path)).converted(), {"bos_token": "<s>", "eos_token": "</s>"}, []
+            return internals.tokenizer_from_tekken(path), {"bos_token": "<s>", "eos_token": "</s>"}, []
         return _from_pieces(path) if content.startswith(b"\n") else _from_ranks(path, rows)
 
 
@@ -83,15 +82,11 @@ def _from_pieces(path: Path) -> tuple[Any, Config, list[int]]:
 
 def _from_ranks(path: Path, rows: int | None) -> tuple[Any, Config, list[int]]:
     """Llama 3's file lists only the merges. Its special tokens follow them, and stand in Meta's code."""
-    from transformers.convert_slow_tokenizer import TikTokenConverter
-
     ranks = len(path.read_bytes().split()) // 2
     reserved = iter(range(LLAMA_3_SPECIALS))
     count = min(LLAMA_3_SPECIALS, (rows or ranks + LLAMA_3_SPECIALS) - ranks)
     names = [f"<|{LLAMA_3_NAMED.get(at) or f'reserved_special_token_{next(reserved)}'}|>" for at in range(count)]
-    converter: Any = TikTokenConverter
-    tokenizer = converter(str(path), extra_special_tokens=names).converted()
-    return tokenizer, dict(zip(("bos_token", "eos_token"), names, strict=False)), []
+    return internals.tokenizer_from_ranks(path, names), dict(zip(("bos_token", "eos_token"), names, strict=False)), []
 
 
 def _starting_with(tokenizer: Any, first: str | None) -> Any:

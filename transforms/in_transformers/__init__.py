@@ -1,1 +1,1 @@
-"""What transformers makes of a config. These modules import torch and transformers."""
+"""What transformers makes of a config. All modules but `internals` import torch and transformers at once."""

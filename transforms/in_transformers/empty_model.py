@@ -3,29 +3,27 @@
 import copy
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import transformers
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.models.auto import modeling_auto
 
 from ...containers.torch.torch_save import TORCH_DTYPES
 from ...errors import BadInputError, UnknownShapesError
 from ...model.architecture import Config
 from ...tensors import DType, Tensor, Zeros
 from ...tensors.operations.generated import given
+from . import internals
 
-CLASSES_WITH_HEADS_FIRST: tuple[Any, ...] = (
-    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_MAPPING_NAMES,
+TASKS_WITH_HEADS_FIRST = (
+    "IMAGE_TEXT_TO_TEXT",
+    "SEQ_TO_SEQ_CAUSAL_LM",
+    "SPEECH_SEQ_2_SEQ",
+    "MASKED_LM",
+    "CAUSAL_LM",
+    "",
 )
 
 
@@ -39,22 +37,29 @@ def model_class(config: Config) -> Any:
         return found
     if stated and config.get("auto_map"):
         return None
-    decoder: list[Any] = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES] if config.get("is_decoder") else []
-    name = next((names[model_type] for names in (*decoder, *CLASSES_WITH_HEADS_FIRST) if model_type in names), "")
-    return getattr(transformers, name if isinstance(name, str) else name[0], None)
+    return auto_class(model_type, [*["CAUSAL_LM"] * bool(config.get("is_decoder")), *TASKS_WITH_HEADS_FIRST])
 
 
 def class_for_task(config: Config, task: str) -> str | None:
     """The name of the class that `AutoModelFor<task>` builds."""
-    words = "_".join(re.findall("[A-Z][a-z]+", task)).upper()
-    name = getattr(modeling_auto, f"MODEL_FOR_{words}_MAPPING_NAMES", {}).get(str(config.get("model_type")))
-    return name if isinstance(name, str | None) else str(name[0])
+    found = auto_class(str(config.get("model_type")), ["_".join(re.findall("[A-Z][a-z]+", task)).upper()])
+    return str(found.__name__) if found else None
+
+
+def auto_class(model_type: str, tasks: Iterable[str]) -> Any:
+    """For the first of the tasks that the type has a class for. The empty task stands for the bare model."""
+    for task in tasks:
+        with suppress(KeyError, ValueError):  # it lists a few classes that it does not have
+            mapping = getattr(transformers, f"MODEL_FOR_{task}_MAPPING" if task else "MODEL_MAPPING", {})
+            found = mapping[transformers.CONFIG_MAPPING[model_type]]
+            return found[0] if isinstance(found, tuple | list) else found
+    return None
 
 
 def spelled_out(config: Config) -> Config:
     """The config with every default and every derived list written out."""
     with _blaming(config):
-        result: Config = _load(config).to_dict()
+        result: Config = load_config(config).to_dict()
     return result
 
 
@@ -62,19 +67,16 @@ def blank_tensors(model_class: Any, config: Config, dtype: DType) -> dict[str, T
     """The tensors that `save_pretrained` would write. The model is built on the meta device, so it takes no memory."""
     with _blaming(config):
         with torch.device("meta"):
-            model = model_class(_load(config, model_class))
+            model = model_class(load_config(config, model_class))
         model.tie_weights()
         _restore_tables(model)
-        saved = remove_tied_weights_from_state_dict(model.state_dict(), model)
-        for name in model._keys_to_ignore_on_save or ():
-            saved.pop(name, None)
-        saved = revert_weight_conversion(model, saved)
+        saved = internals.saved_tensors(model)
     return {name: _blank(tensor, dtype) for name, tensor in saved.items()}
 
 
-def _load(config: Config, model_class: Any = None) -> Any:
+def load_config(config: Config, model_class: Any = None) -> Any:
     kind = transformers.CONFIG_MAPPING[config["model_type"]]
-    loaded = kind.from_dict(kind._decode_special_floats(copy.deepcopy(config)))
+    loaded = internals.config_from(kind, copy.deepcopy(config))
     if model_class and model_class.config_class is not kind and model_class.config_class in kind.sub_configs.values():
         return loaded.get_text_config()
     return loaded
@@ -88,7 +90,7 @@ def _restore_tables(model: Any) -> None:
             continue
         for name, item in own.items():
             module._buffers[name] = torch.zeros(item.shape, dtype=item.dtype)
-        model._init_weights(module)
+        internals.initialise(model, module)
 
 
 def _blank(tensor: torch.Tensor, dtype: DType) -> Tensor:

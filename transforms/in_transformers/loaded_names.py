@@ -1,7 +1,6 @@
 """What transformers makes of stored tensors when it loads them. Importing this imports torch and transformers."""
 
 import json
-import re
 import warnings
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -9,28 +8,23 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ...model.architecture import Config
 from ...model.config_parts import model_types
 from ...tensors import DType
 from ...tensors.expressions import Shape
-from . import empty_model
+from . import empty_model, internals
 
 
 class Loaded:
     """A model on the meta device. `shapes` and `tied` are by names in memory."""
 
     def __init__(self, model: Any, dtype: DType) -> None:
-        rules = get_model_conversion_mapping(model)
-        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._state = model.state_dict()
-        self._is_declared = _declared([model], dtype)
+        self._rename, self._state = internals.renamer(model), model.state_dict()
+        self._is_declared = internals.declared_float32([model], in_float16=dtype == DType.F16)
         self.prefix: str = model.base_model_prefix
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
-        self.tied: set[str] = set(model.all_tied_weights_keys)
+        self.tied = internals.tied_names(model)
 
     def name_of(self, stored: str) -> str | None:
         """The tensor in memory that a stored one goes into. None if loading passes it over."""
@@ -47,9 +41,9 @@ class Loaded:
         return name is not None and (self._is_declared(name) or self._state[name].dtype == torch.float32)
 
     def _destination(self, stored: str) -> tuple[str | None, bool]:
-        name, converter = rename_source_key(stored, self._renamings, self._converters, self.prefix, self._state)
+        name, is_converted = self._rename(stored)
         if name in self._state:
-            return name, bool(converter)
+            return name, is_converted
         return stored if stored in self._state else None, False
 
 
@@ -61,9 +55,8 @@ def load(config: Config, dtype: DType = DType.F32) -> Loaded | None:
 def declared_float32(config: Config, dtype: DType) -> Callable[[str], bool]:
     """For a model that cannot be built: what the classes of its name and of its parts' types declare."""
     classes = [empty_model.model_class({"model_type": model_type}) for model_type in model_types(config)]
-    return _declared(
-        [*classes, *(getattr(transformers, name, None) for name in config.get("architectures") or ())], dtype
-    )
+    classes += [getattr(transformers, name, None) for name in config.get("architectures") or ()]
+    return internals.declared_float32(classes, in_float16=dtype == DType.F16)
 
 
 @lru_cache(maxsize=4)
@@ -73,17 +66,8 @@ def _load(text: str, dtype: DType) -> Loaded | None:
         return None
     try:
         with warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            settings = empty_model._load(config, model_class)
-            model = model_class._from_config(
-                settings, dtype=getattr(torch, dtype.torch_name), attn_implementation="eager"
-            )
+            settings = empty_model.load_config(config, model_class)
+            model = internals.build(model_class, settings, getattr(torch, dtype.torch_name))
     except Exception:  # a config can make the library fail in any way at all, and then it knows no names
         return None
     return Loaded(model, dtype)
-
-
-def _declared(models: list[Any], dtype: DType) -> Callable[[str], bool]:
-    fields = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if dtype == DType.F16 else [])]
-    globs = [glob for model in models for field in fields for glob in getattr(model, field, None) or ()]
-    pattern = re.compile("|".join(glob.replace("*", ".*") for glob in globs))
-    return lambda name: bool(globs and pattern.search(name))
