@@ -8,14 +8,13 @@ from uuid import UUID
 
 from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate, WorkPoolUpdate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate, WorkPoolCreate, WorkPoolUpdate
 from prefect.client.schemas.filters import DeploymentFilter, FlowFilter
 from prefect.client.schemas.objects import WorkPool
 from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import IntervalSchedule
 from prefect.client.schemas.sorting import DeploymentSort
 from prefect.exceptions import ObjectNotFound
-from prefect.schedules import Interval, Schedule
-from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
 from ..flows.convert import convert
@@ -29,7 +28,7 @@ from . import automations, form
 # Prefect's default command starts a supervisor first, which doubles the time until a run begins.
 COMMAND = "python -m prefect.engine"
 PRIORITY_QUEUE = "priority"  # short runs, and those that a running job waits for, go before new jobs
-SWEEP = Interval(timedelta(hours=1), slug="sweep")  # for a crash whose event was lost
+SWEEP = {"slug": "sweep", "schedule": IntervalSchedule(interval=timedelta(hours=1))}  # for a crash whose event was lost
 NO_BLOCK = "none"
 
 
@@ -54,11 +53,11 @@ def register(client: SyncPrefectClient, changes: Changes) -> list[WorkPool]:
     policy.store()
 
     pools = [_register_pool(client, kind, changes.limits.get(kind)) for kind in POOLS]
-    job = apply(convert, "default", "cpu", policy, queue="default")
-    apply(write_share, "default", "cpu", policy)
-    apply(gpu_preflight, "default", "gpu", policy)
-    apply(gpu_validate, "default", "gpu", policy, queue="default")
-    recovery = apply(recover, "default", "cpu", policy, schedules=[SWEEP])
+    job = apply(client, convert, "default", "cpu", policy, queue="default")
+    apply(client, write_share, "default", "cpu", policy)
+    apply(client, gpu_preflight, "default", "gpu", policy)
+    apply(client, gpu_validate, "default", "gpu", policy, queue="default")
+    recovery = apply(client, recover, "default", "cpu", policy, schedule=SWEEP)
     automations.recover_crashes(client, job, recovery, starts_quickly=all(pool.type == "process" for pool in pools))
     for watch in watch_deployments(client):
         client.update_deployment(watch.id, DeploymentUpdate(job_variables=_job_variables(policy)))
@@ -66,30 +65,38 @@ def register(client: SyncPrefectClient, changes: Changes) -> list[WorkPool]:
 
 
 def apply(
+    client: SyncPrefectClient,
     flow: Flow[..., Any],
     name: str,
     kind: Kind,
     policy: Policy,
     *,
     queue: str = PRIORITY_QUEUE,
-    schedules: list[Schedule] | None = None,
+    schedule: dict[str, Any] | None = None,
     parameters: dict[str, Any] | None = None,
 ) -> UUID:
     """The entry point is a module path, so a worker needs the installed package and no checkout."""
-    deployment: Any = flow.to_deployment(
-        name,
-        work_pool_name=POOLS[kind],
-        work_queue_name=queue,
-        entrypoint_type=EntrypointType.MODULE_PATH,
-        job_variables=_job_variables(policy),
-        tags=[TAG],
-        version=version("ckptflow"),
-        schedules=list(schedules) if schedules else None,
-        parameters=parameters,
-    )
-    deployment._parameter_openapi_schema = type(deployment._parameter_openapi_schema)(**form.schema(flow))
-    identifier: UUID = deployment.apply()
-    return identifier
+    fields: dict[str, Any] = {
+        "entrypoint": f"{flow.fn.__module__}.{flow.fn.__name__}",
+        "description": flow.description,
+        "work_pool_name": POOLS[kind],
+        "work_queue_name": queue,
+        "job_variables": _job_variables(policy),
+        "tags": [TAG],
+        "version": version("ckptflow"),
+        "parameters": parameters or {},
+        "parameter_openapi_schema": form.schema(flow),
+        "enforce_parameter_schema": True,
+    }
+    try:
+        known = client.read_deployment_by_name(f"{flow.name}/{name}").id
+    except ObjectNotFound:
+        schedules = [DeploymentScheduleCreate(**schedule)] if schedule else []
+        return client.create_deployment(client.create_flow_from_name(flow.name), name, schedules=schedules, **fields)
+    if schedule:
+        fields["schedules"] = [schedule]
+    client.update_deployment(known, DeploymentUpdate(**fields))
+    return known
 
 
 def _job_variables(policy: Policy) -> dict[str, Any]:

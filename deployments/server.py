@@ -5,10 +5,10 @@ import os
 import socket
 import sys
 
-from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 
 from ..errors import BadInputError
+from ..tasks.client.internals import server_app
 from ..tasks.client.server.child_processes import serve
 from ..tasks.client.server.gate import HOSTS_VARIABLE, Gate
 
@@ -18,7 +18,7 @@ def make_app(host: str = "", *, is_loopback: bool = False) -> Gate:
         raise BadInputError("The server needs a password. Set PREFECT_SERVER_API_AUTH_STRING=user:password.")
     names = [host] if is_loopback else [host, socket.gethostname(), socket.getfqdn()]
     allowed = os.environ.get(HOSTS_VARIABLE, "").replace(",", " ").split()
-    return Gate(create_app(final=True), names, allowed, any_address=not is_loopback)
+    return Gate(server_app(embedded=False), names, allowed, any_address=not is_loopback)
 
 
 if __name__ == "__main__":

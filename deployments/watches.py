@@ -3,7 +3,6 @@
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.schedules import Cron
 from pydantic import ValidationError
 
 from ..errors import BadInputError
@@ -20,7 +19,7 @@ from .register import apply, watch_deployments
 def add(client: SyncPrefectClient, watch: Watch, cron: str, timezone: str) -> list[Finding]:
     """A watch of that name is replaced, and what it has converted is remembered unless the new one backfills."""
     try:
-        CronSchedule(cron=cron, timezone=timezone)
+        schedule = {"slug": "tick", "active": True, "schedule": CronSchedule(cron=cron, timezone=timezone)}
     except ValidationError as error:
         raise BadInputError(
             f"--cron '{cron}' --timezone {timezone}: {error.errors()[0]['msg'].removeprefix('Value error, '):.100}"
@@ -32,9 +31,14 @@ def add(client: SyncPrefectClient, watch: Watch, cron: str, timezone: str) -> li
     look = Tick(watch, ledger.read(), find_cache_dir())
     look.begin()
     ledger.add(look.marks)
-    schedule = Cron(cron, timezone=timezone, slug="tick")
     apply(
-        watch_releases, watch.name, "cpu", Policy.load(), schedules=[schedule], parameters={"watch": watch.model_dump()}
+        client,
+        watch_releases,
+        watch.name,
+        "cpu",
+        Policy.load(),
+        schedule=schedule,
+        parameters={"watch": watch.model_dump()},
     )
     return look.findings
 

@@ -6,8 +6,7 @@ import signal
 import socket
 import sys
 import time
-import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Any, cast
@@ -18,15 +17,15 @@ import httpx
 from anyio.abc import TaskStatus
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
-from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+from prefect.settings import get_current_settings
 from prefect.states import AwaitingRetry
-from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
+from prefect.workers.process import ProcessJobConfiguration, ProcessWorkerResult
 
 from ..errors import BadInputError, TransientError
 from ..tasks.client import connection
-from ..tasks.client.runs import CONVERT, POOLS, QUICK_PAUSE_SECONDS, QUICK_TRIES, WORKER_LABEL, Kind, deployment
+from ..tasks.client.internals import ChoosingWorker
+from ..tasks.client.runs import CONVERT, POOLS, WORKER_LABEL, Kind, deployment
 from ..tasks.client.server import child_processes
 from .gpus import NO_GPU, VISIBLE, find_gpus
 from .register import COMMAND
@@ -36,11 +35,8 @@ WORKER_HEARTBEAT_SECONDS = 10  # the server calls a worker offline after three a
 HAND_BACK_SECONDS = 20
 ENGINE = shlex.join([sys.executable, "-P", "-m", f"{__package__}.engine"])
 
-# It is a process worker to the server, so that Prefect's own workers can serve the same pools.
-warnings.filterwarnings("ignore", message="Type 'Worker' at .* has key 'process'")
 
-
-class Worker(ProcessWorker):
+class Worker(ChoosingWorker):
     def __init__(self, kind: Kind, name: str, limit: int, gpu: str) -> None:
         super().__init__(
             POOLS[kind],
@@ -67,29 +63,16 @@ class Worker(ProcessWorker):
         finally:
             del self.active[flow_run.id]
 
-    async def _get_scheduled_flow_runs(self) -> list[WorkerFlowRunResponse]:
+    def choose(self, offers: list[FlowRun]) -> list[FlowRun]:
         """A share of a job that this worker has a part in is left to the other workers for two of their polls."""
-        if self.is_stopping:
-            return []
-        offers, now = await super()._get_scheduled_flow_runs(), time.monotonic()
-        self._passed_over = {offer.flow_run.id: self._passed_over.get(offer.flow_run.id, now) for offer in offers}
-        courtesy = 3 * get_current_settings().worker.query_seconds
+        now, courtesy = time.monotonic(), 3 * get_current_settings().worker.query_seconds
+        self._passed_over = {run.id: self._passed_over.get(run.id, now) for run in offers}
         jobs, taken = {_job_of(run) for run in self.active.values()}, []
-        for offer in offers:
-            if _job_of(offer.flow_run) not in jobs or now - self._passed_over[offer.flow_run.id] > courtesy:
-                jobs.add(_job_of(offer.flow_run))
-                taken.append(offer)
-        return taken
-
-    async def _give_worker_labels_to_flow_run(self, flow_run_id: UUID) -> None:
-        """Prefect tries six times and then crashes the run, which a busy SQLite server brings about."""
-        give: Callable[[UUID], Awaitable[None]] = super()._give_worker_labels_to_flow_run
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
-            for _ in range(QUICK_TRIES):
-                with suppress(httpx.HTTPError):
-                    return await give(flow_run_id)
-                await anyio.sleep(QUICK_PAUSE_SECONDS)
-        return await give(flow_run_id)
+        for run in offers:
+            if _job_of(run) not in jobs or now - self._passed_over[run.id] > courtesy:
+                jobs.add(_job_of(run))
+                taken.append(run)
+        return [] if self.is_stopping else taken
 
     async def hand_back(self) -> None:
         """A run stops by itself when it finds that it has been scheduled again, and the next worker continues it."""

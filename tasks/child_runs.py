@@ -15,7 +15,6 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun, State, TaskRunResult
 from prefect.context import TaskRunContext
 from prefect.states import Cancelled, Cancelling, Pending
-from prefect.utilities.engine import collect_task_run_inputs_sync
 
 from ..errors import CkptflowError, StoppedError, TransientError
 from ..pipeline.run import sharing
@@ -74,14 +73,14 @@ class Crew:
         """As `run_deployment` does, but with a task of its own per attempt, which the graph joins to those before."""
         job, parent = self.attempt.job, self.attempt.run
         within = TaskRunContext.get()
-        after = [TaskRunResult(id=within.task_run.id)] if within else list(collect_task_run_inputs_sync(self._work))
+        after = within.task_run.id if within else self._work.maker
         stand_in = self._client.create_task_run(
             Task(lambda: None, name=name),
             flow_run_id=parent.id,
             dynamic_key=str(uuid4()),
             name=name,
             state=Pending(),
-            task_inputs={"after": [*after]},
+            task_inputs={"after": [TaskRunResult(id=after)] if after else []},
         )
         common = {
             "recipe": job.recipe.model_dump(mode="json", exclude_defaults=True),

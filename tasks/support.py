@@ -26,11 +26,12 @@ started_runs: ContextVar[list[UUID]] = ContextVar("started_runs")
 class Handle(Generic[Value]):
     """Prefect walks the dataclasses and containers in a task's arguments, which takes seconds for a large model.
 
-    It does not look into a plain object, but still draws an edge from the task that returned it.
+    It does not look into a plain object, but still draws an edge from the task that returned it, `maker`.
     """
 
     def __init__(self, value: Value) -> None:
-        self.value = value
+        context = TaskRunContext.get()
+        self.value, self.maker = value, context.task_run.id if context else None
 
 
 class RunLog(logging.LoggerAdapter[Any]):

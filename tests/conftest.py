@@ -67,6 +67,27 @@ def s3(s3_server):
 
 
 @pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A Prefect server on a database of its own."""
+    from prefect import settings
+
+    from ckptflow.tasks.client.server import embedded
+
+    url = f"sqlite+aiosqlite:///{tmp_path_factory.mktemp('server')}/prefect.db"
+    with settings.temporary_settings({settings.PREFECT_SERVER_DATABASE_CONNECTION_URL: url}):
+        return embedded.server.__wrapped__()
+
+
+@pytest.fixture
+def client(server):
+    """While a test has it, `server` is the configured one."""
+    from ckptflow.tasks.client import connection
+
+    with connection.using(server), connection.connect() as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
 def fixtures(tmp_path_factory):
     """The unpacked Megatron fixtures. Tests that change one work on a copy."""
     folder = tmp_path_factory.mktemp("fixtures")

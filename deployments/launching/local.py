@@ -12,7 +12,6 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import Abort, ObjectNotFound
-from prefect.flow_engine import run_flow
 
 from ...errors import StoppedError
 from ...flows.convert import convert, local_job
@@ -20,6 +19,7 @@ from ...pipeline.job import Job
 from ...pipeline.run import direct
 from ...pipeline.run.result import Result
 from ...tasks.client import connection
+from ...tasks.client.internals import run_flow
 from ...tasks.client.runs import HEARTBEAT_SECONDS, TAG
 from ...tasks.client.server import embedded
 from ...tasks.support import started_runs

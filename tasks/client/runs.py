@@ -1,13 +1,10 @@
 """What ckptflow keeps on a Prefect server: the names of its objects, and what it notes on a run."""
 
 import re
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, Literal, TypeVar
 from uuid import UUID
 
-import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter, FlowFilter, FlowRunFilter
@@ -15,7 +12,6 @@ from prefect.client.schemas.objects import FlowRun, WorkerStatus
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.sorting import ArtifactSort, FlowRunSort
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from pydantic import BaseModel
 
 from ... import errors
@@ -33,9 +29,6 @@ GPU_PREFLIGHT = "gpu-preflight/default"
 GPU_VALIDATE = "gpu-validate/default"
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 PAGE = 200  # the most that Prefect allows
-# On SQLite a change of labels often meets another writer and gets a 503, after which the client would sleep for 2 s.
-QUICK_TRIES = 40
-QUICK_PAUSE_SECONDS = 0.05
 LONGEST_LABEL = 1500
 LABEL_PREFIX = "ckptflow."
 WORKER_LABEL = "prefect.worker.name"
@@ -73,13 +66,7 @@ class Notes(BaseModel):
         return cls.model_validate({name.removeprefix(LABEL_PREFIX): value for name, value in own.items()})
 
     def store(self, client: SyncPrefectClient, run: UUID) -> None:
-        labels = {LABEL_PREFIX + name: value for name, value in self}
-        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
-            for _ in range(QUICK_TRIES):
-                with suppress(httpx.HTTPStatusError):
-                    return client.update_flow_run_labels(run, labels)
-                time.sleep(QUICK_PAUSE_SECONDS)
-        return client.update_flow_run_labels(run, labels)
+        client.update_flow_run_labels(run, {LABEL_PREFIX + name: value for name, value in self})
 
     def failed_with(self, error: BaseException) -> None:
         known = [kind.__name__ for kind in type(error).__mro__ if kind.__name__ in _error_kinds()]

@@ -10,7 +10,6 @@ import pytest
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.sorting import FlowRunSort
-from prefect.testing.utilities import prefect_test_harness
 
 import ckptflow
 from ckptflow import BadInputError, Recipe
@@ -25,12 +24,6 @@ from support.ranks import rank_path
 
 STEPS = ["download", "truncate", "convert", "reshard", "write-1", "validate", "upload"]
 OPTIONS = {"to": "megatron-ranks", "tp": 2, "pp": 2, "layers": 2}
-
-
-@pytest.fixture(scope="module")
-def server():
-    with prefect_test_harness(server_startup_timeout=240):
-        yield
 
 
 def last_run(until):
@@ -55,7 +48,7 @@ def states(until="upload"):
     return {name: task.state_name for name, task in last_run(until)[1].items()}
 
 
-@pytest.mark.usefixtures("server")
+@pytest.mark.usefixtures("client")
 class TestOnAServer:
     def test_the_flow_runs_the_named_tasks_and_writes_what_direct_writes(self, hub, llama, tmp_path, out):
         hub.publish("org/model", llama)
@@ -145,9 +138,8 @@ class TestOnAServer:
         assert (caplog.text.count(r"odd\x1b") > 2, re.findall("[\x07\x1b\x9b]", caplog.text)) == (True, [])
         assert (r"odd\\x1b" in stored, re.findall(r"\\u00(07|1b|9b)", stored)) == (True, [])
 
-    def test_the_command_shows_no_traceback_for_a_failed_flow(self, llama, out):
-        with get_client(sync_client=True) as client:
-            env = os.environ | {"PREFECT_API_URL": str(client.api_url)}
+    def test_the_command_shows_no_traceback_for_a_failed_flow(self, server, llama, out):
+        env = os.environ | {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.password}
         done = command("convert", llama, out, "--layers", "9", env=env)
         assert (done.returncode, done.stderr.count("\n"), "it has 4 layers" in done.stderr) == (2, 1, True)
         assert states("truncate")["truncate"] == "Failed"

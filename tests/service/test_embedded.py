@@ -12,7 +12,7 @@ pytestmark = pytest.mark.service
 
 START = """
 import sys
-from ckptflow.flows import embedded
+from ckptflow.tasks.client.server import embedded
 print(embedded.server().url, embedded.server().password, flush=True)
 sys.stdin.read()
 """

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -65,14 +64,6 @@ def test_only_the_user_gets_in(stack):
     assert not any(stack.password in log.read_text() for log in home.glob("ckptflow/*.log"))
     stranger = stack.env | {"PREFECT_HOME": str(stack.folder / "stranger"), "PREFECT_API_URL": f"{stack.url}/api"}
     assert "PREFECT_API_AUTH_STRING" in command("jobs", env=stranger).stderr
-
-
-def test_writers_queue_and_are_not_turned_away(stack):
-    body = {"parameters": {"recipe": {"source": "/a", "destination": "/b"}}, "state": {"type": "CANCELLED"}}
-    path = f"/deployments/{stack.deployment()['id']}/create_flow_run"
-    with ThreadPoolExecutor(8) as pool:
-        answers = list(pool.map(lambda _: stack.http.post(path, json=body).status_code, range(16)))
-    assert answers == [httpx.codes.CREATED] * 16
 
 
 def children(stack):

@@ -43,7 +43,7 @@ def test_a_run_sees_only_the_gpu_of_its_worker(monkeypatch):
     async def visible(_worker, _run, configuration, _status):
         return configuration.env["CUDA_VISIBLE_DEVICES"]
 
-    monkeypatch.setattr(worker.ProcessWorker, "run", visible)
+    monkeypatch.setattr(worker.ChoosingWorker, "run", visible)
     monkeypatch.setattr(worker, "find_gpus", lambda: ["GPU-a", "GPU-b"])
     seen = {}
     for each in (*worker.make_workers("cpu", "c", None, print), *worker.make_workers("gpu", "g", None, print)):

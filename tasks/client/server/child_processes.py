@@ -79,9 +79,7 @@ def when_parent_ends(action: Callable[[], None]) -> None:
 def serve(app: Any, descriptor: int) -> None:
     import uvicorn
 
-    from .sqlite import queueing_writers
-
     os.umask(0o077)  # the database holds Secret blocks, and the key to them
-    server = uvicorn.Server(uvicorn.Config(queueing_writers(app), log_level="error", timeout_graceful_shutdown=3))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=3))
     when_parent_ends(lambda: setattr(server, "should_exit", True))
     server.run([socket.socket(fileno=descriptor)])

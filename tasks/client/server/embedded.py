@@ -36,6 +36,6 @@ def is_in_use() -> bool:
 
 
 if __name__ == "__main__":
-    from prefect.server.api.server import create_app
+    from ..internals import server_app
 
-    child_processes.serve(Gate(create_app(ephemeral=True, final=True)), int(sys.argv[1]))
+    child_processes.serve(Gate(server_app(embedded=True)), int(sys.argv[1]))
