@@ -15,10 +15,12 @@ from ...pipeline.job import Phase, Progress
 from ...pipeline.recipe import Recipe
 from ...pipeline.recipe.locations import absolute, run_name
 from ...pipeline.run.result import Result
+from ...storage.retries import Retrier
+from .connection import explain
 from .runs import CONVERT, WORKER_LABEL, Notes, deployment, failure_of, has_worker, read_result
 
 POLL_SECONDS = 1.0
-OUTAGE_SECONDS = 300
+OUTAGE_DELAYS = (5.0,) * 5  # the client itself tries for a minute before each
 
 
 def submit(client: SyncPrefectClient, recipe: Recipe, **options: Any) -> FlowRun:
@@ -48,16 +50,15 @@ def follow(client: SyncPrefectClient, run: FlowRun, progress: Progress) -> Resul
 
 
 def _read(client: SyncPrefectClient, run: FlowRun) -> FlowRun:
-    deadline = time.monotonic() + OUTAGE_SECONDS
-    while True:
+    def read() -> FlowRun:
         try:
             return client.read_flow_run(run.id)
         except ObjectNotFound:
             raise StoppedError(f"The run {run.name} was deleted.") from None
-        except httpx.TransportError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(POLL_SECONDS)
+        except httpx.HTTPError as error:
+            raise explain(error, client, "The job goes on without this terminal.") from None
+
+    return Retrier().repeat(read, OUTAGE_DELAYS)
 
 
 class _View:
