@@ -13,7 +13,9 @@ RUN --mount=target=/context \
 RUN useradd --create-home --uid 1000 ckptflow && install -d -o ckptflow /cache /models
 USER 1000
 WORKDIR /home/ckptflow
-ENV CKPTFLOW_CACHE_DIR=/cache \
+# The image has no C compiler, which torch would otherwise call for some products on a GPU.
+ENV TORCH_DISABLE_NATIVE_JIT=1 \
+    CKPTFLOW_CACHE_DIR=/cache \
     PREFECT_SERVER_UI_STATIC_DIRECTORY=/home/ckptflow/ui \
     PYTHONUNBUFFERED=1
 CMD ["ckptflow", "worker", "cpu"]

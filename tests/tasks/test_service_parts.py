@@ -128,6 +128,7 @@ def test_only_the_kubernetes_gpu_pool_requests_a_gpu(pool, gpus):
     defaults = {name: variable["default"] for name, variable in variables.items() if "default" in variable}
     job = apply_values(template["job_configuration"], defaults)["job_manifest"]
     assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") == gpus
+    assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"] == "50Gi"
     assert job["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
     assert "{{" not in json.dumps(job)
 
