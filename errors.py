@@ -40,6 +40,10 @@ class TransientError(CkptflowError):
     exit_code = 3
 
 
+class UnusableGpuError(TransientError):
+    """A worker of the GPU pool cannot run a model on its GPU. The job that it helps decides what follows."""
+
+
 class DamagedDownloadError(CkptflowError):
     """A file failed its checksum after parts of it were used, so that the job must start afresh."""
 

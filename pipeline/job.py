@@ -78,6 +78,7 @@ class Job(ExitStack):
         self._running: Counter[str] = Counter()
         self._since: dict[str, float] = {}
         self.runs_models = True  # false where another worker runs --validate logits or native
+        self.is_helper = False  # true where it has joined a job of another worker
         self.memory = parse_size(recipe.memory)
         self.started = time.monotonic()
         self.stop = threading.Event()

@@ -7,7 +7,7 @@ from contextlib import suppress
 import httpx
 
 from ..checks import Evidence
-from ..errors import StoppedError, TransientError
+from ..errors import StoppedError, TransientError, UnusableGpuError
 from ..pipeline.job import Job
 from ..pipeline.run import validation
 from ..pipeline.run.workload import Workload
@@ -70,20 +70,23 @@ class GpuRoute:
                 self._job.progress.say(f"No GPU worker is online. The job waits {wait:g} s for one, and then {then}.")
             elif time.monotonic() - absent_since >= wait:
                 self._crew.dismiss(helper)
-                self._do_without(f"No worker of the pool {POOLS['gpu']} came online within {wait:g} s")
+                cause = f"No worker of the pool {POOLS['gpu']} came online within {wait:g} s."
+                self._do_without(cause, "Start one with ckptflow worker gpu")
                 return
             self._crew.wait(lambda: helper.state.is_final(), ROLL_CALL_SECONDS)
         if refusal := helper.refusal:
             raise refusal
+        if isinstance(failure := failure_of(helper.run), UnusableGpuError):
+            self._do_without(f"On {helper.worker}, {failure}", "Install a torch there that fits its GPU and driver")
 
     def _has_worker(self) -> bool:
         with suppress(httpx.HTTPError):
             return has_worker(self._crew.attempt.client, "gpu")
         return True  # while the server is away, no worker could take the run either
 
-    def _do_without(self, cause: str) -> None:
+    def _do_without(self, cause: str, remedy: str) -> None:
         if self._crew.policy.without_gpu == "fail":
-            raise NoWorkerError(f"{cause}. Start one with ckptflow worker gpu, and retry the job.")
+            raise NoWorkerError(f"{cause} {remedy}, or deploy with --without-gpu cpu, and retry the job.")
         validation.admit(self._job, self._work.blueprint)
-        self._fallback = f"{cause}, so the models ran on the CPU worker."
-        self._job.progress.say(f"{cause}, so the models will run on this worker.")
+        self._fallback = f"{cause} So the models ran on the CPU worker."
+        self._job.progress.say(f"{cause} So the models will run on this worker.")

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
 import transformers
 
-from ...errors import CheckFailedError, some
+from ...errors import CheckFailedError, UnusableGpuError, some
 from ...model import Checkpoint
 from ...tensors import DType
 from ..bytes.comparison import Comparer
 from ..report import Check, Evidence, LayerError
+from . import devices
 from .forward import RunError, Runnable, Setting
 from .trace import LOGITS, Trace, title_of
 from .weights import Weights
@@ -70,8 +72,23 @@ def rehearse(source: Checkpoint, setting: Setting) -> Runnable:
     return model
 
 
-def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None, device: str) -> Evidence:
-    expected, weights = reference.trace, Weights(reference.comparer)
+def on_best_device(source: Checkpoint, setting: Setting, *, may_leave_gpu: bool) -> Setting:
+    """The GPU, if the model runs there. Only trying shows a driver that is too old, or a kernel that is missing."""
+    if not devices.has_gpu():
+        return setting
+    try:
+        rehearse(source, on_gpu := replace(setting, device=devices.GPU))
+    except RunError as error:
+        rehearse(source, setting)  # what fails on the CPU too is no fault of the GPU
+        fault = f"torch {torch.__version__} cannot use the GPU: {error}"
+        if not may_leave_gpu:
+            raise UnusableGpuError(fault) from None
+        return replace(setting, gpu_fault=fault)
+    return on_gpu
+
+
+def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None) -> Evidence:
+    expected, weights, device = reference.trace, Weights(reference.comparer), devices.title_of(reference.setting.device)
     try:
         model = Runnable(output, weights, reference.setting)
         require_strict_load(model.missing, model.spare, reference.model.spare, "transformers")
@@ -96,6 +113,8 @@ def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None, devi
         LayerError(name=name, error=error, rounding=min(rounding[name], 1e9) if name in rounding else None)
         for name, error in errors.items()
     ]
+    if fault := reference.setting.gpu_fault:
+        evidence.warnings.append(f"{fault} So the models ran on the CPU.")
     if unused := [name for name in output.tensors if name not in weights.used]:
         evidence.not_checked.append(f"The forward pass did not use {some(unused)}, so only their bytes were checked.")
     if cut:

@@ -23,6 +23,7 @@ from ...storage import Storage
 from ...tensors import DType
 from ...transforms.in_transformers import empty_model, internals
 from ...transforms.precision import state_dtype
+from .devices import CPU, reproducibly
 from .trace import LOGITS, Trace
 from .weights import Weights
 
@@ -45,17 +46,16 @@ class _EnoughError(Exception):
 
 @dataclass(frozen=True)
 class Setting:
-    """Where models run. `storage` holds their own Python files, which run only under `remote_code`."""
+    """Where models run. `storage` holds their own Python files, which run only under `remote_code`.
+
+    `gpu_fault` says why they run on the CPU of a machine that has a GPU.
+    """
 
     storage: Storage
     scratch: Path
     remote_code: bool
-    device: str = "cpu"
-
-
-def best_device() -> tuple[str, str]:
-    """Its name in torch, and its name for people."""
-    return ("cuda:0", f"CUDA ({torch.cuda.get_device_name(0)})") if torch.cuda.is_available() else ("cpu", "CPU")
+    device: str = CPU
+    gpu_fault: str | None = None
 
 
 def needs_remote_code(config: Config) -> bool:
@@ -120,9 +120,9 @@ class Runnable:
             if wanted and wanted <= trace.files.keys():
                 raise _EnoughError
 
-        ids = torch.tensor(tokens, device=self._setting.device)
-        with ExitStack() as hooks, _quietly("run"), suppress(_EnoughError), torch.no_grad(), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)  # a few models sample even when they are not training
+        device = self._setting.device
+        with ExitStack() as hooks, _quietly("run"), reproducibly(device), suppress(_EnoughError), torch.no_grad():
+            ids = torch.tensor(tokens, device=device)
             for stack, layers in self.stacks.items():
                 numbers = (kept or {}).get(stack, range(len(layers)))
                 for new, old in enumerate(numbers):

@@ -52,12 +52,21 @@ def run(request: dict[str, Any], device: str) -> dict[str, Any]:
     return {"missing": sorted(found["missing_keys"]), "spare": sorted(found["unexpected_keys"])}
 
 
+def free_on_gpus() -> list[int]:
+    """None counts if this torch cannot compute on them, as with an old driver."""
+    try:
+        ones = [torch.ones(2, 2, device=f"cuda:{number}") for number in range(torch.cuda.device_count())]
+        return [torch.cuda.mem_get_info(one.device)[0] for one in ones if (one @ one).all()]
+    except (RuntimeError, AssertionError):
+        return []
+
+
 def main() -> None:
     request = json.loads(Path("request.json").read_text())
     model_class(request)
     answer: dict[str, Any] = {"framework": f"transformers {transformers.__version__}"}
     if "checkpoint" not in request:
-        answer["gpus"] = [torch.cuda.mem_get_info(number)[0] for number in range(torch.cuda.device_count())]
+        answer["gpus"] = free_on_gpus()
     else:
         try:
             answer.update(run(request, request["device"]))

@@ -349,12 +349,21 @@ def run(request: dict[str, Any]) -> None:
     torch.multiprocessing.start_processes(run_rank, (settings, request), ranks, start_method=method)  # type: ignore[no-untyped-call]
 
 
+def free_on_gpus() -> list[int]:
+    """None counts if this torch cannot compute on them, as with an old driver."""
+    try:
+        ones = [torch.ones(2, 2, device=f"cuda:{number}") for number in range(torch.cuda.device_count())]
+        return [torch.cuda.mem_get_info(one.device)[0] for one in ones if (one @ one).all()]
+    except (RuntimeError, AssertionError):
+        return []
+
+
 def main() -> None:
     request = json.loads(Path("request.json").read_text())
     answer: dict[str, Any] = {"framework": f"Megatron-Core {__version__}"}
     if "checkpoint" not in request:
         core_config({**request["settings"], **request["traits"]})  # an older Core lacks some fields
-        answer["gpus"] = [torch.cuda.mem_get_info(number)[0] for number in range(torch.cuda.device_count())]
+        answer["gpus"] = free_on_gpus()
     else:
         try:
             run(request)

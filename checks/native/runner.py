@@ -132,6 +132,7 @@ def _environment(request: dict[str, Any]) -> dict[str, str]:
     loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
     settings = {"USE_HUB_KERNELS": "0", "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     settings |= {"NVIDIA_TF32_OVERRIDE": "0"}  # some containers round float32 products by default
+    settings |= {"TORCH_DISABLE_NATIVE_JIT": "1"}  # or some products on a GPU need a C compiler
     settings |= {} if request.get("remote_code") else {"HF_HUB_OFFLINE": "1"}
     settings |= {"CUDA_VISIBLE_DEVICES": ""} if request.get("device") == "cpu" else {}
     if path := os.environ.get("PYTHONPATH"):  # the script has another working directory

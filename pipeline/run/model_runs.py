@@ -12,7 +12,7 @@ from ...checks.bytes import structure
 from ...checks.bytes.comparison import Comparer
 from ...checks.diff.alignment import architecture_of
 from ...checks.logits import check as logits
-from ...checks.logits.forward import RunError, Setting, best_device, needs_remote_code
+from ...checks.logits.forward import RunError, Setting, needs_remote_code
 from ...checks.logits.torch_arithmetic import by_torch
 from ...checks.native import check as native
 from ...checks.native.megatron_loads import megatron_load
@@ -43,7 +43,7 @@ def admit(job: Job, blueprint: Blueprint, *, here: bool) -> None:
             f"--validate native cannot run the framework that owns the format {draft.target.name}. "
             "Use --validate logits."
         )
-    with _refusing(job), _setting(job, "cpu") as setting:
+    with _refusing(job), _setting(job) as setting:
         source = _source_as_cut(job, draft)
         _for_transformers(draft.converted)
         if not _is_hugging_face(draft.target) and (known := architecture_of(source.config)) and known.normalized_head:
@@ -52,6 +52,8 @@ def admit(job: Job, blueprint: Blueprint, *, here: bool) -> None:
         if not here and source.config.get("auto_map"):
             return  # only the machine that runs the model knows whether its code is trusted
         _require_trust(job, source)
+        if here:
+            setting = logits.on_best_device(source, setting, may_leave_gpu=not job.is_helper)
         model = logits.rehearse(source, setting)
         if here and is_native:
             load = load or native.Load(TRANSFORMERS, native.hugging_face_request(model), _parameters(blueprint))
@@ -62,10 +64,11 @@ def admit(job: Job, blueprint: Blueprint, *, here: bool) -> None:
 
 
 def run(job: Job, work: Workload) -> Evidence:
-    draft, (device, device_name) = work.blueprint.draft, best_device()
-    with _refusing(job), _setting(job, device) as setting:
+    draft = work.blueprint.draft
+    with _refusing(job), _setting(job) as setting:
         source = _source_as_cut(job, draft)
         _require_trust(job, source)
+        setting = logits.on_best_device(source, setting, may_leave_gpu=not job.is_helper)
         rounded = {name: tensor.dtype for name, tensor in _cast(job, draft, source).tensors.items()}
         rounded = {name: dtype for name, dtype in rounded.items() if dtype != source.tensors[name].dtype}
         kept = _kept_layers(job, draft)
@@ -78,7 +81,7 @@ def run(job: Job, work: Workload) -> Evidence:
         output = _for_transformers(structure.read_back(folder, draft.target, draft.expected))
         comparer = Comparer(job.storage.read_into, job.memory, partial(job.advance, "logits"), job.storage.fetch)
         reference = logits.Reference(source, rounded, comparer, setting)
-        evidence = logits.check(reference, output, cut, device_name)
+        evidence = logits.check(reference, output, cut)
         evidence.not_checked += _limits(job, draft, is_cut_unchecked=bool(kept and not cut))
         if job.recipe.validate == "native":
             _check_output_natively(job, work.blueprint, folder, reference, evidence)
@@ -158,10 +161,10 @@ def _refusing(job: Job) -> Iterator[None]:
 
 
 @contextmanager
-def _setting(job: Job, device: str) -> Iterator[Setting]:
+def _setting(job: Job) -> Iterator[Setting]:
     cache_dir = job.storage.cache_dir
     with disk_errors("use", cache_dir), scratch_folder(cache_dir, create=not job.recipe.dry_run) as scratch:
-        yield Setting(job.storage, scratch, job.trust.remote_code, device)
+        yield Setting(job.storage, scratch, job.trust.remote_code)
 
 
 def _require_trust(job: Job, source: Checkpoint) -> None:

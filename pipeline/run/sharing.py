@@ -36,6 +36,7 @@ def ticket_for(job: Job, work: Workload) -> Ticket:
 def join(job: Job, ticket: Ticket) -> Workload:
     """The ticket's workload; this creates nothing. The job that gave the ticket keeps the lock, and alone publishes."""
     job.source, job.lora, job.unit_size = ticket.source, ticket.lora, ticket.unit_size
+    job.is_helper = True
     work = open_workload(job, plan_job(job))
     look(job, work)
     plan = work.blueprint.plan
