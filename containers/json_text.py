@@ -25,6 +25,8 @@ def parse_object(content: bytes, where: str) -> dict[str, Any]:
 
     limits.INDEX.require(len(content), where)
     limits.require_few_json_values(content, where)
+    if (start := content.find(b'"weight_map"')) >= 0:  # an index of shards
+        limits.require_few_tensors(content, start, where)
     try:
         parsed = json.loads(content, object_pairs_hook=build)
     except RecursionError:
@@ -48,9 +50,8 @@ def parse_config(content: bytes, where: str) -> dict[str, Any]:
 
 def require_none_pasted(content: bytes, where: str) -> None:
     """In settings, where a key with a character that cannot be seen would be another key, and be ignored."""
-    if content.isascii() and b"\0" not in content:
+    if (text := decode(content)).isascii():
         return
-    text = decode(content)
     try:
         json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -5,7 +5,7 @@ Each limit is several times what a mixture of experts with a trillion parameters
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from ..errors import BadInputError
@@ -58,6 +58,7 @@ LAYERS = Limit(4096, "layers")
 EXPERTS = Limit(65_536, "experts in a layer")
 HEADS = Limit(65_536, "attention heads")
 RANKS = Limit(65_536, "model-parallel ranks")
+JOBS = Limit(10_000, "jobs in a job file, before exclusions")
 
 # The fields that count these, in the spellings of transformers, Megatron, NeMo, Meta and MindFormers.
 COUNTING_FIELDS = {
@@ -67,6 +68,7 @@ COUNTING_FIELDS = {
     re.compile(r"\w+_(model|tensor)_parallel_size"): RANKS,
 }
 SURROGATE = re.compile(r"[\ud800-\udfff]")  # which JSON and YAML can spell, and UTF-8 cannot
+NEXT_MARK = re.compile(rb'(?:[^"{}:]++|"(?:[^"\\]++|\\.)*+"?)*+([{}:]?)', re.DOTALL)  # of JSON, outside its strings
 LONGEST_FIELD = 100
 CHARACTERS_PER_VALUE = 64
 
@@ -146,3 +148,17 @@ def require_few_json_values(content: bytes, where: object) -> None:
     """Counted before parsing, which can take 30 times the text's size."""
     if len(content) > JSON_VALUES.most:
         JSON_VALUES.require(sum(map(content.count, b",[{")), where)
+
+
+def require_few_tensors(content: bytes, start: int, where: object) -> None:
+    """Counts the keys of the first JSON object from `start` on, without building them."""
+    if content.count(b":", start) <= TENSORS.most:
+        return
+    depth = keys = 0
+    for match in islice(NEXT_MARK.finditer(content, start), 3 * JSON_VALUES.most):  # valid JSON has no more
+        if (mark := match[1]) == b"{":
+            depth += 1
+        elif mark == b"}" and (depth := depth - 1) < 1:
+            return
+        elif mark == b":" and depth == 1:
+            TENSORS.require(keys := keys + 1, where)

@@ -30,7 +30,6 @@ def read(storage: Storage, file: File) -> dict[str, Tensor]:
     """The tensors of a file, once its whole header has proved consistent."""
     header, data_start = _read_header(storage, file)
     header.pop(METADATA, None)
-    limits.TENSORS.require(len(header), file.location)
     tensors: dict[str, Tensor] = {}
     spans = []
     forms: dict[Any, _Form] = {}  # most tensors of a large model share a few
@@ -96,6 +95,7 @@ def _read_header(storage: Storage, file: File) -> tuple[dict[str, Any], int]:
             raise _cut_off(file, 8 + length)
     where, content = f"The header of {file.location}", storage.read(file, 8, length)
     limits.require_few_json_values(content, where)
+    limits.require_few_tensors(content, 0, file.location)
     try:
         pairs = json.loads(content.decode(), object_pairs_hook=tuple)  # a dict would hide a repeated key
         if type(pairs) is not tuple:

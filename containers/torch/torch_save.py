@@ -1,5 +1,6 @@
 """Reads what `torch.save` writes: a zip of one pickle and the raw storages of its tensors."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +30,8 @@ STORAGE_DTYPES = {name: dtype for dtype, name in STORAGE_CLASSES.items()} | {UNT
 TORCH_DTYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DType}
 REBUILD_TYPED = "torch._utils._rebuild_tensor_v2"
 REBUILD_UNTYPED = "torch._utils._rebuild_tensor_v3"
+# The opcodes with which torch ends each tensor's storage: TUPLE, one that memoises, BINPERSID.
+STORAGE_END = re.compile(rb"t(?:q.|r....|\x94)Q", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,8 @@ class _Rebuilder:
         self._tensors = self._repeated = 0
 
     def load(self, content: bytes) -> Any:
+        if len(content) > limits.TENSORS.most:  # building that many would take most of a gigabyte
+            limits.TENSORS.require(sum(1 for _ in STORAGE_END.finditer(content)), self._where)
         stand_ins: pickle_reader.StandIns = {
             "torch._utils._rebuild_tensor": self._typed,
             REBUILD_TYPED: self._typed,

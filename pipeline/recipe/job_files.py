@@ -1,6 +1,7 @@
 """Job files: many recipes, from defaults, a matrix and a list of jobs."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,7 +50,7 @@ def read_jobs(path: Path) -> list[tuple[str, Fields]]:
         raise BadInputError(f"{path}: jobs must be a list, in which each job starts with `- `.")
     defaults = checked_keys(sections.get("defaults"), OPTIONS, f"{path}: defaults")
     matrix, exclusions = _matrix(sections, str(path)), _exclusions(sections.get("exclude"), str(path))
-    found = []
+    found, count = [], 0
     for number, written in enumerate(jobs, 1):
         where = f"{path}, job {number}" if "jobs" in sections else str(path)
         job = checked_keys(written, (*OPTIONS, "matrix"), where)
@@ -57,6 +58,11 @@ def read_jobs(path: Path) -> list[tuple[str, Fields]]:
         own = {name: value for name, value in job.items() if name in OPTIONS}
         own |= {"exclude": patterns} if patterns else {}
         axes = {name: values for name, values in matrix.items() if name not in own} | _matrix(job, where)
+        if (count := count + math.prod(map(len, axes.values()))) > limits.JOBS.most:
+            raise BadInputError(
+                f"{where} goes past ckptflow's limit of {limits.JOBS.most:,} {limits.JOBS.counted}. "
+                "Make the matrix smaller, or split the file."
+            )
         unwanted = exclusions + _exclusions(combinations, where)
         found += [(where, fields) for fields in _combinations(defaults | own, axes, unwanted)]
     if not found:

@@ -1,13 +1,17 @@
 """A checkpoint past a limit is refused in bounded time and memory, and docs/limits.md says what the limits are."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from ckptflow import BadInputError
 from ckptflow.containers import limits
+from ckptflow.containers.torch import pickle_reader
 from ckptflow.formats.tokenizers import sentencepiece
+from ckptflow.pipeline.recipe.job_files import read_jobs
 from support import bombs
 from support.damage import wire_message
 from support.fuzzing import bounded
@@ -35,8 +39,59 @@ def test_a_sentencepiece_model_past_the_limit_is_not_parsed(monkeypatch):
     assert (sentencepiece.parse(model).count, sentencepiece.parse(model * 2)) == (1, None)
 
 
+@pytest.mark.parametrize("bomb", ["header of many tensors", "header of many bare names", "index of many tensors"])
+def test_too_many_tensors_are_refused_before_they_are_parsed(tmp_path, out, monkeypatch, bomb):
+    def loads(text, original=json.loads, **options):
+        assert len(text) < 1000
+        return original(text, **options)
+
+    monkeypatch.setattr(limits, "TENSORS", limits.TENSORS._replace(most=1000))
+    source = bombs.write(tmp_path / "source", bombs.BOMBS["TENSORS"][bomb]())
+    monkeypatch.setattr(json, "loads", loads)
+    with pytest.raises(BadInputError, match="limit of 1,000 tensors"):
+        run(source, out, to="hf")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_pickle_of_too_many_tensors_is_not_parsed(tmp_path, out, monkeypatch, protocol):
+    source = bombs.write(tmp_path / "source", {"config.json": {"model_type": "any"}})
+    views = {f"w{at}": view for at, view in enumerate(torch.zeros(100).split(1))}
+    torch.save(views, source / "pytorch_model.bin", pickle_protocol=protocol)
+    monkeypatch.setattr(limits, "TENSORS", limits.TENSORS._replace(most=100))
+    run(source, out, dry_run=True)
+    monkeypatch.setattr(limits, "TENSORS", limits.TENSORS._replace(most=99))
+    monkeypatch.delattr(pickle_reader, "load")
+    with pytest.raises(BadInputError, match="limit of 99 tensors"):
+        run(source, out, dry_run=True)
+
+
+@pytest.mark.parametrize("name", ["a", ":::", "{", "}", '":', "\\"])
+def test_only_the_keys_of_one_object_count_as_tensors(monkeypatch, name):
+    monkeypatch.setattr(limits, "TENSORS", limits.TENSORS._replace(most=3))
+
+    def count(number):
+        header = {f"{at}{name}": {"a": name, "b": [{"c": 1}]} for at in range(number)}
+        limits.require_few_tensors(json.dumps([header, dict.fromkeys("abcd")]).encode(), 0, "it")
+
+    count(3)
+    with pytest.raises(BadInputError, match="limit of 3 tensors"):
+        count(4)
+
+
+def test_a_matrix_past_the_limit_is_not_expanded(tmp_path):
+    def jobs(*matrices):
+        (path := tmp_path / "jobs.yaml").write_text(json.dumps([{"matrix": matrix} for matrix in matrices]))
+        return read_jobs(path)
+
+    full = dict.fromkeys(("tp", "pp"), tuple(range(100)))
+    assert len(jobs(full)) == limits.JOBS.most
+    for second in ({}, dict.fromkeys(("tp", "pp", "ep", "layers", "experts", "workers"), full["tp"])):
+        with bounded(), pytest.raises(BadInputError, match="job 2 goes past ckptflow's limit of 10,000 jobs"):
+            jobs(full, second)
+
+
 def test_every_limit_is_tested():
-    assert LIMITS.keys() == {*bombs.BOMBS, "SENTENCEPIECE", "OUTPUT"}
+    assert LIMITS.keys() == {*bombs.BOMBS, "SENTENCEPIECE", "OUTPUT", "JOBS"}
 
 
 def test_the_page_states_every_limit():

@@ -176,8 +176,12 @@ def meta(params):
     return {"params.json": params, "consolidated.00.pth": saved(table, w=b"1")}
 
 
-def many_tensors():
-    return b"{%b}" % b",".join(b'"%d":0' % at for at in range(past("TENSORS")))
+def many_tensors(entry, name=b"%d", times=1):
+    return b"{%b}" % b",".join(b'"%b":%b' % (name % at, entry) for at in range(times * past("TENSORS")))
+
+
+def index_of(weight_map):
+    return {"config.json": LLAMA, "model.safetensors.index.json": b'{"metadata":{"a":1},"weight_map":%b}' % weight_map}
 
 
 # For each limit, the files that go past it, by what they do.
@@ -232,11 +236,11 @@ BOMBS = {
         "flood of memo entries": lambda: torch_dist(b"N" + b"\x94" * 20 * past("OBJECTS")),
     },
     "TENSORS": {
-        "header of many tensors": lambda: safetensors(many_tensors()),
-        "index of many tensors": lambda: {
-            "config.json": LLAMA,
-            "model.safetensors.index.json": b'{"weight_map":%b}' % many_tensors().replace(b":0", b':"a"'),
-        },
+        "header of many tensors": lambda: safetensors(many_tensors(json.dumps(ONE_BYTE).encode(), b"layers.%d.weight")),
+        "header of many bare names": lambda: safetensors(many_tensors(b"0", times=7)),
+        "index of many tensors": lambda: index_of(
+            many_tensors(b'"model-00001-of-00002.safetensors"', b"model.layers.0.mlp.experts.%d.weight", times=3)
+        ),
         "zip of many entries": lambda: zip_directory(b"PK\x01\x02" * past("TENSORS"), 4 * past("TENSORS")),
         "many experts in many layers": lambda: config(
             LLAMA | {"model_type": "mixtral", "num_local_experts": 60_000, "num_hidden_layers": 4000}
