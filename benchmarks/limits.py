@@ -18,7 +18,7 @@ LAYERS, EXPERTS, SHARDS = 61, 384, 163
 READ_INDEX = (
     "import gc, sys; gc.set_threshold(200_000, 20, 100);"  # as the command does
     "from ckptflow.containers.dcp import dcp_reader; from ckptflow.storage import Folder, Storage;"
-    "dcp_reader.Reader(Folder(Storage(sys.argv[1]), sys.argv[1]))"
+    "dcp_reader.DcpFolder(Folder(Storage(sys.argv[1]), sys.argv[1]))"
 )
 
 

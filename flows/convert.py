@@ -80,7 +80,7 @@ def _plan(attempt: Attempt) -> Handle[Workload]:
     draft = call(steps.download, job)
     adapter = draft.value.adapter
     attempt.pin(asked, draft.value.source.folder.location, asked_lora, adapter.location if adapter else "")
-    for step in (steps.truncate, steps.convert):
+    for step in (*([steps.merge] if adapter else []), steps.truncate, steps.convert):
         draft = call(step, job, draft)
     patience = LOCK_PATIENCE_SECONDS if attempt.is_retry else 0
     work: Handle[Workload] = call(steps.reshard, job, draft, patience)

@@ -1,67 +1,47 @@
 """The checkpoint formats. Each joins a naming, a partition and a container."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ..errors import BadInputError, some
 from ..model import Checkpoint
 from ..storage import Folder
-from . import hf, megatron, meta, mindspore
-from . import nemo1 as nemo
-from .base import Format, Output, SourceOptions, TargetOptions
+from . import hf, megatron, meta, mindspore, nemo1
+from .base import Output, Reader, SourceOptions, Sureness, TargetOptions, Writer
 from .files import download_faults as causes
+from .files.side_files import CONFIG
 from .locating import open_checkpoint
-from .meta.source import MISTRAL_FILE, SHARD
 
-__all__ = [
-    "FORMATS",
-    "READABLE",
-    "Format",
-    "Output",
-    "SourceOptions",
-    "TargetOptions",
-    "candidates",
-    "detect",
-    "open_checkpoint",
-    "portable",
-    "read",
-]
+__all__ = ["Output", "Reader", "SourceOptions", "TargetOptions", "Writer", "open_checkpoint"]
 
-FORMATS = {known.name: known for known in (*hf.FORMATS, *megatron.FORMATS, nemo.NEMO, meta.META, mindspore.MINDSPORE)}
-READABLE = (*FORMATS.values(), nemo.LIGHTNING)
+WRITERS = {each.name: each for each in (*hf.WRITERS, *megatron.WRITERS, nemo1.WRITER, meta.WRITER, mindspore.WRITER)}
+READERS = (*(each.reader for each in WRITERS.values()), nemo1.LIGHTNING)
+AS_CONFIG = {"params": "A params.json as --config", "hparams": "A YAML file as --config"}
+OWN_OPTIONS = sorted({name for each in READERS for name in each.takes} - {*AS_CONFIG, "tokenizer"})
 SUBFOLDERS_TRIED = 20
 
 
-def portable(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint under a naming that `rename` can start from. Refuses a model that only its own format can hold."""
-    exported = next(known for known in FORMATS.values() if known.naming == checkpoint.naming).export(checkpoint)
-    return (
-        nemo.artifacts.with_other_members(exported, checkpoint) if checkpoint.naming == nemo.NEMO.naming else exported
-    )
+def portable(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    """Keyed by role, or under a naming that has rules. Refuses a model that only its own format can hold."""
+    owners = (each for each in READERS if each.naming is checkpoint.naming and not each.naming.rules)
+    return next((owner.export(checkpoint) for owner in owners), checkpoint)
 
 
-def candidates(folder: Folder) -> list[Format]:
-    """The formats of which a folder has files, or that of the file that the user named."""
-    if not (name := folder.chosen):
-        return [known for known in READABLE if known.detect(folder)]
-    if SHARD.fullmatch(name) or MISTRAL_FILE.fullmatch(name.removesuffix(".index.json")):
-        return [meta.META]
-    return [hf.HF if hf.SAFETENSORS.suffix in name else hf.HF_BIN]
+def candidates(folder: Folder) -> list[Reader]:
+    """The formats for which a folder, or the file that the user named, has the best evidence."""
+    evidence = [(each, each.detect(folder)) for each in READERS if each.reads_named_file or not folder.chosen]
+    best = max(Sureness.HINT, *(sureness for _, sureness in evidence))
+    return [each for each, sureness in evidence if sureness == best]
 
 
-def detect(folder: Folder) -> Format:
-    found = candidates(folder)
-    if meta.META in found or mindspore.MINDSPORE in found:  # these yield to real Hugging Face weights themselves
-        found = [known for known in found if known not in hf.FORMATS]
-    if nemo.LIGHTNING in found:  # its folders look like Megatron's, and a run may leave an archive among them
-        found = [known for known in found if known not in (nemo.NEMO, *megatron.FORMATS)]
-    if nemo.NEMO in found and nemo.archive.is_unpacked(folder):  # so do its rank folders
-        found = [known for known in found if known not in megatron.FORMATS]
-    if len(found) > 1:
+def detect(folder: Folder) -> Reader:
+    if len(found := candidates(folder)) > 1:
         names = " and ".join(known.name for known in found)
         raise BadInputError(f"{folder} holds files of both {names} checkpoints. Keep each in a folder of its own.")
     if not found:
-        readable = ", ".join(known.name for known in READABLE)
+        readable = ", ".join(known.name for known in READERS)
         raise BadInputError(
             f"{folder} holds no checkpoint in a format that ckptflow reads ({readable}). "
             + (_in_subfolders(folder) or causes.of_nothing_found(folder))
@@ -69,7 +49,27 @@ def detect(folder: Folder) -> Format:
     return found[0]
 
 
-def read(found: Format, folder: Folder, options: SourceOptions) -> Checkpoint:
+def describer(folder: Folder, options: SourceOptions) -> Reader:
+    """The format that says what model a folder is for, although it may have no weights."""
+    if candidates(folder):
+        return detect(folder)
+    if meta.has_only_params(folder, options):
+        return meta.WRITER.reader
+    has_config = options.config or folder.find(CONFIG)
+    return READERS[0] if has_config or not causes.of_other_kind(folder, folder.listing.files) else detect(folder)
+
+
+def unheeded(options: SourceOptions, readers: Iterable[Reader]) -> tuple[str, str] | None:
+    """An option that none of these takes, as users spell it, and the formats that do."""
+    taken = {name for each in readers for name in each.takes}
+    for name in (name for name, value in options.own.items() if value not in (None, False, "") and name not in taken):
+        return AS_CONFIG.get(name, f"--{name.replace('_', '-')}"), some(
+            each.name for each in READERS if name in each.takes
+        )
+    return None
+
+
+def read(found: Reader, folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     """As the format reads it, but a fault that comes from the download is named as such."""
     try:
         checkpoint = found.read(folder, options)

@@ -1,16 +1,17 @@
-"""What a format offers: it detects a folder, reads it into a `Checkpoint`, and plans the files of a new one."""
+"""What a format offers: a `Reader` that detects and reads a checkpoint, and a `Writer` that plans the files of one."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import IntEnum
+from typing import Any
 
 from ..containers import Segment
 from ..hazards import Hazard
-from ..model import Checkpoint, Config, Layout, Naming
+from ..model import ROLES, Checkpoint, Config, Layout, Naming
 from ..storage import File, Folder, Storage
 
 Files = dict[str, list[Segment]]
-FusedOrder = Literal["interleaved", "stacked"]
+TRANSFORMERS, MEGATRON_CORE = "transformers", "Megatron-Core"  # the frameworks that a check can run
 
 
 class Laned(list[Segment]):
@@ -24,32 +25,40 @@ class Laned(list[Segment]):
         self.groups = groups
 
 
+class Sureness(IntEnum):
+    """The evidence that a folder is of a format. The best wins, and only the winner may call it damaged."""
+
+    NONE = 0
+    HINT = 1  # files that other formats have too
+    CLEAR = 2  # the format's own files
+    CERTAIN = 3  # and what tells them from those of a format that looks the same
+
+    @classmethod
+    def of(cls, is_clear: object) -> "Sureness":
+        return cls.CLEAR if is_clear else cls.NONE
+
+
 @dataclass(frozen=True)
 class SourceOptions:
-    """What the user says about a source that it does not say itself.
+    """What the user says about a source that it does not say itself. `own` has those options that only some take.
 
-    --config fills one of three fields: `config` for a config.json, `params` for a params.json, and `hparams` for YAML.
+    --config is `config` if it is a config.json, and else the option `params` or `hparams`.
     `tokenizer` is for a reader that cannot do without one. For the others it is swapped in afterwards.
     """
 
     config: Config | None = None
     model_type: str | None = None
-    params: Config | None = None
-    hparams: Config | None = None
-    checkpoint_name: str | None = None
-    megatron_legacy: bool = False
-    old_rotary_layout: bool = False
-    fused_order: FusedOrder | None = None
     tokenizer: Mapping[str, File] | None = None
+    own: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class TargetOptions:
-    """`storage` is for looking into side files."""
+    """`storage` is for looking into side files. `own` has the options that the writer takes."""
 
     layout: Layout
-    max_shard_size: int
     storage: Storage | None = None
+    own: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,25 +81,60 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Format:
-    """`read` and `plan` touch headers only, and refuse all that the headers show to be wrong.
-
-    `takes` names the fields of `SourceOptions`, beside `config` and `model_type`, that `read` heeds.
-    `examine` checks what `read` had to assume against samples of the weights, before a job converts them.
-    `written_as` names the default target of a format that is only read.
-    A naming without rules, whose models need not be of a family, has a way of its own to and from the other namings:
-    `adopt` brings a checkpoint under it, and `export` brings one under a naming with rules or under Hugging Face's.
-    """
+class Reader:
+    """`read` touches headers only, and refuses all that they show to be wrong."""
 
     name: str
-    naming: Naming
-    has_ranks: bool
-    detect: Callable[[Folder], bool]
-    read: Callable[[Folder, SourceOptions], Checkpoint]
-    plan: Callable[[Checkpoint, TargetOptions], Output]
+    framework: str
+    naming: Naming  # of the stored tensors
+    detect: Callable[[Folder], Sureness]
+    read: Callable[[Folder, SourceOptions], Checkpoint[Any]]
+    takes: tuple[str, ...] = ()  # of `SourceOptions.own`, and perhaps `tokenizer`
+    reads_named_file: bool = False  # among the several weight files of a folder
+    written_as: str | None = None  # the default target, if that has another name
+    # The config and side files of a folder whose weights are not needed. None if it takes the weights to tell.
+    describe: Callable[[Folder, SourceOptions], Checkpoint[Any] | None] = lambda _folder, _options: None
+    # Checks what `read` had to assume against samples of the weights.
+    examine: Callable[[Checkpoint[Any], Storage], Checkpoint[Any]] = lambda checkpoint, _storage: checkpoint
+    # For another framework: keyed by role, or under Hugging Face's names.
+    export: Callable[[Checkpoint[Any]], Checkpoint[Any]] = lambda checkpoint: checkpoint
+    # Refuses a choice of side files, made from those that were found, which the format cannot do with.
+    require_files: Callable[[Checkpoint[Any], Checkpoint[Any]], None] = lambda _chosen, _found: None
+    # The TP, PP and EP that a model of no family can be written at.
+    allowed_sizes: Callable[[Checkpoint[Any]], dict[str, list[int]] | None] | None = None
+
+
+@dataclass(frozen=True)
+class Writer:
+    """`plan` is given tensors under `naming`, and refuses all that their headers show to be wrong."""
+
+    reader: Reader
+    plan: Callable[[Checkpoint[Any], TargetOptions], Output]
+    naming: Naming = ROLES
+    takes: tuple[str, ...] = ()  # the fields of a recipe that it heeds, of its `Layout` too
     default_layout: Layout = field(default_factory=Layout)
-    takes: tuple[str, ...] = ()
-    examine: Callable[[Checkpoint, Storage], Checkpoint] = lambda checkpoint, _storage: checkpoint
-    written_as: str | None = None
-    adopt: Callable[[Checkpoint, Storage], Checkpoint] = lambda checkpoint, _storage: checkpoint
-    export: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
+    implied_by: str | None = None  # a destination's suffix
+    may_have: str | None = None  # a suffix that implies another format only for other sources
+    # Brings a checkpoint under `naming`, if that is its own, and says where the framework computes otherwise.
+    adopt: Callable[[Checkpoint[Any], Storage, Reader], Checkpoint[Any]] = lambda checkpoint, _storage, _reader: (
+        checkpoint
+    )
+    require_tokenizer: Callable[[Storage, Mapping[str, File]], object] = lambda _storage, _files: None
+    # Raises `CheckFailedError` for what is wrong with an output that was read back, beside its tensors.
+    check: Callable[[Checkpoint[Any], Layout], None] = lambda _checkpoint, _layout: None
+
+    @property
+    def name(self) -> str:
+        return self.reader.name
+
+    @property
+    def framework(self) -> str:
+        return self.reader.framework
+
+    @property
+    def for_transformers(self) -> bool:
+        return self.framework == TRANSFORMERS
+
+    @property
+    def has_ranks(self) -> bool:
+        return "tp" in self.takes

@@ -31,7 +31,7 @@ def open_checkpoint(storage: Storage, location: str) -> Folder:
     name = posixpath.basename(folder.location)
     if name == UNPACKED_WEIGHTS and archive.is_unpacked(whole := _whole(around)):
         return whole
-    if name.endswith(FILE_SUFFIXES) or (name.endswith(".safetensors") and mindspore.MINDSPORE.detect(folder)):
+    if name.endswith(FILE_SUFFIXES) or (name.endswith(".safetensors") and mindspore.READER.detect(folder)):
         return folder
     if PART.fullmatch(name):
         return _whole(around)

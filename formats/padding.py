@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from ..families.common.hugging_face import with_config
+from ..families.common.registry import in_both_spellings, known_model, with_facts
 from ..model import Checkpoint, Dropped, Padding
-from ..model.rope_spellings import in_both
 from ..storage import Storage
 from ..tensors import Tensor, concatenate
 
@@ -23,8 +25,8 @@ def set_padding_apart(checkpoint: Checkpoint, size: int, owners: Mapping[str, st
     return replace(checkpoint, tensors=tensors, padding=tuple(padding), dropped=(*checkpoint.dropped, *dropped))
 
 
-def with_rows_of_padding(checkpoint: Checkpoint, key: str, size: int, count: int) -> Checkpoint:
-    """Take the first `count` rows of padding into the vocabulary, whose `size` the config has under `key`."""
+def with_rows_of_padding(checkpoint: Checkpoint[Any], size: int, count: int) -> Checkpoint[Any]:
+    """Take the first `count` rows of padding into the vocabulary, which has `size` rows so far."""
     tensors = dict(checkpoint.tensors)
     for name in {item.name for item in checkpoint.padding}:
         tensors[name] = concatenate([tensors[name], checkpoint.padding_for(name, tensors[name], count)])
@@ -32,9 +34,15 @@ def with_rows_of_padding(checkpoint: Checkpoint, key: str, size: int, count: int
     padding = tuple(item for item in rest if item.rows.shape[0])
     dropped = [item for item in checkpoint.dropped if item.rule != PADDING_RULE]
     dropped += [Dropped(f"{item.where} from row {size + count} on", PADDING_RULE) for item in padding]
-    config = in_both(checkpoint.config | {key: size + count})
-    return replace(checkpoint, tensors=tensors, config=config, padding=padding, dropped=tuple(dropped)).warn(
-        f"{key} is raised from {size} to {size + count}, since the tokenizer has tokens for those stored rows."
+    own = known_model(checkpoint.config)
+    config = (
+        with_facts(checkpoint.config, vocab_size=size + count)
+        if own
+        else checkpoint.config | {"vocab_size": size + count}
+    )
+    checkpoint = replace(checkpoint, tensors=tensors, padding=padding, dropped=tuple(dropped))
+    return with_config(checkpoint, in_both_spellings(config)).warn(
+        f"vocab_size is raised from {size} to {size + count}, since the tokenizer has tokens for those stored rows."
     )
 
 

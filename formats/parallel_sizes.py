@@ -1,44 +1,11 @@
-"""How tensors are cut over tensor-parallel ranks and layers over pipeline stages, and which sizes a model allows."""
+"""How layers are cut over pipeline stages, and which parallel sizes a model allows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from ..errors import BadInputError
-from ..model import Architecture, Layout
-from ..tensors import Tensor, concatenate, interleave
-
-
-@dataclass(frozen=True)
-class Partition:
-    """The axis is `blocks` equal blocks, and each rank holds its slice of every block. No axis means a copy."""
-
-    axis: int | None
-    blocks: int = 1
-
-    def pieces(self, tensor: Tensor, rank: int, ranks: int) -> list[tuple[tuple[int, ...], Tensor]]:
-        """What a rank holds, each piece with its offsets in the whole tensor."""
-        origin = (0,) * len(tensor.shape)
-        if self.axis is None:
-            return [(origin, tensor)]
-        axis = self.axis
-        size, rest = divmod(tensor.shape[axis], self.blocks * ranks)
-        if rest:
-            raise ValueError(f"axis {axis} of {tensor.shape} is not {self.blocks} blocks for {ranks} ranks")
-        starts = [(block * ranks + rank) * size for block in range(self.blocks)]
-        return [((*origin[:axis], at, *origin[axis + 1 :]), tensor.slice(axis, at, at + size)) for at in starts]
-
-    def shard(self, tensor: Tensor, rank: int, ranks: int) -> Tensor:
-        return concatenate([piece for _, piece in self.pieces(tensor, rank, ranks)], self.axis or 0)
-
-    def merge(self, shards: Sequence[Tensor]) -> Tensor:
-        return shards[0] if self.axis is None else interleave(shards, self.axis, self.blocks)
-
-
-COPY = Partition(None)
-ROWS = Partition(0)
-COLUMNS = Partition(1)
-GATED_ROWS = Partition(0, blocks=2)
+from ..families.common.registry import family
+from ..model import Layout, Model
+from ..model.blocks.base import Block
 
 
 def padded_vocab(vocab_size: int, layout: Layout) -> int:
@@ -46,40 +13,26 @@ def padded_vocab(vocab_size: int, layout: Layout) -> int:
     return -(-vocab_size // multiple) * multiple
 
 
-def allowed_sizes(architecture: Architecture) -> dict[str, list[int]]:
+def allowed_sizes(model: Model) -> dict[str, list[int]]:
     """The values of `tp`, `pp` and `ep` that the model can be written at. `pp` is for stages of equal length."""
+    blocks = model.blocks()
     return {
-        "tp": [size for size in _divisors(architecture.num_attention_heads) if not tp_obstacle(architecture, size)],
-        "pp": _divisors(architecture.num_hidden_layers),
-        "ep": _divisors(architecture.num_experts or 1),
+        "tp": [size for size in _divisors(model.facts.num_attention_heads) if not _tp_obstacle(blocks, size)],
+        "pp": _divisors(family(model.family).megatron.layer_count(model)),
+        "ep": _divisors(model.facts.num_experts or 1),
     }
 
 
-def check_layout(architecture: Architecture, layout: Layout) -> None:
-    allowed = {axis: _listed(sizes) for axis, sizes in allowed_sizes(architecture).items()}
-    if obstacle := tp_obstacle(architecture, layout.tp):
-        raise BadInputError(f"TP {layout.tp} {obstacle}. This model allows --tp {allowed['tp']}.")
-    if (architecture.num_experts or 1) % layout.ep:
-        experts = architecture.num_experts
+def check_layout(model: Model, layout: Layout) -> None:
+    if obstacle := _tp_obstacle(model.blocks(), layout.tp):
+        raise BadInputError(f"TP {layout.tp} {obstacle}. This model allows --tp {_listed(allowed_sizes(model)['tp'])}.")
+    if ((experts := model.facts.num_experts) or 1) % layout.ep:
         obstacle = f"does not divide the {experts} experts" if experts else "needs a model with experts"
-        raise BadInputError(f"EP {layout.ep} {obstacle}. This model allows --ep {allowed['ep']}.")
-    stage_layers(architecture.num_hidden_layers, layout)
+        raise BadInputError(f"EP {layout.ep} {obstacle}. This model allows --ep {_listed(allowed_sizes(model)['ep'])}.")
 
 
-def tp_obstacle(architecture: Architecture, tp: int) -> str | None:
-    """What keeps Megatron from running the model on this many tensor-parallel ranks."""
-    heads, groups = architecture.num_attention_heads, architecture.num_key_value_heads
-    if heads % tp:
-        return f"does not divide the {heads} attention heads"
-    if groups % tp and tp % groups:
-        return f"neither divides the {groups} key/value heads nor is a multiple of them"
-    if (rows := (heads + 2 * groups) * architecture.head_dim) % tp:
-        return f"does not divide the {rows} rows of the fused QKV matrix"
-    widths = {
-        "the MLP's intermediate_size": architecture.intermediate_size if architecture.has_dense_layers else 0,
-        "an expert's intermediate size": architecture.moe_intermediate_size if architecture.moe_layers else 0,
-    }
-    return next((f"does not divide {name}, {width}" for name, width in widths.items() if width % tp), None)
+def _tp_obstacle(blocks: list[Block], tp: int) -> str | None:
+    return next(filter(None, (block.tp_obstacle(tp) for block in blocks)), None)
 
 
 def stage_layers(layers: int, layout: Layout) -> list[range]:

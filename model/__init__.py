@@ -1,19 +1,25 @@
-"""What a model is, apart from any file: checkpoints, families, namings and the edits made to them."""
+"""What a model is, apart from any family or file: blocks, roles, the rules that name them, and checkpoints."""
 
-from .architecture import Architecture, Config, RopeScaling
-from .checkpoint import Checkpoint, Copy, Dropped, Layout, Padding
-from .naming import Naming, Rule, rename
+from .checkpoint import Checkpoint, Config, Copy, Dropped, Layout, Padding
+from .facts import Facts
+from .naming import ROLES, Naming
+from .rules import Rule
+from .structure import EMBEDDING, HEAD, Component, Model, Role
 
 __all__ = [
-    "Architecture",
+    "EMBEDDING",
+    "HEAD",
+    "ROLES",
     "Checkpoint",
+    "Component",
     "Config",
     "Copy",
     "Dropped",
+    "Facts",
     "Layout",
+    "Model",
     "Naming",
     "Padding",
-    "RopeScaling",
+    "Role",
     "Rule",
-    "rename",
 ]

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple
+
+from typing_extensions import TypeVar
 
 from ..hazards import Hazard, HazardName
 from ..storage import File, Range
 from ..tensors import Tensor, cast, pad
-from .architecture import Config
+from .config_parts import Config
+from .naming import Naming
+from .structure import Model
 
-if TYPE_CHECKING:
-    from .naming import Naming
+Key = TypeVar("Key", default=str)
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,14 @@ class Copy:
     where: str
     kept: Tensor
     other: Tensor
+    layer: int | None = None  # where the name is not one that a cut would know
 
 
 @dataclass(frozen=True)
 class Padding:
     """Rows beyond the vocabulary that belong to the tensor `name`, as stored in the tensor `where`."""
 
-    name: str
+    name: Any  # as the checkpoint's tensors are keyed
     where: str
     rows: Tensor
 
@@ -63,8 +67,10 @@ class Checksum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """`config` is in Hugging Face's spelling, whatever the format. Vocabulary padding is set apart.
+class Checkpoint(Generic[Key]):
+    """Tensors are keyed by `Role` where there is a `model`, and else by their names under `naming`.
+
+    `config` is in Hugging Face's spelling, whatever the format. Vocabulary padding is set apart.
 
     `obstacle` says why the checkpoint can be inspected but not converted. `config_is_derived` is set when the source
     had no such config, and `vocab_is_padded` when it does not say where its padding starts, so that `vocab_size`
@@ -72,8 +78,8 @@ class Checkpoint:
     same framework to hand on.
     """
 
-    naming: "Naming"
-    tensors: dict[str, Tensor]
+    naming: Naming
+    tensors: dict[Key, Tensor]
     config: Config
     side_files: dict[str, File] = field(default_factory=dict)
     layout: Layout = field(default_factory=Layout)
@@ -88,24 +94,30 @@ class Checkpoint:
     is_trained: bool = False  # in the framework that saved it, and not just converted for that
     settings: dict[str, Any] = field(default_factory=dict)
     checksums: tuple[Checksum, ...] = ()
+    model: Model | None = None
+
+    @property
+    def known_model(self) -> Model:
+        assert self.model, "its tensors are not keyed by role"
+        return self.model
 
     def weight_files(self) -> set[File]:
         return {source.file for tensor in self.tensors.values() for source in tensor.ranges()}
 
-    def padding_for(self, name: str, like: Tensor, count: int) -> Tensor:
+    def padding_for(self, name: Key, like: Tensor, count: int) -> Tensor:
         """`count` rows of the dtype and width of `like`: the source's own, which training may have used, then zeros."""
         own = next((item.rows for item in self.padding if item.name == name), like.slice(0, 0, 0))
-        return pad(cast(own.slice(0, 0, min(count, own.shape[0])), like.dtype, name), 0, count)
+        return pad(cast(own.slice(0, 0, min(count, own.shape[0])), like.dtype, "padding"), 0, count)
 
-    def without(self, names: Collection[str], rule: str) -> "Checkpoint":
+    def without(self, names: Collection[str], rule: str) -> "Checkpoint[Key]":
         return replace(
             self,
             tensors={name: tensor for name, tensor in self.tensors.items() if name not in names},
             dropped=(*self.dropped, *(Dropped(name, rule) for name in names)),
         )
 
-    def warn(self, *warnings: str) -> "Checkpoint":
+    def warn(self, *warnings: str) -> "Checkpoint[Key]":
         return replace(self, warnings=self.warnings + warnings)
 
-    def risk(self, name: HazardName, cause: str) -> "Checkpoint":
+    def risk(self, name: HazardName, cause: str) -> "Checkpoint[Key]":
         return replace(self, hazards=(*self.hazards, Hazard(name, cause)))

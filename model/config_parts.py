@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .architecture import Config
-
+Config = dict[str, Any]
 Path = tuple[str, ...]
 Side = Literal["encoder", "decoder", ""]
 

@@ -1,176 +1,179 @@
-"""A naming says what a format calls each role, and which roles it fuses. One rule serves both directions."""
+"""A naming gives the rules for each block of a model. By them, stored tensors become roles, and the reverse."""
 
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..errors import BadInputError, some
-from ..tensors import Tensor, concatenate, interleave
+from ..tensors import Tensor, Zeros
 from ..tensors.expressions import Shape
-from .architecture import Architecture, Role
-from .checkpoint import DERIVED_RULE, TIED_RULE, Checkpoint, Copy, Dropped
-from .families import FAMILIES, portable_architecture
-from .spellings import declared_spelling
+from .blocks.base import Part
+from .blocks.loose import Opaque
+from .partition import COPY, Partition
+from .rules import Rule
+from .structure import HEAD, Model, Place, Role
 
-DERIVED_BUFFER = re.compile(r"(^|\.)(rotary_(pos_)?emb\.inv_freq|position_ids|attn\.(masked_)?bias)$")
-PREDICTION_RULE = "multi-token prediction layer"
-PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
-LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
+Stored = Mapping[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Rule:
-    """`name` holds the rows of `modules`. Each is cut into `groups` blocks, and the blocks take turns.
-
-    In `name`, `{layer}` and `{expert}` stand for numbers, and `{parameter}` for `weight` or `bias`.
-    A `transposed` matrix is stored [in, out].
-    """
+class Bound(NamedTuple):
+    """One stored tensor. It holds `parts` of the block at `place`, for one `expert` or, if stacked, for all."""
 
     name: str
-    modules: tuple[str, ...]
-    groups: int = 1
-    transposed: bool = False
+    rule: Rule
+    place: Place
+    parts: tuple[Part, ...]
+    expert: int | None = None
 
-    def shape(self, parts: list[Shape]) -> Shape:
-        shape = (sum(part[0] for part in parts), *parts[0][1:])
-        return shape[::-1] if self.transposed else shape
+    @property
+    def shape(self) -> Shape:
+        return self.rule.shape([part.shape for part in self.parts], self.parts[0].experts)
 
-    def fuse(self, parts: list[Tensor]) -> Tensor:
-        fused = interleave(parts, 0, self.groups) if len(parts) > 1 else parts[0]
-        return fused.transpose() if self.transposed else fused
+    @property
+    def is_unused(self) -> bool:
+        return all(part.unused for part in self.parts)
 
-    def separate(self, fused: Tensor, rows: list[int]) -> list[Tensor]:
-        fused = fused.transpose() if self.transposed else fused
-        if len(rows) == 1:
-            return [fused]
-        groups = fused.split(0, self.groups)
-        parts, start = [], 0
-        for count in rows:
-            stop = start + count // self.groups
-            parts.append(concatenate([group.slice(0, start, stop) for group in groups]))
-            start = stop
-        return parts
+    @property
+    def partition(self) -> Partition:
+        """Parts that take turns are cut as one. Of others, a rank has its share of each."""
+        own = self.parts[0].partition
+        if own == COPY or self.rule.by or len(self.parts) == 1:
+            return own
+        return Partition(own.axis, tuple(part.shape[0] for part in self.parts))
 
+    def roles(self) -> list[list[Role]]:
+        component, layer, _, block = self.place
+        experts = range(self.parts[0].experts) if self.rule.stacked else [self.expert]
+        return [[Role(component, layer, block.slot, p.name, p.parameter, at) for p in self.parts] for at in experts]
 
-@dataclass(frozen=True)
-class Naming:
-    """`respell` brings tensors that are stored under other names of the same naming to those of `rules`."""
-
-    title: str
-    rules: Callable[[Architecture], list[Rule]]
-    respell: Callable[[Mapping[str, Tensor], Architecture], dict[str, Tensor]] = lambda tensors, _: dict(tensors)
-
-    def bind(self, architecture: Architecture) -> Iterator[tuple[str, Rule, dict[Role, Shape]]]:
-        """Each tensor of the model: its name, its rule, and the roles in it."""
-        shapes = architecture.shapes()
-        by_module = {module: rule for rule in self.rules(architecture) for module in rule.modules}
-        for role in shapes:
-            rule = by_module[role.module]
-            if role.module == rule.modules[0]:
-                roles = [role._replace(module=module) for module in rule.modules]
-                name = rule.name.format(layer=role.layer, expert=role.expert, parameter=role.parameter)
-                yield name, rule, {member: shapes[member] for member in roles}
-
-    def shapes(self, architecture: Architecture) -> dict[str, Shape]:
-        return {name: rule.shape(list(roles.values())) for name, rule, roles in self.bind(architecture)}
-
-    def name_of(self, module: str, architecture: Architecture) -> str:
-        """The weight of a module that lies outside the layers."""
-        return next(rule.name for rule in self.rules(architecture) if module in rule.modules).format(parameter="weight")
-
-
-def _hugging_face_rules(architecture: Architecture) -> list[Rule]:
-    family = FAMILIES[architecture.model_type]
-    fused: dict[str, tuple[str, ...]] = {}
-    for module, name in family.modules.items():
-        name += "" if module == "router_bias" else ".{parameter}"
-        fused[name] = (*fused.get(name, ()), module)
-    rules = [Rule(name, modules, transposed=modules[0] in family.transposed) for name, modules in fused.items()]
-    return [*rules, Rule(family.modules["mlp_norm"] + ".{parameter}", ("moe_norm",))]
-
-
-HUGGING_FACE = Naming("Hugging Face", _hugging_face_rules, declared_spelling)
-
-
-def canonical(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    """Keep exactly the architecture's tensors, in its order. Whatever else is there needs a rule to be dropped."""
-    checkpoint = _without_prediction_layers(resolve_tied_head(checkpoint, architecture), architecture)
-    expected = checkpoint.naming.shapes(architecture)
-    spare = [name for name in checkpoint.tensors if name not in expected]
-    if unmapped := [name for name in spare if not DERIVED_BUFFER.search(name)]:
-        raise BadInputError(
-            f"The {architecture.model_type} model that the config describes has no place for {some(unmapped)}. "
-            "Dropping weights could change the model; check that the config belongs to them."
-        )
-    require_shapes(checkpoint.tensors, expected)
-    dropped = tuple(Dropped(name, DERIVED_RULE) for name in spare)
-    tensors = {name: checkpoint.tensors[name] for name in expected}
-    return replace(checkpoint, tensors=tensors, dropped=checkpoint.dropped + dropped)
-
-
-def resolve_tied_head(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    """A tied model may store its embedding, its head, or both. Leave only the embedding, and the usual spelling."""
-    checkpoint = replace(checkpoint, tensors=checkpoint.naming.respell(checkpoint.tensors, architecture))
-    embedding, head = (checkpoint.naming.name_of(module, architecture) for module in ("embedding", "head"))
-    if (spare := FAMILIES[architecture.model_type].spare_head) and {spare, head} <= checkpoint.tensors.keys():
-        tensors = dict(checkpoint.tensors)
-        copies = (*checkpoint.copies, Copy(head, f"its copy {spare}", tensors[head], tensors.pop(spare)))
-        dropped = (*checkpoint.dropped, Dropped(spare, "copy of the head"))
-        checkpoint = replace(checkpoint, tensors=tensors, copies=copies, dropped=dropped)
-    if not architecture.tie_word_embeddings or head not in checkpoint.tensors:
-        return checkpoint
-    tensors = dict(checkpoint.tensors)
-    stored_head = tensors.pop(head)
-    if embedding not in tensors:
-        return replace(checkpoint, tensors={embedding: stored_head, **tensors})
-    copy = Copy(embedding, f"{head}, which tie_word_embeddings ties to it", tensors[embedding], stored_head)
-    dropped = (*checkpoint.dropped, Dropped(head, TIED_RULE))
-    return replace(checkpoint, tensors=tensors, copies=(*checkpoint.copies, copy), dropped=dropped)
-
-
-def _without_prediction_layers(checkpoint: Checkpoint, architecture: Architecture) -> Checkpoint:
-    """Hugging Face numbers them after the counted layers, and Megatron keeps them apart. They change no logit."""
-    config, count = checkpoint.config, architecture.num_hidden_layers
-    stated = [config[name] for name in PREDICTION_COUNTS if type(config.get(name)) is int]
-    layers = range(count, count + max(stated, default=1)) if architecture.model_type == "deepseek_v3" else ()
-
-    def predicts(name: str) -> bool:
-        return name.startswith("mtp.layers.") or bool((match := LAYER_NUMBER.match(name)) and int(match[1]) in layers)
-
-    if not (dropped := [Dropped(name, PREDICTION_RULE) for name in checkpoint.tensors if predicts(name)]):
-        return checkpoint
-    if layers:
-        config = config | {name: 0 for name in PREDICTION_COUNTS if name in config or name == PREDICTION_COUNTS[0]}
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not predicts(name)}
-    return replace(checkpoint, tensors=tensors, config=config, dropped=(*checkpoint.dropped, *dropped))
-
-
-def require_shapes(tensors: Mapping[str, Tensor], expected: Mapping[str, Shape]) -> None:
-    if missing := [name for name in expected if name not in tensors]:
-        raise BadInputError(f"The checkpoint lacks {some(missing)}, which its config calls for.")
-    for name, shape in expected.items():
-        if tensors[name].shape != shape:
-            raise BadInputError(
-                f"{name} has the shape {list(tensors[name].shape)}, but the config calls for {list(shape)}. "
-                "Check that the config belongs to these weights."
+    def separate(self, tensor: Tensor) -> Iterator[tuple[Role, Tensor]]:
+        members = self.rule.separate(tensor, [part.shape for part in self.parts], self.place.block)
+        for roles, tensors in zip(self.roles(), members, strict=True):
+            yield from (
+                (role, own) for role, own, part in zip(roles, tensors, self.parts, strict=True) if not part.unused
             )
 
+    def fuse(self, tensors: Mapping[Role, Tensor]) -> Tensor:
+        def member(roles: list[Role]) -> Iterator[Tensor]:
+            for role, part in zip(roles, self.parts, strict=True):
+                if part.unused and not part.like:
+                    yield Zeros(tensors[roles[0]].dtype, part.shape)
+                else:
+                    yield tensors[role._replace(part=part.like or "") if part.unused else role]
 
-def rename(checkpoint: Checkpoint, target: Naming) -> Checkpoint:
-    """The same model under another naming."""
-    if checkpoint.naming == target:
-        return checkpoint
-    architecture = portable_architecture(checkpoint.config)
-    checkpoint = canonical(checkpoint, architecture)
-    by_role: dict[Role, Tensor] = {}
-    for name, rule, roles in checkpoint.naming.bind(architecture):
-        parts = rule.separate(checkpoint.tensors[name], [shape[0] for shape in roles.values()])
-        by_role.update(zip(roles, parts, strict=True))
+        members = [[*member(roles)] for roles in self.roles()]
+        if len(dtypes := {part.dtype for parts in members for part in parts}) > 1:
+            listed = some(sorted(map(str, dtypes)))
+            raise BadInputError(f"{self.name} would join {listed} weights. Choose one with --dtype.")
+        return self.rule.fuse(members, self.place.block)
 
-    tensors = {}
-    for name, rule, roles in target.bind(architecture):
-        parts = [by_role[role] for role in roles]
-        if len(dtypes := {part.dtype for part in parts}) > 1:
-            raise BadInputError(f"{name} would join {some(sorted(map(str, dtypes)))} weights. Choose one with --dtype.")
-        tensors[name] = rule.fuse(parts)
-    return replace(checkpoint, naming=target, tensors=tensors)
+
+class Repeat(NamedTuple):
+    """A second name under which a role may be stored. `why` is the rule by which it is dropped."""
+
+    name: str
+    role: Role
+    why: str
+    is_written: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Naming:
+    """Of several rules for a part, the first is written and any is read. A block without rules is refused.
+
+    A naming with no `rules` at all stands for names that only their own format understands.
+    """
+
+    title: str
+    rules: Callable[[Model, Place], Sequence[Rule]] | None = None
+    has_room_for_unused: bool = False
+    repeats: Callable[[Model], Iterable[Repeat]] = lambda _model: ()
+    respell: Callable[[Stored, Model], Stored] = lambda tensors, _model: tensors
+
+    def bind(self, model: Model, stored: Stored | None = None) -> Iterator[Bound]:
+        """Each tensor of the model, in the order of the forward pass, under the name that `stored` has it by."""
+        for place in model.places():
+            by_expert: list[Bound] = []
+            for bound in self._bind_block(model, place, stored or {}):
+                if bound.parts[0].experts and not bound.rule.stacked:
+                    by_expert.append(bound)
+                else:
+                    yield from _for_each_expert(by_expert)
+                    by_expert = []
+                    yield bound
+            yield from _for_each_expert(by_expert)
+
+    def shapes(self, model: Model) -> dict[str, Shape]:
+        return {bound.name: bound.shape for bound in self.bind(model) if self.stores(bound)}
+
+    def stores(self, bound: Bound) -> bool:
+        return self.has_room_for_unused or not bound.is_unused
+
+    def name_of(self, role: Role, model: Model) -> str:
+        """For the embedding, or for the head whether or not it is tied."""
+        block = next(block for block in (*model.text.inputs, *model.text.outputs) if block.slot == role.block)
+        rules = self._rules(model, Place(role.component, None, -(role == HEAD), block))
+        return next(rule.name for rule in rules if role.part in rule.parts).format(parameter=role.parameter)
+
+    def opaque_prefixes(self, model: Model) -> tuple[str, ...]:
+        places = (place for place in model.places() if isinstance(place.block, Opaque))
+        return tuple(rule.name.format(parameter="") for place in places for rule in self._rules(model, place))
+
+    def filled(self, model: Model, stored: Stored) -> Model:
+        """With all that is stored under their prefixes as the parts of its opaque blocks."""
+        for place in [place for place in model.places() if isinstance(place.block, Opaque)]:
+            prefixes = [(rule.parts[0], rule.name.format(parameter="")) for rule in self._rules(model, place)]
+            found = [
+                (module, name, prefix) for module, prefix in prefixes for name in stored if name.startswith(prefix)
+            ]
+            if absent := {module for module, _ in prefixes} - {module for module, _, _ in found}:
+                names = (prefix for module, prefix in prefixes if module in absent)
+                raise BadInputError(f"The checkpoint has nothing under {some(names)}, which its config calls for.")
+            parts = {
+                name: Part(module, stored[name].shape, COPY, name[len(prefix) :])
+                for module, name, prefix in found[::-1]
+            }
+            component = model.components[place.component]
+            inputs = tuple(
+                Opaque(tuple(sorted(parts.values()))) if own is place.block else own for own in component.inputs
+            )
+            model = replace(model, components={**model.components, place.component: replace(component, inputs=inputs)})
+        return model
+
+    def _rules(self, model: Model, place: Place) -> list[Rule]:
+        return [rule for rule in (self.rules(model, place) if self.rules else ()) if rule.block == place.block.slot]
+
+    def _bind_block(self, model: Model, place: Place, stored: Stored) -> Iterator[Bound]:
+        rules, after = self._rules(model, place), len(model.text.layers) + (place.layer or 0)
+        left = {
+            (part.name, part.parameter): part for part in place.block.parts(model.components[place.component].stream)
+        }
+        while left:
+            name, parameter = next(iter(left))
+            fields = {"layer": place.layer, "after": after, "expert": "{expert}", "parameter": parameter}
+            fields["suffix"] = "_bias" if parameter == "bias" else ""
+            options = [
+                Bound(rule.name.format_map(fields), rule, place, tuple(left[key] for key in keys if key in left))
+                for rule in rules
+                if (name, parameter) in (keys := [(part, parameter) for part in rule.parts])
+            ]
+            if not options:
+                kind = type(place.block).__name__
+                raise BadInputError(f"{self.title} has no place for the {name} of this model's {kind} block.")
+            yield (bound := max(options, key=lambda option: _fit(option, stored)) if stored else options[0])
+            for part in bound.parts:
+                del left[part.name, parameter]
+
+
+def _fit(bound: Bound, stored: Stored) -> int:
+    tensor = stored.get(bound.name.replace("{expert}", "0"))
+    return 0 if tensor is None else 1 + (tensor.shape == bound.shape)
+
+
+def _for_each_expert(templates: list[Bound]) -> Iterator[Bound]:
+    for expert in range(templates[0].parts[0].experts if templates else 0):
+        for name, rule, place, parts, _ in templates:
+            yield Bound(name.replace("{expert}", str(expert)), rule, place, parts, expert)
+
+
+ROLES = Naming("ckptflow")  # that of a checkpoint whose tensors are keyed by role

@@ -7,7 +7,7 @@ TOWER = re.compile(
     r"vision|visual|image|video|audio|speech|sound|projector|talker|qformer|perceiver|connector|resampler|codec|vqmodel"
     r"|token2wav|code2wav|protein_encoder|depth_decoder|(^|[._])(vit|vpm|apm|tts|sam|t2u)[._]"
 )
-PREDICTION_MODULE = re.compile(r"(^|\.)mtp(_[a-z]+)?\.")
+DERIVED_BUFFER = re.compile(r"(^|\.)(rotary_(pos_)?emb\.inv_freq|position_ids|attn\.(masked_)?bias)$")
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

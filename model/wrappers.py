@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..errors import BadInputError
 from ..tensors import Tensor
-from .architecture import Config
+from .config_parts import Config
 
 Tensors = dict[str, Tensor]
 

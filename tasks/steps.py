@@ -9,7 +9,7 @@ from ..checks import Evidence, Report
 from ..errors import DestinationBusyError
 from ..pipeline.job import Job
 from ..pipeline.plan import planning
-from ..pipeline.plan.planning import Draft
+from ..pipeline.plan.transforms import Draft
 from ..pipeline.run import execution, sharing, validation
 from ..pipeline.run.result import Result
 from ..pipeline.run.survey import survey
@@ -25,6 +25,11 @@ LOCK_POLL_SECONDS = 3
 def download(job: Job) -> State[Handle[Draft]]:
     draft = planning.download(job)
     return finished(draft, cached=not draft.source.folder.is_local and not job.bytes_downloaded)
+
+
+@step("merge")
+def merge(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
+    return finished(planning.merge(job, draft.value), cached=False)
 
 
 @step("truncate")

@@ -2,12 +2,12 @@
 
 from .computed import Operation, Region, computed, within
 from .dtypes import DType
-from .evaluator import Block, evaluate
+from .evaluator import Evaluated, evaluate
 from .expressions import Stored, Tensor, Zeros, cast, concatenate, interleave, pad, whole_file
 
 __all__ = [
-    "Block",
     "DType",
+    "Evaluated",
     "Operation",
     "Region",
     "Stored",

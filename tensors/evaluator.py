@@ -26,7 +26,7 @@ BUFFERS_PER_WORKSPACE = 2
 
 
 @dataclass(frozen=True)
-class Block(Generic[Tag]):
+class Evaluated(Generic[Tag]):
     """The next bytes of the tensor that was given with `tag`. They are valid until the next block is asked for."""
 
     tag: Tag
@@ -43,7 +43,7 @@ class Block(Generic[Tag]):
         return self.piece.span if isinstance(self.piece, Stored) and self.piece.is_dense else None
 
 
-def evaluate(bundles: Iterable[Bundle[Tag]], read: Reader, memory: int) -> Generator[list[Block[Tag]], None, None]:
+def evaluate(bundles: Iterable[Bundle[Tag]], read: Reader, memory: int) -> Generator[list[Evaluated[Tag]], None, None]:
     """Yield each bundle as one or more lists of blocks: a block of each of its tensors, in the order given.
 
     The tensors of a bundle advance together. So slices of one source share its reads, and tensors of equal
@@ -51,7 +51,7 @@ def evaluate(bundles: Iterable[Bundle[Tag]], read: Reader, memory: int) -> Gener
     """
     size = max(SMALLEST_BLOCK, min(LARGEST_BLOCK, memory // (WORKSPACES * BUFFERS_PER_WORKSPACE)))
     free = [Workspace(size, read) for _ in range(WORKSPACES)]
-    running: deque[tuple[Workspace, Future[list[list[Block[Tag]]]]]] = deque()
+    running: deque[tuple[Workspace, Future[list[list[Evaluated[Tag]]]]]] = deque()
     with ThreadPoolExecutor(THREADS, "ckptflow-block") as pool:
         for batch in _batches(bundles, size):
             if not free:
@@ -105,6 +105,6 @@ def _batches(bundles: Iterable[Bundle[Tag]], size: int) -> Iterator[list[Bundle[
         yield batch
 
 
-def _compute(workspace: Workspace, batch: list[Bundle[Tag]]) -> list[list[Block[Tag]]]:
+def _compute(workspace: Workspace, batch: list[Bundle[Tag]]) -> list[list[Evaluated[Tag]]]:
     results = iter(workspace.compute([tensor for bundle in batch for _, tensor in bundle]))
-    return [[Block(tag, tensor, next(results)) for tag, tensor in bundle] for bundle in batch]
+    return [[Evaluated(tag, tensor, next(results)) for tag, tensor in bundle] for bundle in batch]

@@ -74,7 +74,10 @@ class Tensor(ABC):
         return self._keep_axes(tuple(axis for axis in range(len(self.shape)) if axis not in axes))
 
     def transpose(self) -> "Tensor":
-        return self._keep_axes(tuple(reversed(range(len(self.shape)))))
+        return self.permute(tuple(reversed(range(len(self.shape)))))
+
+    def permute(self, axes: Shape) -> "Tensor":
+        return self._keep_axes(axes)
 
     def ranges(self) -> Iterator[Range]:
         """Source ranges that cover all that the tensor reads."""
@@ -202,6 +205,11 @@ class Taken(Tensor):
 
     def describe(self) -> list[Any]:
         return ["taken", self.axis, self.indices, self.source.describe()]
+
+    def take(self, axis: int, indices: Sequence[int]) -> Tensor:
+        if axis != self.axis:
+            return Tensor.take(self, axis, indices)
+        return self.source.take(axis, [self.indices[index] for index in indices])
 
     def _slice(self, axis: int, picked: range) -> Tensor:
         if axis == self.axis:

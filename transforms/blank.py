@@ -1,28 +1,27 @@
 """A model's tensors without their values, from its config alone."""
 
 from dataclasses import replace
+from typing import Any
 
 from ..errors import UnknownShapesError
-from ..model.architecture import Config
+from ..families.common.hugging_face import HUGGING_FACE
+from ..families.common.registry import follows_family, model_of
+from ..model import prediction
 from ..model.checkpoint import Checkpoint
-from ..model.families import follows_family, read_architecture
-from ..model.naming import HUGGING_FACE
-from ..model.tensor_names import PREDICTION_MODULE
 from ..tensors import DType, Tensor, Zeros
 from .encodings.quantisation import without_statements
 from .precision import is_quantised, state_dtype, stated_dtype
-from .select.layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
 
 QUANTISATION_RULE = "quantisation config of the weights that --fill replaces"
 
 
-def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:
+def blank_from_config(described: Checkpoint[Any], dtype: DType | None) -> Checkpoint:
     """Give a checkpoint the tensors that its config calls for, under Hugging Face's names."""
     described = _without_quantisation(described)
     config = described.config
     dtype = dtype or stated_dtype(config) or DType.F32
     if follows_family(config):
-        shapes = HUGGING_FACE.shapes(read_architecture(config))
+        shapes = HUGGING_FACE.shapes(model_of(config))
         tensors: dict[str, Tensor] = {name: Zeros(dtype, shape) for name, shape in shapes.items()}
     else:
         from .in_transformers import empty_model  # it imports torch and transformers
@@ -35,10 +34,10 @@ def blank_from_config(described: Checkpoint, dtype: DType | None) -> Checkpoint:
             )
         tensors = empty_model.blank_tensors(model_class, config, dtype)
         config = config | {"architectures": config.get("architectures") or [model_class.__name__]}
-    if not any(PREDICTION_MODULE.search(name) or PREDICTION_TENSOR.search(name) for name in tensors):
-        config = _without_prediction_layers(config)
+    if not any(prediction.MODULE.search(name) or prediction.TENSOR.search(name) for name in tensors):
+        config = prediction.uncounted(config)
     config = state_dtype(config, dtype)
-    return replace(described, naming=HUGGING_FACE, tensors=tensors, config=config, copies=(), padding=())
+    return replace(described, naming=HUGGING_FACE, model=None, tensors=tensors, config=config, copies=(), padding=())
 
 
 def blank_from_headers(checkpoint: Checkpoint, dtype: DType | None) -> Checkpoint:
@@ -56,11 +55,3 @@ def _without_quantisation(checkpoint: Checkpoint) -> Checkpoint:
     if (plain := without_statements(checkpoint, QUANTISATION_RULE)) is checkpoint:
         return checkpoint
     return plain.warn("--fill makes unquantised weights, so the output has no quantisation config.")
-
-
-def _without_prediction_layers(config: Config) -> Config:
-    """transformers builds none, and other loaders would look for their weights."""
-    return {
-        name: _without_prediction_layers(value) if isinstance(value, dict) else value
-        for name, value in (config | {name: 0 for name in PREDICTION_COUNTS if config.get(name)}).items()
-    }

@@ -4,12 +4,9 @@ import re
 from collections.abc import Callable
 from functools import cache
 
-from ..model.architecture import Config
-from ..model.declarations import FAMILIES
+from ..families.common.registry import MODEL_TYPES, family_of
+from ..model import Config
 from ..tensors import DType
-
-# The known families need not wait for transformers to be imported. Their tensors may have any format's names.
-KEPT_BY_FAMILY = {"deepseek_v3": re.compile(r"\.(gate|router)\.weight$|e_score_correction_bias|expert_bias")}
 
 
 def kept_in_float32(config: Config, dtype: DType) -> Callable[[str], bool]:
@@ -17,8 +14,8 @@ def kept_in_float32(config: Config, dtype: DType) -> Callable[[str], bool]:
 
     @cache
     def find_test() -> Callable[[str], object]:
-        if (model_type := str(config.get("model_type"))) in FAMILIES:
-            return KEPT_BY_FAMILY[model_type].search if model_type in KEPT_BY_FAMILY else lambda _name: False
+        if config.get("model_type") in MODEL_TYPES and (pattern := family_of(config).float32) is not None:
+            return re.compile(pattern or "(?!)").search  # so that the job need not wait for transformers
         from .in_transformers import loaded_names  # it imports torch and transformers
 
         loaded = loaded_names.load(config, dtype)

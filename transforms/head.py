@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..families.common.hugging_face import HUGGING_FACE, require_shapes
+from ..families.common.registry import known_model
+from ..model import HEAD
 from ..model.checkpoint import Checkpoint
-from ..model.families import read_architecture
-from ..model.naming import HUGGING_FACE, Naming
 from ..tensors import Tensor
 from ..tensors.computed import Operation, Region, computed, within
 
@@ -35,21 +36,25 @@ class UnitRows(Operation):
         return ["unit rows", self.source.describe()]
 
 
-def with_head_for(checkpoint: Checkpoint, target: Naming) -> Checkpoint:
-    """Give a canonical checkpoint the head that computes the same logits under the target's naming."""
-    if checkpoint.naming == target or not (architecture := read_architecture(checkpoint.config)).normalized_head:
+def with_unit_head(checkpoint: Checkpoint) -> Checkpoint:
+    """For a framework that uses the head as it is stored."""
+    if not (model := known_model(checkpoint.config)) or not model.facts.normalized_head:
         return checkpoint
-    if target == HUGGING_FACE:
-        return checkpoint.warn(
-            f"Baichuan2 scales each row of its head to unit length, and {checkpoint.naming.title} does not. "
-            "If the head was trained there, give --model-type llama, which computes the same as it did there."
-        )
-    if checkpoint.naming != HUGGING_FACE:
-        return checkpoint
-    name = HUGGING_FACE.name_of("head", architecture)
+    name = HUGGING_FACE.name_of(HEAD, model)
+    require_shapes(checkpoint.tensors, {name: (model.facts.vocab_size, model.facts.hidden_size)})
     head = checkpoint.tensors[name]
     tensors = checkpoint.tensors | {name: computed(UnitRows(head), head.dtype, head.shape)}
     return replace(checkpoint, tensors=tensors).warn(
         f"Each row of {name} is normalised to unit length, as Baichuan2 does at run time, so that the logits agree. "
         "This step cannot be undone: converting back gives the normalised rows."
+    )
+
+
+def with_head_warning(checkpoint: Checkpoint[Any], framework: str) -> Checkpoint[Any]:
+    """For the way back from such a framework."""
+    if not (model := known_model(checkpoint.config)) or not model.facts.normalized_head:
+        return checkpoint
+    return checkpoint.warn(
+        f"Baichuan2 scales each row of its head to unit length, and {framework} does not. "
+        "If the head was trained there, give --model-type llama, which computes the same as it did there."
     )

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..model.architecture import Config
+from ..model import Config
 from ..model.checkpoint import Checkpoint
 from ..tensors import DType, Tensor, cast
 from .encodings import DTypeOf

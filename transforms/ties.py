@@ -5,21 +5,24 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..errors import BadInputError
+from ..families.common.hugging_face import HUGGING_FACE
+from ..families.common.registry import follows_family, model_of
+from ..model import EMBEDDING, HEAD
 from ..model.checkpoint import TIED_RULE, Checkpoint, Copy, Dropped
-from ..model.families import follows_family, read_architecture
-from ..model.naming import HUGGING_FACE
 from ..storage import Storage
 from ..tensors import Stored, Tensor
 
 SAMPLE = 1 << 18
-HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$")
+ANY_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$")
 
 
 def without_tied_head(checkpoint: Checkpoint) -> Checkpoint:
     """Leave out a head that is the very bytes of another tensor, if the config says that it is tied."""
     if checkpoint.config.get("tie_word_embeddings") is not True:
         return checkpoint
-    heads = {name: tensor for name, tensor in checkpoint.tensors.items() if HEAD.search(name) and any(tensor.ranges())}
+    heads = {
+        name: tensor for name, tensor in checkpoint.tensors.items() if ANY_HEAD.search(name) and any(tensor.ranges())
+    }
     others = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in heads}
     if len(heads) != 1 or next(iter(heads.values())) not in others.values():
         return checkpoint
@@ -54,8 +57,8 @@ def settle_stored_head(checkpoint: Checkpoint, storage: Storage, *, may_keep_bot
 
 def _tied_pair(checkpoint: Checkpoint) -> tuple[str, str] | None:
     with suppress(BadInputError):
-        if follows_family(checkpoint.config) and (model := read_architecture(checkpoint.config)).tie_word_embeddings:
-            embedding, head = (HUGGING_FACE.name_of(module, model) for module in ("embedding", "head"))
+        if follows_family(checkpoint.config) and (model := model_of(checkpoint.config)).facts.tie_word_embeddings:
+            embedding, head = (HUGGING_FACE.name_of(role, model) for role in (EMBEDDING, HEAD))
             return (embedding, head) if {embedding, head} <= checkpoint.tensors.keys() else None
     return None
 

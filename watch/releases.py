@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from ..containers import limits
-from ..formats import READABLE
+from ..formats import candidates
 from ..formats.megatron.directory import TRACKER
 from ..pipeline.job import Job
 from ..pipeline.plan.source import open_job_source
@@ -121,7 +121,7 @@ def _under(storage: Storage, source: str) -> Iterator[Candidate]:
 
 
 def _formats(folder: Folder) -> set[str]:
-    return {known.name for known in READABLE if known.detect(folder)}
+    return {known.name for known in candidates(folder)}
 
 
 def _is_single(name: str) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...storage import Range
-from ...tensors import Block, DType, Tensor, evaluate
+from ...tensors import DType, Evaluated, Tensor, evaluate
 from ...tensors.finite import all_finite
 from ...tensors.workspace import Array, Reader
 
@@ -80,7 +80,7 @@ class Comparer:
         """The names of those that hold NaN or infinity."""
         return [*dict.fromkeys(b.tag for b in self.blocks(tensors) if not all_finite(b.bits, b.piece.dtype))]
 
-    def blocks(self, tensors: Mapping[str, Tensor]) -> Iterator[Block[str]]:
+    def blocks(self, tensors: Mapping[str, Tensor]) -> Iterator[Evaluated[str]]:
         with closing(evaluate(([item] for item in tensors.items()), self.read, self.memory)) as blocks:
             for (block,) in blocks:
                 yield block
@@ -101,7 +101,7 @@ class Comparer:
         return largest
 
 
-def _stretches(expected: Block[int], actual: Block[int]) -> Iterator[tuple[int, Array, Array]]:
+def _stretches(expected: Evaluated[int], actual: Evaluated[int]) -> Iterator[tuple[int, Array, Array]]:
     first, second = (block.bits.reshape(-1).view(block.piece.dtype.numpy) for block in (expected, actual))
     for start in range(0, len(first), MEASURED_AT_ONCE):
         yield start, first[start : start + MEASURED_AT_ONCE], second[start : start + MEASURED_AT_ONCE]

@@ -1,23 +1,24 @@
 """The structure check: the output reads back as the model that was meant, around the weights and apart from them."""
 
+from typing import Any
+
 from ...containers import size_of, total_size
 from ...errors import BadInputError, CheckFailedError, some
-from ...formats import Format, Output, SourceOptions
+from ...families.common.hugging_face import by_role
+from ...formats import Output, SourceOptions, Writer
 from ...formats.carrying import selection
-from ...formats.parallel_sizes import padded_vocab
-from ...model import Checkpoint, Layout, rename
-from ...model.families import read_architecture
+from ...model import Checkpoint
 from ...storage import File, Folder
 from ..report import Check
 
 
-def read_back(folder: Folder, target: Format, expected: Checkpoint) -> Checkpoint:
-    """The output as the format's reader sees it, under the source's names."""
+def read_back(folder: Folder, target: Writer, expected: Checkpoint[Any]) -> Checkpoint[Any]:
+    """The output as the format's reader sees it, keyed as `expected` is."""
     try:
-        actual = selection.reclaim(target.read(folder, SourceOptions()), expected.side_files)
+        actual = selection.reclaim(target.reader.read(folder, SourceOptions()), expected.side_files)
         if actual.obstacle:
             raise BadInputError(actual.obstacle)
-        return rename(actual, expected.naming)
+        return by_role(actual) if expected.model else actual
     except BadInputError as error:
         cause = str(error) if folder.is_local else str(error).replace(folder.location, "output")
         raise CheckFailedError(f"The output does not read back as {target.name}. {cause}") from None
@@ -51,13 +52,6 @@ def _check_config(expected: Checkpoint, actual: Checkpoint) -> None:
         wanted, found = (repr(side.config.get(name, "absent")) for side in (expected, actual))  # NaN equals NaN
         if wanted != found and not (expected.vocab_is_padded and name.endswith("vocab_size")):
             raise CheckFailedError(f"The output's config has {name} = {found:.80} in place of {wanted:.80}.")
-
-
-def check_padding(actual: Checkpoint, layout: Layout) -> None:
-    for item in () if actual.vocab_is_padded else actual.padding:
-        size = read_architecture(actual.config).vocab_size
-        if (rows := size + item.rows.shape[0]) != (planned := padded_vocab(size, layout)):
-            raise CheckFailedError(f"{item.where} is padded to {rows} rows in the output, and not to {planned}.")
 
 
 def check_headers(output: Output, folder: Folder) -> None:

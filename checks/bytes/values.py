@@ -11,6 +11,7 @@ from ...model import Checkpoint
 from ...model.masks import may_be_infinite
 from ...tensors import Tensor, whole_file
 from ...tensors.computed import Computed
+from ...tensors.operations.shifted import shift_of, shifted
 from ..report import Check, Evidence
 from .comparison import Comparer, Difference, Pair
 from .mistakes import Diagnosis
@@ -20,7 +21,7 @@ MOST_NAMED = 20
 
 def pairs_of(expected: Checkpoint, actual: Checkpoint) -> list[Pair]:
     """All that must be equal, for two checkpoints that have passed the structure check."""
-    pairs = [Pair(name, tensor, actual.tensors[name]) for name, tensor in expected.tensors.items()]
+    pairs = [_as_stored(name, tensor, actual.tensors[name]) for name, tensor in expected.tensors.items()]
     pairs += [Pair(f"{copy.name} against {copy.where}", copy.kept, copy.other) for copy in actual.copies]
     for item in actual.padding:
         rows = expected.padding_for(item.name, item.rows, item.rows.shape[0])
@@ -28,6 +29,12 @@ def pairs_of(expected: Checkpoint, actual: Checkpoint) -> list[Pair]:
     for name, file in expected.side_files.items():
         pairs.append(Pair(name, whole_file(file), whole_file(actual.side_files[name])))
     return pairs
+
+
+def _as_stored(name: str, expected: Tensor, actual: Tensor) -> Pair:
+    """Shifting a gain there and back would round it twice."""
+    shift = shift_of(actual)
+    return Pair(name, shifted(expected, -shift.by), shift.source) if shift else Pair(name, expected, actual)
 
 
 def check(expected: Checkpoint, pairs: list[Pair], comparer: Comparer, *, is_filled: bool) -> Evidence:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...errors import BadInputError
+from ...families.common.hugging_face import HUGGING_FACE, by_name, respelled, settled
+from ...families.common.registry import family, known_model
 from ...formats import nemo1, portable
-from ...model import Architecture, Checkpoint, Config, Copy, rename
-from ...model.families import follows_family, portable_architecture, write_config
-from ...model.naming import DERIVED_BUFFER, HUGGING_FACE, resolve_tied_head
-from ...tensors import Tensor, Zeros
-from ...transforms.precision import DTYPE_FIELDS, main_dtype
+from ...model import EMBEDDING, HEAD, Checkpoint, Config, Copy, Model
+from ...model.blocks.base import NEUTRAL
+from ...model.tensor_names import DERIVED_BUFFER
+from ...tensors import Tensor
+from ...transforms.precision import DTYPE_FIELDS
 
 BOOKKEEPING = ("transformers_version", "_name_or_path", "name_or_path", "_attn_implementation_autoset")
 
@@ -25,13 +27,6 @@ class Side:
     transposed: list[str] = field(default_factory=list)
 
 
-def architecture_of(config: Config) -> Architecture | None:
-    """Only if it says all that the config does about the model's output."""
-    with suppress(BadInputError):
-        return portable_architecture(config) if follows_family(config) else None
-    return None
-
-
 def align(first: Checkpoint, second: Checkpoint) -> tuple[Side, Side]:
     try:
         first, second = portable(first), portable(second)
@@ -42,32 +37,26 @@ def align(first: Checkpoint, second: Checkpoint) -> tuple[Side, Side]:
     return _side(first, first.config or second.config), _side(second, second.config or first.config)
 
 
-def _side(checkpoint: Checkpoint, config: Config) -> Side:
+def _side(checkpoint: Checkpoint[Any], config: Config) -> Side:
     """Under Hugging Face's names, if `config` says how. Tensors that have no place keep their own names."""
-    if not (architecture := architecture_of(config)):
+    if checkpoint.model:
+        return Side(by_name(checkpoint).tensors, checkpoint.copies)
+    if not (model := known_model(config)):
         return Side(checkpoint.tensors, checkpoint.copies)
     with suppress(BadInputError):
-        checkpoint = resolve_tied_head(checkpoint, architecture)
+        checkpoint, model = settled(replace(checkpoint, config=config), model)
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not DERIVED_BUFFER.search(name)}
-    if checkpoint.naming == HUGGING_FACE:
-        return Side(tensors, checkpoint.copies)
-
-    side, placed, dtype = Side({}, checkpoint.copies), {}, main_dtype(tensors.values())
-    tables = {checkpoint.naming.name_of(module, architecture) for module in ("embedding", "head")}
-    for name, shape in checkpoint.naming.shapes(architecture).items():
-        tensor = tensors.get(name)
-        if tensor and name in tables and tensor.shape[1:] == shape[1:] and tensor.shape > shape:
-            placed[name] = tensors.pop(name).slice(0, 0, shape[0])
-        elif tensor and tensor.shape == shape:
-            placed[name] = tensors.pop(name)
-        elif tensor and tensor.shape == shape[::-1]:
-            placed[name] = tensors.pop(name).transpose()
-            side.transposed.append(name)
-        else:
-            placed[name] = Zeros(dtype, shape)  # holds the place, and is left out again below
-    renamed = rename(replace(checkpoint, tensors=placed, config=config), HUGGING_FACE).tensors
-    side.tensors = {name: tensor for name, tensor in renamed.items() if any(tensor.ranges())} | tensors
-    return side
+    naming, transposed = checkpoint.naming, []
+    tables = {naming.name_of(role, model) for role in (EMBEDDING, HEAD)}
+    for bound in () if naming is HUGGING_FACE else naming.bind(model, tensors):
+        if (tensor := tensors.get(name := bound.name)) is None or tensor.shape == (shape := bound.shape):
+            continue
+        if name in tables and tensor.shape[1:] == shape[1:] and tensor.shape > shape:
+            tensors[name] = tensor.slice(0, 0, shape[0])
+        elif tensor.shape == shape[::-1]:
+            tensors[name] = tensor.transpose()
+            transposed.append(name)
+    return Side(respelled(tensors, naming, model), checkpoint.copies, transposed)
 
 
 def config_differences(first: Checkpoint, second: Checkpoint) -> dict[str, tuple[Any, Any]]:
@@ -78,10 +67,10 @@ def config_differences(first: Checkpoint, second: Checkpoint) -> dict[str, tuple
     ours, theirs = (dict(_flattened(side.config)) for side in sides)
     stated = {name: (ours.get(name), theirs.get(name)) for name in sorted(ours | theirs)}
     stated = {name: pair for name, pair in stated.items() if pair[0] != pair[1] and repr(pair[0]) != repr(pair[1])}
-    one, other = (architecture_of(side.config) for side in sides)
+    one, other = (known_model(side.config) for side in sides)
     if not (one and other):
         return stated
-    found = {name: tuple(map(_plain, pair)) for name, pair in one.differences(other).items()}
+    found = {name: tuple(map(_plain, pair)) for name, pair in one.facts.differences(other.facts).items()}
     if any(side.vocab_is_padded for side in sides):
         found.pop("vocab_size", None)
     if not any(side.config_is_derived for side in sides):
@@ -90,9 +79,10 @@ def config_differences(first: Checkpoint, second: Checkpoint) -> dict[str, tuple
     return found
 
 
-def _fields_of(architecture: Architecture) -> set[str]:
-    """The config's own names for what an architecture holds."""
-    return {*vars(architecture), *write_config(architecture), "rope_parameters", "layer_types"}
+def _fields_of(model: Model) -> set[str]:
+    """The config's own names for the model's facts."""
+    own = family(model.family)
+    return {*NEUTRAL, *(own.text or own).write(model.facts), "rope_parameters", "layer_types"}
 
 
 def _plain(value: Any) -> Any:

@@ -3,17 +3,18 @@
 from dataclasses import astuple, replace
 from typing import Any
 
-from ...formats import Format
+from ...families.common.registry import family
+from ...formats import Reader
+from ...formats.megatron.names import IN_MEMORY
 from ...formats.megatron.settings.crossing import with_differences
 from ...formats.parallel_sizes import padded_vocab
-from ...model import Architecture, Checkpoint, Layout
-from ...model.families import portable_architecture
+from ...model import Checkpoint, Facts, Layout, Role
 from ..logits.forward import RunError
 from .check import Load
 from .runner import MEGATRON_CORE
 
 ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "tanh_gelu", "relu2": "squared_relu"}
-# Core's name for each field of an Architecture that it has as it is.
+# Core's name for each fact that it has as it is.
 SAME_VALUE = {
     "num_layers": "num_hidden_layers",
     "hidden_size": "hidden_size",
@@ -37,14 +38,16 @@ SAME_VALUE = {
 }
 
 
-def megatron_load(checkpoint: Checkpoint, layout: Layout, kind: Format, *, is_ours: bool) -> Load:
+def megatron_load(checkpoint: Checkpoint[Role], layout: Layout, kind: Reader, *, is_ours: bool) -> Load:
     """Our output is built from its own args or config file. A source, which may have none, is built from `settings`."""
-    model = portable_architecture(checkpoint.config)
+    model, own = checkpoint.known_model.facts, family(checkpoint.known_model.family)
+    if not own.megatron.nemo2:
+        raise RunError(f"Megatron-Core is not run for {own.title}.")
     found = with_differences(replace(checkpoint, hazards=(), warnings=()), model)
     if known := [*(hazard.cause for hazard in found.hazards), *found.warnings]:
         raise RunError(f"Its logits are known to differ: {known[0]}")
     _require_same_arithmetic(model)
-    has_rank_files = kind.name == "megatron-ranks"
+    has_rank_files = kind.naming is IN_MEMORY
     layout = layout if has_rank_files else Layout()
     padding = max((item.rows.shape[0] for item in checkpoint.padding), default=0)
     settings = _settings(model) | {
@@ -57,33 +60,35 @@ def megatron_load(checkpoint: Checkpoint, layout: Layout, kind: Format, *, is_ou
     }
     request = {"settings": settings, "traits": _traits(model), "vocab_size": model.vocab_size, "is_ours": is_ours}
     tensors = checkpoint.tensors.items()
-    parameters = sum(tensor.count * (1 if ".experts." in name else layout.ep) for name, tensor in tensors)
+    parameters = sum(tensor.count * (layout.ep if role.expert is None else 1) for role, tensor in tensors)
     return Load(MEGATRON_CORE, request, parameters, layout.tp * layout.pp * layout.ep)
 
 
-def _require_same_arithmetic(model: Architecture) -> None:
+def _require_same_arithmetic(model: Facts) -> None:
     if model.hidden_act not in ACTIVATIONS:
-        raise RunError(f"Megatron-Core is not run with the activation {model.hidden_act} of {model.model_type}.")
+        raise RunError(f"Megatron-Core is not run with the activation {model.hidden_act}.")
     scaling = model.rope_scaling
+    if scaling and scaling.kind == "yarn" and not model.kv_lora_rank:
+        raise RunError("Megatron-Core is not run with YaRN outside latent attention.")
     if scaling and scaling.kind == "llama3" and astuple(scaling)[2:5] != (1, 4, 8192):
         raise RunError(f"Its rope_scaling, {scaling}, needs NeMo's own class. Megatron-Core has Llama 3.1's constants.")
 
 
-def _settings(model: Architecture) -> dict[str, Any]:
+def _settings(model: Facts) -> dict[str, Any]:
     settings = {theirs: getattr(model, ours) for theirs, ours in SAME_VALUE.items()}
     settings |= {"activation_func": ACTIVATIONS[model.hidden_act], **_attention(model)}
     settings |= _latent_attention(model) if model.kv_lora_rank else _rope_scaling(model)
     return settings | (_experts(model) if model.num_experts else {})
 
 
-def _rope_scaling(model: Architecture) -> dict[str, Any]:
+def _rope_scaling(model: Facts) -> dict[str, Any]:
     scaling = model.rope_scaling
     if scaling and scaling.kind == "llama3":
         return {"rope_scaling": True, "rope_scaling_factor": scaling.factor}
     return {"rope_scaling": False, "seq_len_interpolation_factor": scaling.factor if scaling else None}
 
 
-def _attention(model: Architecture) -> dict[str, Any]:
+def _attention(model: Facts) -> dict[str, Any]:
     sliding = [int(layer in model.sliding_layers) for layer in range(model.num_hidden_layers)]
     return {
         "softmax_scale": model.query_pre_attn_scalar and model.query_pre_attn_scalar**-0.5,
@@ -92,7 +97,7 @@ def _attention(model: Architecture) -> dict[str, Any]:
     }
 
 
-def _latent_attention(model: Architecture) -> dict[str, Any]:
+def _latent_attention(model: Facts) -> dict[str, Any]:
     settings = {name: getattr(model, name) for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")}
     settings |= {"qk_head_dim": model.head_dim - model.qk_rope_head_dim, "qk_pos_emb_head_dim": model.qk_rope_head_dim}
     settings |= {"multi_latent_attention": True, "rope_type": "rope", "rotary_scaling_factor": 1.0}
@@ -101,12 +106,12 @@ def _latent_attention(model: Architecture) -> dict[str, Any]:
     return settings
 
 
-def _experts(model: Architecture) -> dict[str, Any]:
+def _experts(model: Facts) -> dict[str, Any]:
     layers = [int(layer in model.moe_layers) for layer in range(model.num_hidden_layers)]
     is_grouped = model.n_group > 1
     return {
         "num_moe_experts": model.num_experts,
-        "moe_layer_freq": layers if model.has_dense_layers else 1,
+        "moe_layer_freq": layers if not all(layers) else 1,
         "moe_ffn_hidden_size": model.moe_intermediate_size,
         "moe_shared_expert_intermediate_size": model.shared_intermediate_size or None,
         "moe_router_topk": model.num_experts_per_tok,
@@ -119,7 +124,7 @@ def _experts(model: Architecture) -> dict[str, Any]:
     }
 
 
-def _traits(model: Architecture) -> dict[str, Any]:
+def _traits(model: Facts) -> dict[str, Any]:
     """What Gemma's classes in NeMo and Megatron-Bridge add to Core, and no field of Core's can state."""
     if not model.scaled_embedding:
         return {}
@@ -133,7 +138,7 @@ def _traits(model: Architecture) -> dict[str, Any]:
     traits |= {
         name: getattr(model, name) for name in ("post_norms", "attn_logit_softcapping", "final_logit_softcapping")
     }
-    if model.rope_local_base_freq:
-        traits |= {"local_rotary_base": model.rope_local_base_freq, "rotary_base": model.rope_theta}
+    if "local_rope_theta" in model:
+        traits |= {"local_rotary_base": model.local_rope_theta, "rotary_base": model.rope_theta}
         traits |= _rope_scaling(model)
     return traits | _attention(model)

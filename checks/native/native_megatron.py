@@ -91,7 +91,7 @@ class Norm(torch.nn.Module):
         return functional.layer_norm(values, self.weight.shape, self.weight + self.offset, self.bias, self.eps)
 
 
-class Attention(torch.nn.Module):
+class PlainAttention(torch.nn.Module):
     """Causal attention on [position, sequence, head, channel]."""
 
     def __init__(self, config: Any, layer_number: int, softmax_scale: float | None = None, **_: Any) -> None:
@@ -186,7 +186,7 @@ def layer_spec(config: Any, layer: int) -> Any:
     )
     parts, attention = spec.submodules, spec.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = Norm
-    attention.core_attention = Attention
+    attention.core_attention = PlainAttention
     fused = {} if has_experts else {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
     if config.multi_latent_attention:
         fused.update(

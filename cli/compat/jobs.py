@@ -7,7 +7,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from ...errors import BadInputError, printable
-from ...formats.nemo1.model import NEMO_NAMES, TARGETS, NemoModel, model_of
+from ...formats.nemo1.model import NEMO_NAMES, TARGETS, NemoModel, nemo_of
 from ...pipeline.job import find_cache_dir
 from ...pipeline.plan.source import open_source
 from ...storage import Storage
@@ -163,16 +163,16 @@ def _open_nemo(
     """The stated type may settle what the checkpoint leaves open, but not overrule it."""
     storage = Storage(find_cache_dir())
     try:
-        source = open_source(storage, location, config, None, name, legacy)
+        source = open_source(storage, location, config, None, checkpoint_name=name, megatron_legacy=legacy)
     except BadInputError:
         if not kind:
             raise
-        source = open_source(storage, location, config, kind, name, legacy)
+        source = open_source(storage, location, config, kind, checkpoint_name=name, megatron_legacy=legacy)
     if source.checkpoint.naming != NEMO_NAMES:
         raise BadInputError(
             f"{location} is a {source.format.name} checkpoint, not one of NeMo 1. Use ckptflow convert."
         )
-    model = model_of(source.checkpoint)
+    model = nemo_of(source.checkpoint)
     if kind and kind != model.kind:
         raise BadInputError(f"{stated} does not fit {location}, which holds a {model.kind} model.")
     return model

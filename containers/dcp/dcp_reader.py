@@ -38,7 +38,7 @@ class TensorEntry:
     chunks: tuple[Chunk, ...]
 
 
-class Reader:
+class DcpFolder:
     """The index of a checkpoint. An item's own header is read only when its key is asked for."""
 
     def __init__(self, folder: Folder) -> None:

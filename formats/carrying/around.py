@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ...model import Checkpoint, Dropped
 from ...storage import Folder
-from .. import hf, nemo1
-from ..base import Format
+from .. import nemo1
+from ..base import TRANSFORMERS, Reader
 from ..files import side_files
 from ..files.carried import CARRIED
 from ..files.side_files import Left, Reason
@@ -19,9 +19,9 @@ OWN_ENTRIES = re.compile(
 )
 
 
-def with_files_around(checkpoint: Checkpoint, found: Format, folder: Folder) -> Checkpoint:
+def with_files_around(checkpoint: Checkpoint, found: Reader, folder: Folder) -> Checkpoint:
     """All of them as left behind, for `selection` to look at."""
-    if found in hf.FORMATS or nemo1.archive.is_unpacked(folder) or folder.directory is not folder:
+    if found.framework == TRANSFORMERS or nemo1.archive.is_unpacked(folder) or folder.directory is not folder:
         return checkpoint
     seen = [name.removeprefix(f"{CARRIED}/") for name in checkpoint.side_files]
     seen += [item.name for item in checkpoint.dropped] + [folder.path_of(file) for file in checkpoint.weight_files()]

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from ...containers import json_text
-from ...model import Architecture, Config
-from ...model.families import write_config
+from ...families.common.family import Family
+from ...model import Config, Facts
 from ...storage import Folder
 from ...transforms.encodings.quantisation import unquantised
 from ...transforms.precision import DTYPE_FIELDS
@@ -29,7 +29,7 @@ def find_config(folder: Folder, carried: str, options: SourceOptions) -> FoundCo
     return FoundConfig(options.config and unquantised(options.config), "--config")
 
 
-def rewritten(config: Config, architecture: Architecture) -> Config:
+def rewritten(config: Config, family: Family, facts: Facts) -> Config:
     """The config of the same model in another family. Its dtype and token ids stay."""
     kept = {key: value for key, value in config.items() if key in DTYPE_FIELDS or key.endswith("_token_id")}
-    return write_config(architecture) | kept
+    return family.write(facts) | kept

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ...containers import safetensors, signatures
 from ...containers.torch import torch_save
 from ...errors import BadInputError, some
-from ...model import Checkpoint, rename
-from ...model.naming import DERIVED_BUFFER, HUGGING_FACE
-from ...model.tensor_names import first_index
+from ...families.common.hugging_face import by_name
+from ...model import Checkpoint
+from ...model.tensor_names import DERIVED_BUFFER, first_index
 from ...storage import File, Storage
 from ...tensors import Tensor
 
@@ -158,7 +158,7 @@ class Judge:
     def _own(self) -> Tensors:
         checkpoint = self._checkpoint
         with suppress(BadInputError):
-            checkpoint = rename(checkpoint, HUGGING_FACE)
+            checkpoint = by_name(checkpoint)
         return {self._bare(name): tensor for name, tensor in checkpoint.tensors.items()}
 
     @cached_property

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ...containers import json_text, limits
 from ...errors import BadInputError, some
@@ -141,7 +142,7 @@ def unusable(item: Left, folder: Folder) -> str:
     return f"{item.name} in {folder} is {cause}. Put the file itself there, as with cp -L."
 
 
-def plan(checkpoint: Checkpoint, prefix: str = "", *, with_config: bool = True) -> list[Files]:
+def plan(checkpoint: Checkpoint[Any], prefix: str = "", *, with_config: bool = True) -> list[Files]:
     """The config and the side files, byte for byte, each a group of its own."""
     files: Files = {name: [whole_file(file)] for name, file in checkpoint.side_files.items()}
     if with_config:

@@ -9,14 +9,15 @@ from typing import Any
 from ...containers import Segment, json_text, safetensors
 from ...containers.torch import torch_layout, torch_save
 from ...errors import BadInputError, some
+from ...families.common.hugging_face import HUGGING_FACE
+from ...families.common.registry import check_field_types, family_named
 from ...model import Checkpoint, Config
-from ...model.families import check_field_types, family_named
-from ...model.naming import HUGGING_FACE
 from ...model.tensor_names import natural_order
 from ...model.wrappers import unwrapped
 from ...storage import File, Folder, Storage
 from ...tensors import Tensor
-from ..base import Files, Format, Output, SourceOptions, TargetOptions
+from ...transforms.ties import without_tied_head
+from ..base import TRANSFORMERS, Files, Output, Reader, SourceOptions, Sureness, TargetOptions, Writer
 from ..files import side_files
 from ..load_line import for_python
 from . import config_agreement, hf_shards
@@ -70,17 +71,21 @@ BIN = Container(
 )
 
 
-def _container_of(folder: Folder) -> Container | None:
+def _container_of(folder: Folder) -> tuple[Container | None, Sureness]:
     """Of several copies of the weights, the one that transformers would load. Else what the folder comes closest to."""
+    if folder.chosen:
+        return SAFETENSORS if SAFETENSORS.suffix in folder.chosen else BIN, Sureness.HINT
     names = [*folder.listing.files, *folder.listing.unreadable]
     for container in (SAFETENSORS, BIN):
         if container.single in names or container.index in names:
-            return container
+            return container, Sureness.CLEAR
     near = [name for name in names if side_files.CONFIG in names or ANY_WEIGHTS.fullmatch(name)]
     near = [name for name in near if not (name.startswith(".") or side_files.ADAPTER_WEIGHTS.fullmatch(name))]
+    sureness = Sureness.CLEAR if any(map(ANY_WEIGHTS.fullmatch, near)) else Sureness.HINT
     if any(name.removesuffix(".index.json").endswith(SAFETENSORS.suffix) for name in near):
-        return SAFETENSORS
-    return BIN if any(ANY_WEIGHTS.fullmatch(name) or hf_shards.INDEX.fullmatch(name) for name in near) else None
+        return SAFETENSORS, sureness
+    is_bin = any(ANY_WEIGHTS.fullmatch(name) or hf_shards.INDEX.fullmatch(name) for name in near)
+    return BIN if is_bin else None, sureness
 
 
 def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
@@ -119,7 +124,7 @@ def plan(container: Container, checkpoint: Checkpoint, options: TargetOptions) -
             "The source does not state its vocab_size, so its padding rows cannot be told from real ones. "
             "Give the model's config.json with --config."
         )
-    shards = _fill_shards(container, checkpoint.tensors, options.max_shard_size)
+    shards = _fill_shards(container, checkpoint.tensors, options.own["max_shard_size"])
     if len(shards) == 1:
         groups: list[Files] = [{container.single: container.layout(shards[0])}]
     else:
@@ -182,15 +187,21 @@ def _index(shards: dict[str, dict[str, Tensor]]) -> dict[str, Any]:
     return {"metadata": totals, "weight_map": dict(sorted(weight_map.items()))}
 
 
-def _format(name: str, container: Container) -> Format:
-    def detect(folder: Folder) -> bool:
-        return _container_of(folder) is container
+def _writer(name: str, container: Container) -> Writer:
+    def detect(folder: Folder) -> Sureness:
+        found, sureness = _container_of(folder)
+        return sureness if found is container else Sureness.NONE
 
-    return Format(
-        name, HUGGING_FACE, has_ranks=False, detect=detect, read=partial(read, container), plan=partial(plan, container)
+    def adopt(checkpoint: Checkpoint[Any], _storage: Storage, _source: Reader) -> Checkpoint[Any]:
+        if checkpoint.naming is not HUGGING_FACE:
+            return checkpoint
+        checkpoint = config_agreement.without_frequencies(checkpoint)  # a source that was quantised still has them
+        return without_tied_head(checkpoint) if container is SAFETENSORS else checkpoint
+
+    reader = Reader(
+        name, TRANSFORMERS, HUGGING_FACE, detect, partial(read, container), reads_named_file=True, describe=describe
     )
+    return Writer(reader, partial(plan, container), HUGGING_FACE, ("max_shard_size",), adopt=adopt)
 
 
-HF = _format("hf", SAFETENSORS)
-HF_BIN = _format("hf-bin", BIN)
-FORMATS = (HF, HF_BIN)
+WRITERS = (_writer("hf", SAFETENSORS), _writer("hf-bin", BIN))

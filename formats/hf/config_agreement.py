@@ -5,22 +5,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...families.common.hugging_face import HUGGING_FACE, require_shapes, settled
+from ...families.common.registry import family_of, follows_family, model_of
+from ...model import EMBEDDING, HEAD, Config, Model, prediction
 from ...model.checkpoint import DERIVED_RULE, Checkpoint
-from ...model.config_parts import language_parts
-from ...model.families import family_of, follows_family, read_architecture
-from ...model.naming import DERIVED_BUFFER, HUGGING_FACE, require_shapes, resolve_tied_head
-from ...model.tensor_names import PREDICTION_MODULE, first_index
+from ...model.structure import PREDICTOR
+from ...model.tensor_names import DERIVED_BUFFER, first_index
 from ...model.wrappers import still_wrapped, without_prefixes
 from ...tensors import Tensor
 from ...tensors.expressions import Shape
 from ...transforms.encodings.quantisation import without_stale_statements
 from ...transforms.precision import is_packed
 from ...transforms.select.layers import stated_layer_count
-from ...transforms.select.layers.stacks import PREDICTION_COUNTS, PREDICTION_TENSOR
 
-# Releases of other families often have tensors of their own, and are held to the family's only when they are renamed.
-STRICT_FAMILIES = ("llama",)
 # Where the count of these lists is known to be the config's.
 STACKS = (
     *("model.layers.", "layers.", "transformer.h.", "h.", "gpt_neox.layers.", "transformer.encoder.layers."),
@@ -40,33 +37,33 @@ def checked(checkpoint: Checkpoint) -> Checkpoint:
         if not follows_family(config) or is_packed(checkpoint):
             fault = _miscount(config, checkpoint.tensors)
             return checkpoint.risk("config-mismatch", fault) if fault else checkpoint
-        architecture = read_architecture(config)
-        checkpoint = _without_holder(checkpoint, HUGGING_FACE.name_of("embedding", architecture))
-        checkpoint = without_frequencies(checkpoint)
-        tensors, expected = resolve_tied_head(checkpoint, architecture).tensors, HUGGING_FACE.shapes(architecture)
+        model = model_of(config)
+        checkpoint = without_frequencies(_without_holder(checkpoint, model))
+        whole, model = settled(checkpoint, model)
+        tensors, bounds = whole.tensors, list(HUGGING_FACE.bind(model, whole.tensors))
+        expected = {bound.name: bound.shape for bound in bounds if bound.name in tensors or not bound.is_unused}
         if len(tensors) == len(expected) and all(expected.get(name) == own.shape for name, own in tensors.items()):
             return checkpoint
         if fault := _miscount(config, tensors) or _misshapen(tensors, expected):
             return replace(checkpoint, obstacle=fault)
-        absent = [
-            name for name in expected if name not in tensors and name != HUGGING_FACE.name_of("head", architecture)
-        ]
-        if absent and config.get("model_type") not in STRICT_FAMILIES:
+        absent = [name for name in expected if name not in tensors and name != HUGGING_FACE.name_of(HEAD, model)]
+        if absent and not family_of(config).is_strict:
             cause = f"The checkpoint lacks {some(absent)}, which its config calls for and transformers would make up."
             return checkpoint.risk("config-mismatch", f"{cause} Check that the config belongs to these weights.")
         require_shapes(tensors, expected)
     except BadInputError as error:
-        if config.get("model_type") in STRICT_FAMILIES:
+        if family_of(config).is_strict:
             return replace(checkpoint, obstacle=str(error))
         return checkpoint.warn(f"{error} {ONLY_HERE}")
-    if spare := _spare(tensors.keys() - expected.keys(), architecture.num_hidden_layers):
+    if spare := _spare(tensors.keys() - expected.keys(), len(model.text.layers)):
         return checkpoint.warn(f"The model that the config describes does not use {some(spare)}. {ONLY_HERE}")
     return checkpoint
 
 
-def _without_holder(checkpoint: Checkpoint, embedding: str) -> Checkpoint:
+def _without_holder(checkpoint: Checkpoint, model: Model) -> Checkpoint:
     """A trainer's module, as Lightning's, holds the model under an attribute of any name."""
-    if embedding in checkpoint.tensors:
+    embedding = HUGGING_FACE.name_of(EMBEDDING, model)
+    if embedding in checkpoint.tensors or len(model.components.keys() - {PREDICTOR}) > 1:
         return checkpoint
     holders = tuple(name.removesuffix(embedding) for name in checkpoint.tensors if name.endswith(f".{embedding}"))
     return replace(checkpoint, tensors=without_prefixes(checkpoint.tensors, holders[:1]))
@@ -88,13 +85,12 @@ def _miscount(config: Config, names: Iterable[str]) -> str | None:
     predicting = set()
     for prefix, layer, rest in filter(None, (first_index(name) for name in names if name.startswith(STACKS))):
         stacks[prefix].add(layer)
-        if layer >= count and PREDICTION_TENSOR.match(rest):
+        if layer >= count and prediction.TENSOR.match(rest):
             predicting.add(layer)
     if len(stacks) != 1:
         return None
     ((prefix, layers),) = stacks.items()
-    stated = (part.fields.get(name) for part in language_parts(config) for name in PREDICTION_COUNTS)
-    most = count + max((extra for extra in stated if type(extra) is int), default=0)
+    most = count + prediction.stated_count(config)
     found = f"The config counts {count} layers, but the tensors under {prefix} have {len(layers - predicting)}"
     if max(layers - predicting, default=0) >= most:
         return f"{found}. Correct the config. To keep only the first {count}, then give --layers {count}."
@@ -115,6 +111,6 @@ def _misshapen(tensors: dict[str, Tensor], expected: dict[str, Shape]) -> str | 
 
 def _spare(names: Iterable[str], count: int) -> list[str]:
     def predicts(name: str) -> bool:
-        return bool(PREDICTION_MODULE.search(name) or ((found := first_index(name)) and found[1] >= count))
+        return bool(prediction.MODULE.search(name) or ((found := first_index(name)) and found[1] >= count))
 
     return sorted(name for name in names if not (DERIVED_BUFFER.search(name) or predicts(name)))

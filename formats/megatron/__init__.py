@@ -1,25 +1,30 @@
 """The formats that hold Megatron-Core's tensors: those of Megatron-LM, of Megatron-Bridge and of NeMo 2."""
 
-from functools import partial
+from types import ModuleType
+from typing import Any
 
-from ...model import Layout
-from ..base import Format
+from ...model import Layout, Naming
+from ..base import MEGATRON_CORE, Reader, Writer
 from ..tokenizers.tokenizer_swap import with_trained_rows
-from . import bridge, dist, nemo2, ranks
-from .names import MEGATRON_CORE
+from . import bridge, core, dist, nemo2, ranks
+from .names import IN_MEMORY, TORCH_DIST
 from .settings import crossing
+from .target import check_padding
 
-_format = partial(
-    Format,
-    naming=MEGATRON_CORE,
-    has_ranks=True,
-    examine=with_trained_rows,
-    adopt=lambda checkpoint, _storage: crossing.entering(checkpoint),
-    export=crossing.leaving,
+
+def _writer(name: str, module: ModuleType, naming: Naming = TORCH_DIST, **more: Any) -> Writer:
+    reader = Reader(
+        name, MEGATRON_CORE, naming, module.detect, module.read, examine=with_trained_rows, export=crossing.leaving
+    )
+    return Writer(
+        reader, module.plan, takes=(*core.LAYOUT_FIELDS,), adopt=crossing.entering, check=check_padding, **more
+    )
+
+
+WRITERS = (
+    _writer("megatron", dist),
+    _writer("megatron-ranks", ranks, IN_MEMORY),
+    _writer("bridge", bridge),
+    # NeMo takes every row for a token, so it gets no more padding than TP needs.
+    _writer("nemo2", nemo2, default_layout=Layout(vocab_multiple=1), may_have=".nemo"),
 )
-MEGATRON = _format("megatron", detect=dist.detect, read=dist.read, plan=dist.plan)
-MEGATRON_RANKS = _format("megatron-ranks", detect=ranks.detect, read=ranks.read, plan=ranks.plan)
-BRIDGE = _format("bridge", detect=bridge.detect, read=bridge.read, plan=bridge.plan)
-# NeMo takes every row for a token, so it gets no more padding than TP needs.
-NEMO2 = _format("nemo2", detect=nemo2.detect, read=nemo2.read, plan=nemo2.plan, default_layout=Layout(vocab_multiple=1))
-FORMATS = (MEGATRON, MEGATRON_RANKS, BRIDGE, NEMO2)

@@ -1,72 +1,64 @@
 """The `bridge` format: a Megatron-Bridge directory, whose iterations describe their model in run_config.yaml."""
 
 import re
-from dataclasses import replace
+from typing import Any
 
 from ...containers import json_text, limits, yaml_text
 from ...containers.torch import torch_layout
 from ...containers.torch.pickle_reader import fields_of
-from ...model import Checkpoint
-from ...model.architecture import TANH_GELU
+from ...families.common.frameworks import TARGET, BridgeClasses, Fields
+from ...families.common.registry import all_families
+from ...model import Checkpoint, Role
+from ...model.blocks.mlp import TANH_GELU
 from ...storage import Folder
 from ...tensors import DType, Zeros
-from ..base import Files, Output, SourceOptions, TargetOptions
+from ..base import Files, Output, SourceOptions, Sureness, TargetOptions
 from ..files import side_files
 from ..files.carried import CARRIED
 from ..load_line import for_python
-from ..settings import typed
 from ..tokenizers import hf_tokenizer
-from . import core, torch_dist
-from .core import Fields
+from . import torch_dist
+from .blocks.experts import has_mixed_layers
 from .directory import FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
 from .settings import args, providers
-from .settings.providers import TARGET, Symbol
 from .settings.stated_settings import StatedSettings
 from .target import Target
 
 RUN_CONFIG = "run_config.yaml"
 PACKAGE = "megatron.bridge"
-PROVIDERS = {
-    "gemma": "gemma.gemma_provider.GemmaModelProvider",
-    "gemma2": "gemma.gemma2_provider.Gemma2ModelProvider",
-    "gemma3_text": "gemma.gemma3_provider.Gemma3ModelProvider",
-    "deepseek_v3": "mla_provider.MLAModelProvider",
-}
-PLAIN_PROVIDER = "gpt_provider.GPTModelProvider"
-# How the name of a class starts, and the family that it is for. None leaves that to the settings.
-CLASSES = {
-    r"(Code)?Gemma(?=Model)": "gemma",
-    r"Gemma2(?=Model)": "gemma2",
-    r"Gemma3(?=Model)": "gemma3_text",
-    r"Mistral": "mistral",
-    r"(Bridge)?GPT(Model|Provider)|MLAModel|(Code)?Llama(2|3\d?)?Model|Qwen(25?|3|3MoE)Model|Nemotron[34]?Model": None,
-    r"DeepSeek|Moonlight|KimiK2": None,
-}
-ACTIVATIONS = {TANH_GELU: "megatron.core.activations.fast_gelu", "relu2": "megatron.core.activations.squared_relu"}
-RELEASES = {
-    "gemma2": "Bridge 0.6: earlier releases slide Gemma 2's window in the other layers, and later ones lack the family",
-    "gemma3_text": "Bridge 0.4 or later: earlier releases take Gemma 3's window for one token more",
+PLAIN_CLASSES = r"(Bridge)?GPT(Model|Provider)"
+PLAIN_BUILDER = ".GPTModelBuilder"
+# What a model config keeps beside its `transformer`.
+OUTER = (
+    *("make_vocab_size_divisible_by", "position_embedding_type", "rope_scaling", "rope_scaling_factor", "rotary_base"),
+    *("rotary_percent", "scatter_embedding_sequence_parallel", "seq_len_interpolation_factor", "seq_length"),
+    *("share_embeddings_and_output_weights", "should_pad_vocab", "vocab_size", "hybrid_layer_pattern"),
+    *providers.SPEC_FIELDS,
+)
+ACTIVATIONS = {
+    name: f"megatron.core.activations.{own}"
+    for name, own in {TANH_GELU: "fast_gelu", "relu2": "squared_relu", "quick_gelu": "quick_gelu"}.items()
 }
 COUNTERS = ("step", "consumed_train_samples", "skipped_train_samples", "consumed_valid_samples")
 
 
-def detect(folder: Folder) -> bool:
+def detect(folder: Folder) -> Sureness:
     """Recent versions of Megatron-LM write a file of the same name, for classes of their own."""
     iteration = iteration_folder(folder)
     if not (file := iteration.find(RUN_CONFIG)) or not torch_dist.is_present(iteration):
-        return False
+        return Sureness.NONE
     text = json_text.decode(limits.YAML.read(folder.storage, file.whole))
-    return PACKAGE in text or "megatron.training." not in text
+    return Sureness.of(PACKAGE in text or "megatron.training." not in text)
 
 
-def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     iteration = iteration_folder(folder)
     weights = torch_dist.DistWeights(iteration)
     saved = fields_of(weights.common.get("args"))
     return weights.described(folder, lambda: args.read(saved) if saved else _statement(iteration), options)
 
 
-def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
+def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     target = Target(checkpoint, options.layout)
     train_state = {name: Zeros(DType.I64, ()) for name in COUNTERS}
     train_state["floating_point_operations_so_far"] = Zeros(DType.F64, ())
@@ -83,7 +75,7 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     groups += [{LATEST_STATE: torch_layout.layout(train_state)}, {TRACKER: [b"0"]}]
     how_to_load = f"Megatron-Bridge with checkpoint.pretrained_checkpoint={for_python()}"
     warnings = providers.warnings(target)
-    if target.architecture.sliding_window and (releases := RELEASES.get(target.architecture.model_type)):
+    if target.facts.sliding_window and (releases := target.family.megatron.release):
         warnings += (f"Load this in {releases}.",)
     return Output(groups, how_to_load, warnings)
 
@@ -94,43 +86,48 @@ def _statement(iteration: Folder) -> StatedSettings:
     fields = providers.section(content, "model", file)
     if isinstance(content["model"].get("transformer"), dict):
         fields = providers.section(content["model"], "transformer", file) | fields
-    name = str(fields.get(TARGET))
-    is_own = name.startswith(("megatron.bridge.", "megatron.training."))
-    found = [family for start, family in CLASSES.items() if is_own and re.match(start, name.rpartition(".")[2])]
-    if not (builder := str(fields.get("_builder_", ".GPTModelBuilder"))).endswith(".GPTModelBuilder"):
-        name, found = builder, []
-    doubt = None if found else f"{RUN_CONFIG} names the class {name}"
-    statement = providers.read(RUN_CONFIG, fields, found[0] if found else None, doubt)
-    return _with_gemma3_window(statement) if statement.family == "gemma3_text" else statement
+    name, builder = str(fields.get(TARGET)), str(fields.get("_builder_", PLAIN_BUILDER))
+    owners = _owners(name)
+    if not builder.endswith(PLAIN_BUILDER) and not (owners and owners[0] and owners == _owners(builder)):
+        name, owners = builder, []
+    doubt = None if owners else f"{RUN_CONFIG} names the class {name}"
+    return providers.read(RUN_CONFIG, fields, owners[0] if owners else None, doubt, "bridge")
 
 
-def _with_gemma3_window(statement: StatedSettings) -> StatedSettings:
-    """Up to 0.3.1 Bridge saw one token more. No version is recorded, so a config may say that."""
-    if not (stored := typed(statement.fields, "window_size", int)):
-        return statement
-    facts = statement.facts | {"sliding_window": stored}
-    return replace(statement, facts=facts, alternatives={"sliding_window": stored + 1}, guesses=())
+def _owners(path: str) -> list[str | None]:
+    """The family that a class of Bridge's is for. None leaves that to the settings."""
+    if not path.startswith((f"{PACKAGE}.", "megatron.training.")):
+        return []
+    if re.match(PLAIN_CLASSES, name := path.rpartition(".")[2]):
+        return [None]
+    owners = [(each.megatron.own_classes, each.model_type) for each in all_families()]
+    plain = [(each.megatron.plain_classes, None) for each in all_families()]
+    return [owner for start, owner in (*owners, *plain) if start and re.match(start, name)]
+
+
+def _model(target: Target) -> Fields:
+    facts, classes = target.facts, target.family.megatron.bridge
+    classes = classes if isinstance(classes, BridgeClasses) else classes(facts)
+    fields = {"vocab_size": facts.vocab_size, "should_pad_vocab": True} | providers.write(target, ACTIVATIONS, "bridge")
+    if has_mixed_layers(facts) and not target.family.megatron.is_hybrid:
+        fields["transformer_layer_spec"] = providers.MIXED_LAYERS
+    if classes.builder:
+        outer = {name: fields.pop(name) for name in (*OUTER, *classes.outer) if name in fields}
+        fields["activation_func"] = fields["activation_func"].path.rpartition(".")[2]
+        inner = fields | {TARGET: f"{PACKAGE}.models.{classes.transformer}"}
+        fields = outer | {"transformer": inner, "_builder_": f"{PACKAGE}.models.{classes.builder}"}
+    return fields | {TARGET: f"{PACKAGE}.models.{classes.model}"}
 
 
 def _run_config(target: Target) -> Fields:
-    architecture = target.architecture
-    model = providers.write(target, ACTIVATIONS) | {"vocab_size": architecture.vocab_size, "should_pad_vocab": True}
-    model[TARGET] = f"{PACKAGE}.models.{PROVIDERS.get(architecture.model_type, PLAIN_PROVIDER)}"
-    if architecture.model_type == "gemma3_text":  # its embedding is built from vocab_size as it stands
-        rows = architecture.vocab_size + -architecture.vocab_size % target.layout.tp
-        model |= {"vocab_size": rows, "should_pad_vocab": False, "window_size": model["window_size"] + 1}
-    if architecture.model_type == "gemma2":
-        providers.window_period(architecture, [2])
-    if core.has_mixed_layers(architecture):
-        model["transformer_layer_spec"] = Symbol(providers.MIXED_LAYERS, {"use_transformer_engine": True})
     # Bridge takes an empty path for the iteration's own tokenizer folder.
     own_files = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": {TARGET: "pathlib.Path"}}
     has_tokenizer = side_files.has_hugging_face_tokenizer(target.checkpoint.side_files)
-    words = own_files if has_tokenizer else {"tokenizer_type": "NullTokenizer", "vocab_size": architecture.vocab_size}
+    words = own_files if has_tokenizer else {"tokenizer_type": "NullTokenizer", "vocab_size": target.facts.vocab_size}
     saving = {"ckpt_format": "torch_dist", "save_optim": False, "save_rng": False, "fully_parallel_save": True}
     return {
         TARGET: f"{PACKAGE}.training.config.ConfigContainer",
-        "model": model,
+        "model": _model(target),
         "tokenizer": {TARGET: f"{PACKAGE}.training.tokenizers.config.TokenizerConfig", **words},
         "checkpoint": {TARGET: f"{PACKAGE}.training.config.CheckpointConfig", **saving},
     }

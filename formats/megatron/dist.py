@@ -1,9 +1,11 @@
 """The `megatron` format: a Megatron-LM load directory that holds a torch_dist checkpoint, or a bare one."""
 
+from typing import Any
+
 from ...containers.torch.pickle_reader import fields_of
-from ...model import Checkpoint
+from ...model import Checkpoint, Role
 from ...storage import Folder
-from ..base import Output, SourceOptions, TargetOptions
+from ..base import Output, SourceOptions, Sureness, TargetOptions
 from . import bridge, torch_dist
 from .directory import iteration_folder
 from .load_directory import LoadDirectory
@@ -12,17 +14,17 @@ from .settings.stated_settings import StatedSettings
 from .target import Target
 
 
-def detect(folder: Folder) -> bool:
-    return torch_dist.is_present(iteration_folder(folder)) and not bridge.detect(folder)
+def detect(folder: Folder) -> Sureness:
+    return Sureness.HINT if bridge.detect(folder) else torch_dist.sureness(iteration_folder(folder))
 
 
-def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     weights = torch_dist.DistWeights(iteration_folder(folder))
     saved = fields_of(weights.common.get("args"))
     return weights.described(folder, lambda: args.read(saved) if saved else StatedSettings(), options)
 
 
-def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
+def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     target = Target(checkpoint, options.layout)
     directory = LoadDirectory(target, "torch_dist", options.storage)
     return directory.output(torch_dist.plan(target, directory.common_state()))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...containers.torch.pickle_writer import Instance
-from ...model.families import plainest, write_config
+from ...families.common.registry import plainest
 from ...storage import Storage
 from ...transforms.precision import DTYPE_FIELDS
 from ..base import Files, Output
@@ -25,15 +25,15 @@ class LoadDirectory:
         self._has_tokenizer = side_files.has_hugging_face_tokenizer(checkpoint.side_files)
         is_portable = hf_tokenizer.portable_settings(storage, checkpoint.side_files) is None
         self._tokenizer = [] if is_portable else hf_tokenizer.copy(storage, checkpoint.side_files, f"{TOKENIZER}/")
-        self.args = args.write(target.architecture, target.layout, target.dtype) | {
+        self.args = args.write(target) | {
             "ckpt_format": ckpt_format,
             "tokenizer_type": "HuggingFaceTokenizer" if self._has_tokenizer else None,
             **checkpoint.settings,
         }
         if checkpoint.vocab_is_padded:
             self.args["vocab_size"] = None
-            if target.rows != target.architecture.vocab_size:
-                self.args[args.SOURCE_ROWS] = target.architecture.vocab_size
+            if target.rows != target.facts.vocab_size:
+                self.args[args.SOURCE_ROWS] = target.facts.vocab_size
 
     def common_state(self) -> dict[str, Any]:
         saved = Instance("argparse.Namespace", self.args)
@@ -53,12 +53,13 @@ class LoadDirectory:
         if checkpoint.vocab_is_padded or not checkpoint.config_is_derived:
             return not checkpoint.vocab_is_padded
         stated = {name: value for name, value in checkpoint.config.items() if name not in DTYPE_FIELDS}
-        plain = plainest(self._target.architecture)
-        return not plain or write_config(plain) != stated or any(stated.get(name) for name in TOKEN_IDS)
+        plain = plainest(facts := self._target.facts)
+        return not plain or plain.write(facts) != stated or any(stated.get(name) for name in TOKEN_IDS)
 
     def _how_to_load(self) -> str:
-        if reason := flags.beyond_flags(self._target.architecture, self.args):
-            return f"Megatron-Core with a model of your own. {reason}. --to bridge and --to nemo2 can."
+        if reason := flags.beyond_flags(self._target.family, self.args):
+            others = "--to bridge and --to nemo2" if self._target.family.megatron.nemo2 else "--to bridge"
+            return f"Megatron-Core with a model of your own. {reason}. {others} can."
         line = [f"--load {for_shell()}", "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
         line += flags.model_flags(self.args)
         if self._has_tokenizer:

@@ -1,143 +1,105 @@
-"""Megatron-Core's tensor names, in Transformer Engine's spelling, and how each tensor is cut over ranks.
+"""Where each block lies among Megatron-Core's keys, in Transformer Engine's spelling."""
 
-Layers and experts have their global numbers here. The files spell experts in ways of their own.
-"""
-
-import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from ...errors import BadInputError
-from ...model import Architecture, Naming, Rule
+from ...families.common.registry import family
+from ...model import Model, Naming, Rule
+from ...model.blocks.ends import Head, Predictor
+from ...model.rules import modules
+from ...model.structure import PREDICTOR, TEXT, Place
 from ...tensors import Tensor
-from ..parallel_sizes import COLUMNS, COPY, GATED_ROWS, ROWS, Partition
+from .blocks import entries
+from .blocks.experts import has_mixed_layers
 
 LAYERS = "decoder.layers."
-EXPERTS = "mlp.experts."
-EMBEDDING = "embedding.word_embeddings.weight"
-FINAL_NORM = "decoder.final_layernorm"
-HEAD_MODULE = "output_layer"
-HEAD = f"{HEAD_MODULE}.weight"
+ATTENTION = "self_attention"
 PREDICTION = "mtp.layers."
-
 EXTRA_STATE = "_extra_state"
 EXTRA_STATE_RULE = "_extra_state entry (FP8 scaling history, or nothing)"
 TRAINING_STATE_RULE = "optimizer, scheduler or RNG state"
 
-IN_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
-IN_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(.+)")
-# A norm that stands alone, and its name where it is fused with the next linear layer. Which is used varies by build.
-NORM_SPELLINGS = {
-    ".input_layernorm.": ".self_attention.linear_qkv.layer_norm_",
-    ".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_",
-    ".self_attention.q_layernorm.": ".self_attention.linear_q_up_proj.layer_norm_",
-    ".self_attention.kv_layernorm.": ".self_attention.linear_kv_up_proj.layer_norm_",
-}
-COLUMN_PARALLEL = (
-    "word_embeddings",
-    HEAD_MODULE,
-    "linear_qkv",
-    "linear_q_proj",
-    "linear_q_up_proj",
-    "linear_kv_up_proj",
-)
-ROW_PARALLEL = ("linear_proj", "linear_fc2")
-LATENT_DOWN = ("linear_q_down_proj", "linear_kv_down_proj")  # copies under Transformer Engine, else cut by rows
+
+class Site(NamedTuple):
+    """A block's keys start with `stack`, then `number` if it has one, then `inner`.
+
+    Where torch_dist stacks them, `number` is their place among `depth`. `layer` is Core's number for a layer of the
+    language model, by which it goes to a pipeline stage.
+    """
+
+    stack: str
+    number: int | None = None
+    depth: int | None = None
+    layer: int | None = None
+    inner: str = ""
+    suffix: str = ""  # of the block's own module, where its kind is stacked apart
+
+    def of(self, name: str, depth: int) -> "Site":
+        """Only the block's own module is stacked apart. Its norms lie among all `depth` layers."""
+        is_outside = self.suffix and f"{ATTENTION}{self.suffix}." not in name
+        return self._replace(number=self.layer, depth=depth, suffix="") if is_outside else self
+
+    @property
+    def prefix(self) -> str:
+        return self.stack if self.number is None else f"{self.stack}{self.number}.{self.inner}"
 
 
-def _rules(architecture: Architecture) -> list[Rule]:
-    layer = LAYERS + "{layer}."
-    attention, mlp = layer + "self_attention.", layer + "mlp."
-    plain = {
-        "position_embedding": "embedding.position_embeddings.",
-        "attention_norm": layer + "input_layernorm."
-        if architecture.kv_lora_rank
-        else attention + "linear_qkv.layer_norm_",
-        "query_norm": attention + "q_layernorm.",
-        "key_norm": attention + "k_layernorm.",
-        "query_down": attention + "linear_q_down_proj.",
-        "query_down_norm": attention + "linear_q_up_proj.layer_norm_",
-        "query_up": attention + "linear_q_up_proj.",
-        "key_value_down": attention + "linear_kv_down_proj.",
-        "key_value_down_norm": attention + "linear_kv_up_proj.layer_norm_",
-        "key_value_up": attention + "linear_kv_up_proj.",
-        "attention_output": attention + "linear_proj.",
-        "attention_output_norm": attention + "linear_proj.post_layernorm.",
-        "mlp_norm": mlp + "linear_fc1.layer_norm_",
-        "moe_norm": layer + "pre_mlp_layernorm.",
-        "router": mlp + "router.",
-        "mlp_output_norm": mlp + "linear_fc2.post_layernorm.",
-        "final_norm": FINAL_NORM + ".",
-    }
-    rules = [Rule(name + "{parameter}", (module,)) for module, name in plain.items()]
-    rules += [
-        Rule(EMBEDDING, ("embedding",)),
-        Rule(HEAD, ("head",)),
-        Rule(mlp + "router.expert_bias", ("router_bias",)),
-    ]
-    if architecture.kv_lora_rank:
-        rules.append(Rule(attention + "linear_q_proj.{parameter}", ("query",)))
-    else:
-        groups = architecture.num_key_value_heads
-        rules.append(Rule(attention + "linear_qkv.{parameter}", ("query", "key", "value"), groups))
-    for kind, prefix in {"": mlp, "expert_": mlp + "experts.{expert}.", "shared_": mlp + "shared_experts."}.items():
-        first = (f"{kind}gate", f"{kind}up") if architecture.gated_mlp else (f"{kind}up",)
-        rules += [
-            Rule(prefix + "linear_fc1.{parameter}", first),
-            Rule(prefix + "linear_fc2.{parameter}", (f"{kind}down",)),
-        ]
-    return rules
+def has_key_per_layer(model: Model) -> bool:
+    megatron, facts = family(model.family).megatron, model.facts
+    return bool(
+        megatron.is_hybrid or has_mixed_layers(facts) or facts.linear_layers or megatron.has_key_per_layer(facts)
+    )
 
 
-def _respell(tensors: Mapping[str, Tensor], architecture: Architecture) -> dict[str, Tensor]:
-    expected = MEGATRON_CORE.shapes(architecture)
+@lru_cache(8)
+def sites(model: Model, on_disk: bool) -> dict[Place, Site]:
+    megatron, places = family(model.family).megatron, list(model.places())
+    in_text = [place for place in places if place.component == TEXT and place.layer is not None]
+    is_stacked, total = on_disk and not has_key_per_layer(model), megatron.layer_count(model)
+    suffixes = {place: megatron.stacked_apart(place.block) if is_stacked else "" for place in in_text}
+    counts, seen, found = Counter(suffixes.values()), Counter[str](), {}
+    for at, (place, suffix) in enumerate(suffixes.items()):
+        layer = at if megatron.is_hybrid else place.layer
+        number, count = (seen[suffix], counts[suffix]) if suffix else (layer, total)
+        found[place] = Site(megatron.prefix + LAYERS, number, count if is_stacked else None, layer, suffix=suffix)
+        seen[suffix] += 1
+    for place in places:
+        if place.layer is None:
+            found[place] = Site(megatron.prefix if place.component == TEXT else "")
+        elif place.component == PREDICTOR:
+            inner = "transformer_layer." if on_disk else "mtp_model_layer."
+            inner = f"mtp_model_layer.layers.{place.position - 1}." if megatron.is_hybrid else inner
+            inner = "" if isinstance(place.block, Predictor) else inner
+            found[place] = Site(megatron.prefix + PREDICTION, place.layer, inner=inner)
+        elif place.component != TEXT:
+            count = len(model.components[place.component].layers)
+            found[place] = Site(megatron.stacks[place.component], place.layer, count if on_disk else None)
+    return found
 
-    def spelled(name: str) -> str:
-        swaps = (swap for pair in NORM_SPELLINGS.items() for swap in (pair, pair[::-1]))
-        return next((other for swap in swaps if (other := name.replace(*swap)) in expected), name)
 
-    return unique((name if name in expected else spelled(name), tensor) for name, tensor in tensors.items())
-
-
-MEGATRON_CORE = Naming("Megatron-Core", _rules, _respell)
-
-
-def split_name(name: str) -> tuple[int | None, str]:
-    """The layer, if there is one, and the rest of the name."""
-    match = IN_LAYER.fullmatch(name)
-    return (int(match[1]), match[2]) if match else (None, name)
+def _rules(on_disk: bool, model: Model, place: Place) -> Sequence[Rule]:
+    megatron, site = family(model.family).megatron, sites(model, on_disk)[place]
+    rules = [*megatron.rules(model).get(place.component, ())]
+    if isinstance(place.block, Head) and megatron.is_hybrid:
+        rules += modules("head", norm="decoder.final_norm")
+    if entry := entries().get(type(place.block)):
+        rules += [*(entry.on_disk if on_disk else ()), *entry.rules]
+    rules = [replace(rule, name=rule.name.replace(f"{ATTENTION}.", f"{ATTENTION}{site.suffix}.")) for rule in rules]
+    rules = [replace(rule, name=site.of(rule.name, len(model.text.layers)).prefix + rule.name) for rule in rules]
+    return [*rules, *(_rules(False, model, place) if on_disk and (site.suffix or site.inner) else ())]
 
 
-def join_name(layer: int | None, rest: str) -> str:
-    return rest if layer is None else f"{LAYERS}{layer}.{rest}"
-
-
-def split_expert(rest: str) -> tuple[int | None, str]:
-    """For a name within a layer: the expert, if there is one, and the name within the expert."""
-    match = IN_EXPERT.fullmatch(rest)
-    return (int(match[1]), match[2]) if match else (None, rest)
+TORCH_DIST = Naming("Megatron-Core", partial(_rules, True), has_room_for_unused=True)
+IN_MEMORY = Naming("Megatron-Core", partial(_rules, False), has_room_for_unused=True)
 
 
 def unique(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     result: dict[str, Tensor] = {}
     for name, tensor in tensors:
-        if name in result:
+        if result.setdefault(name, tensor) is not tensor:
             raise BadInputError(f"The checkpoint holds {name} twice, under different spellings.")
-        result[name] = tensor
     return result
-
-
-def module_of(name: str) -> tuple[str, str]:
-    """The last two parts of a name, such as `linear_fc1` and `weight`."""
-    module, parameter = ["", *name.split(".")][-2:]
-    return module, parameter
-
-
-def partition_of(name: str, architecture: Architecture) -> Partition:
-    module, parameter = module_of(name)
-    if parameter not in ("weight", "bias"):
-        return COPY
-    if module == "linear_fc1":
-        return GATED_ROWS if architecture.gated_mlp else ROWS
-    if module in ROW_PARALLEL and parameter == "weight":
-        return COLUMNS
-    return ROWS if module in COLUMN_PARALLEL else COPY

@@ -8,10 +8,12 @@ from ...containers import limits
 from ...containers.torch import torch_layout, torch_save
 from ...containers.torch.pickle_reader import fields_of
 from ...errors import BadInputError, some
-from ...model import Checkpoint, Dropped, Layout
+from ...model import EMBEDDING, HEAD, Checkpoint, Dropped, Layout, Role
+from ...model.blocks.loose import Opaque
+from ...model.structure import PREDICTOR
 from ...storage import Folder
-from ...tensors import DType, Tensor, Zeros
-from ..base import Files, Output, SourceOptions, TargetOptions
+from ...tensors import DType, Zeros
+from ..base import Files, Output, SourceOptions, Sureness, TargetOptions
 from . import names, source
 from .directory import iteration_folder
 from .load_directory import LoadDirectory
@@ -19,11 +21,12 @@ from .merging import Merger
 from .settings import args
 from .settings.description import describe
 from .settings.stated_settings import StatedSettings
-from .target import Stage, Target
+from .target import Placed, Stage, Target
 
 FILE = "model_optim_rng.pt"
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?")
 MODEL_KEY = re.compile(r"model(\d*)")
+LINEAR = re.compile(r"(.*\.(?:linear_\w+|(?:in|out|eh)_proj)\.)weight\d*")
 TRAINING_KEYS = ("optimizer", "opt_param_scheduler", "lr_scheduler", "rng_state", "rerun_state_machine")
 
 Saved = dict[str, Any]
@@ -35,11 +38,11 @@ def rank_folders(layout: Layout, stage: int, expert_rank: int) -> list[str]:
     return [f"mp_rank_{rank:02d}{suffix}" for rank in range(layout.tp)]
 
 
-def detect(folder: Folder) -> bool:
-    return any(map(RANK_FOLDER.fullmatch, iteration_folder(folder).listing.folders))
+def detect(folder: Folder) -> Sureness:
+    return Sureness.of(any(map(RANK_FOLDER.fullmatch, iteration_folder(folder).listing.folders)))
 
 
-def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     iteration = iteration_folder(folder)
     present = sorted(filter(RANK_FOLDER.fullmatch, iteration.listing.folders))
     saved = dict(zip(present, iteration.read_headers(lambda name: _read_file(iteration, name), present), strict=True))
@@ -47,12 +50,12 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     if "tensor_model_parallel_size" not in statement.fields:
         statement = replace(statement, layout=_layout_of_folders(present))
     description, layout = describe(folder, statement, options), statement.layout
-    _check_experts(description.architecture.num_experts, statement)
+    _check_experts(description.model.facts.num_experts, statement)
     limits.RANKS.require(layout.tp * layout.pp * layout.ep, iteration)
     grid = [[rank_folders(layout, stage, rank) for rank in range(layout.ep)] for stage in range(layout.pp)]
     _check_one_save(iteration, saved, [name for stage in grid for ranks in stage for name in ranks], layout)
 
-    merger = Merger(description.architecture, layout.ep)
+    merger = Merger(description.model, layout.ep)
     # Whatever the split, layers run through every stage's first virtual chunk, then every stage's second.
     for key in sorted({key for file in saved.values() for key in file if MODEL_KEY.fullmatch(key)}, key=_chunk_number):
         for stage in grid:
@@ -60,45 +63,44 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
 
     training = [key for key in TRAINING_KEYS if any(file.get(key) is not None for file in saved.values())]
     training += sorted({name for rank in present for name in (iteration / rank).listing.files if "optim.pt" in name})
-    dropped = (*merger.dropped, *(Dropped(name, names.TRAINING_STATE_RULE) for name in training))
-    checkpoint = Checkpoint(names.MEGATRON_CORE, merger.tensors, {}, copies=tuple(merger.copies), dropped=dropped)
-    return source.complete(checkpoint, folder, description)
+    checkpoint = merger.checkpoint()
+    dropped = (*checkpoint.dropped, *(Dropped(name, names.TRAINING_STATE_RULE) for name in training))
+    return source.complete(replace(checkpoint, dropped=dropped), folder, description)
 
 
-def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
+def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     layout = options.layout
-    target = Target(checkpoint, layout)
+    target = Target(checkpoint, layout, names.IN_MEMORY)
     directory = LoadDirectory(target, "torch", options.storage)
-    if target.architecture.tie_word_embeddings and layout.pp > 1:
-        # The last stage computes logits from a copy of its own.
-        target.stages[-1].shared[names.HEAD] = target.stages[0].shared[names.EMBEDDING]
+    embedding, head = target.tables[EMBEDDING], names.IN_MEMORY.name_of(HEAD, target.model)
+    if layout.pp > 1:  # the last stage has copies of its own, for a prediction layer and for the logits
+        tied = embedding._replace(bound=embedding.bound._replace(name=head))
+        target.stages[-1].shared.extend([embedding] * (PREDICTOR in target.model.components))
+        target.stages[-1].shared.extend([tied] * target.facts.tie_word_embeddings)
     is_grouped = bool(directory.args.get("moe_grouped_gemm"))
     groups: list[Files] = []
     for number, stage in enumerate(target.stages):
         for expert_rank, experts in enumerate(stage.experts):
             groups.append({})
             for rank, folder in enumerate(rank_folders(layout, number, expert_rank)):
-                state = _rank_state(target, stage, stage.shared | experts, rank, is_grouped)
+                state = _rank_state(target, stage, stage.shared + experts, rank, is_grouped)
                 groups[-1][f"{folder}/{FILE}"] = torch_layout.layout(directory.common_state() | {"model": state})
     return directory.output(groups)
 
 
-def _rank_state(target: Target, stage: Stage, tensors: dict[str, Tensor], rank: int, is_grouped: bool) -> Saved:
+def _rank_state(target: Target, stage: Stage, tensors: list[Placed], rank: int, is_grouped: bool) -> Saved:
     state: Saved = {}
-    for name, tensor in tensors.items():
-        layer, rest = names.split_name(name)
-        expert, within = names.split_expert(rest)
-        if expert is not None:
-            local = expert % target.local_experts
-            rest = names.EXPERTS + (f"{within}{local}" if is_grouped else f"local_experts.{local}.{within}")
-        shard = names.partition_of(name, target.architecture).shard(tensor, rank, target.layout.tp)
-        state[names.join_name(None if layer is None else layer - stage.layers.start, rest)] = shard
-    for name in list(state):
-        module, parameter = names.module_of(name)
-        if module.startswith("linear_") and parameter.startswith("weight"):
-            state[name.removesuffix(parameter) + names.EXTRA_STATE] = Zeros(DType.U8, (0,))
+    modules = []
+    for placed in tensors:
+        bound, site, tensor = placed
+        prefix = site.prefix if site.layer is None else site._replace(number=site.layer - stage.layers.start).prefix
+        local = "" if bound.expert is None else str(bound.expert % target.local_experts)
+        name = prefix + (placed.within("") + local if is_grouped else placed.within(f"local_experts.{local}."))
+        state[name] = bound.partition.shard(tensor, rank, target.layout.tp)
+        modules += [match[1]] if not isinstance(bound.place.block, Opaque) and (match := LINEAR.fullmatch(name)) else []
+    state |= {module + names.EXTRA_STATE: Zeros(DType.U8, (0,)) for module in modules}
     if stage is target.stages[-1]:
-        state[f"{names.HEAD_MODULE}.{names.EXTRA_STATE}"] = None
+        state[names.IN_MEMORY.name_of(HEAD, target.model).removesuffix("weight") + names.EXTRA_STATE] = None
     return state
 
 

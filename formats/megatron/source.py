@@ -4,15 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from ...errors import BadInputError, some
-from ...model import Checkpoint
-from ...model.families import read_architecture
-from ...model.naming import canonical
+from ...families.common.hugging_face import by_role
+from ...families.common.registry import model_of
+from ...model import EMBEDDING, HEAD, Checkpoint
 from ...storage import Folder
 from ..files import side_files
 from ..files.carried import CARRIED
 from ..padding import set_padding_apart
 from .directory import is_trained, iteration_folder
-from .names import EMBEDDING, HEAD, TRAINING_STATE_RULE
+from .names import TRAINING_STATE_RULE
 from .settings.description import Description
 
 
@@ -26,7 +26,7 @@ def check_version(saved: dict[str, Any], where: object) -> None:
 
 def complete(
     checkpoint: Checkpoint, folder: Folder, description: Description, trained: bool | None = None
-) -> Checkpoint:
+) -> Checkpoint[Any]:
     """Give bare tensors their config and side files, set the padding apart, and account for every tensor.
 
     What does not fit becomes the checkpoint's obstacle, so that it can still be inspected and compared.
@@ -39,21 +39,19 @@ def complete(
         )
         checkpoint = replace(checkpoint, side_files=carried, dropped=checkpoint.dropped + left)
     try:
-        embedding = checkpoint.tensors.get(EMBEDDING)
-        if embedding is None or len(embedding.shape) != 2:
-            raise BadInputError(f"{folder} has no matrix {EMBEDDING}. Its tensors are {some(checkpoint.tensors)}.")
-        trained = is_trained(iteration) if trained is None else trained
-        checkpoint = replace(checkpoint, is_trained=trained)
-        checkpoint = description.apply(checkpoint, embedding.shape[0], folder, trained)
-        architecture = read_architecture(checkpoint.config)
-        owners = {EMBEDDING: EMBEDDING, HEAD: EMBEDDING if architecture.tie_word_embeddings else HEAD}
-        checkpoint = set_padding_apart(checkpoint, architecture.vocab_size, owners)
-        checkpoint = canonical(checkpoint, architecture)
+        table, head = (checkpoint.naming.name_of(role, description.model) for role in (EMBEDDING, HEAD))
+        if (embedding := checkpoint.tensors.get(table)) is None or len(embedding.shape) != 2:
+            raise BadInputError(f"{folder} has no matrix {table}. Its tensors are {some(checkpoint.tensors)}.")
+        checkpoint = replace(checkpoint, is_trained=is_trained(iteration) if trained is None else trained)
+        checkpoint = description.apply(checkpoint, embedding, folder)
+        facts = model_of(checkpoint.config).facts
+        owners = {table: table, head: table if facts.tie_word_embeddings else head}
+        roles = by_role(checkpoint := set_padding_apart(checkpoint, facts.vocab_size, owners))
     except BadInputError as error:
         return replace(checkpoint, config=checkpoint.config or description.config or {}, obstacle=str(error))
-    if any(item.rule == TRAINING_STATE_RULE for item in checkpoint.dropped):
-        checkpoint = checkpoint.warn(
+    if any(item.rule == TRAINING_STATE_RULE for item in roles.dropped):
+        return roles.warn(
             "The source's optimizer, scheduler and RNG state is dropped. The output holds weights only: "
             "it can start a new training run (--finetune), but cannot resume this one."
         )
-    return checkpoint
+    return roles

@@ -1,50 +1,73 @@
 """What writing has in common for all forms: checking the layout, and placing whole tensors on stages."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ...errors import BadInputError
-from ...model import Checkpoint, Layout
-from ...model.families import portable_architecture
+from ...errors import BadInputError, CheckFailedError
+from ...families.common.hugging_face import fused
+from ...families.common.registry import family
+from ...model import EMBEDDING, HEAD, Checkpoint, Layout, Naming, Role
+from ...model.naming import Bound
+from ...model.structure import PREDICTOR, TEXT
 from ...tensors import Tensor, concatenate
 from ...transforms.precision import main_dtype
 from ..parallel_sizes import check_layout, padded_vocab, stage_layers
-from .names import EMBEDDING, HEAD, split_expert, split_name
+from . import names
+
+
+class Placed(NamedTuple):
+    bound: Bound
+    site: names.Site
+    tensor: Tensor
+
+    def within(self, expert: str) -> str:
+        """Its name after the site's prefix, with this spelling of its expert."""
+        name = self.bound.name.removeprefix(self.site.prefix)
+        return (
+            name if self.bound.expert is None else name.replace(f"experts.{self.bound.expert}.", f"experts.{expert}", 1)
+        )
 
 
 @dataclass(frozen=True)
 class Stage:
-    """The layers of one pipeline stage, and its whole tensors under their global names.
-
-    `shared` is what every expert-parallel rank holds, and `experts` has what each holds alone.
-    """
+    """`shared` is what every expert-parallel rank of a pipeline stage holds, and `experts` what each holds alone."""
 
     layers: range
-    shared: dict[str, Tensor]
-    experts: list[dict[str, Tensor]]
+    shared: list[Placed]
+    experts: list[list[Placed]]
 
 
 class Target:
-    def __init__(self, checkpoint: Checkpoint, layout: Layout) -> None:
-        self.checkpoint, self.layout = checkpoint, layout
-        self.architecture = portable_architecture(checkpoint.config)
-        check_layout(self.architecture, layout)
-        if odd := [name for name, tensor in checkpoint.tensors.items() if not tensor.dtype.is_plain_float]:
-            raise BadInputError(f"{odd[0]} is {checkpoint.tensors[odd[0]].dtype}, and Megatron needs plain floats.")
+    def __init__(self, checkpoint: Checkpoint[Role], layout: Layout, naming: Naming = names.TORCH_DIST) -> None:
+        self.checkpoint, self.layout, self.model = checkpoint, layout, checkpoint.known_model
+        self.facts, self.family = self.model.facts, family(self.model.family)
+        check_layout(self.model, layout)
         self.dtype = main_dtype(checkpoint.tensors.values())
-        self.rows = padded_vocab(self.architecture.vocab_size, layout)
-        self.local_experts = self.architecture.num_experts // layout.ep
-        self.stages = self._place()
+        self.rows = padded_vocab(self.facts.vocab_size, layout)
+        self.local_experts = self.facts.num_experts // layout.ep
+        self.tables: dict[Role, Placed] = {}
+        self.stages = self._place(naming)
 
-    def _place(self) -> list[Stage]:
-        splits = stage_layers(self.architecture.num_hidden_layers, self.layout)
-        stages = [Stage(layers, {}, [{} for _ in range(self.layout.ep)]) for layers in splits]
+    def _place(self, naming: Naming) -> list[Stage]:
+        splits = stage_layers(self.family.megatron.layer_count(self.model), self.layout)
+        stages = [Stage(layers, [], [[] for _ in range(self.layout.ep)]) for layers in splits]
         stage_of = {layer: stage for stage in stages for layer in stage.layers}
-        for name, tensor in self.checkpoint.tensors.items():
-            layer, rest = split_name(name)
-            stage = stages[0 if name.startswith("embedding.") else -1] if layer is None else stage_of[layer]
-            if name in (EMBEDDING, HEAD):
-                spare_rows = self.rows - self.architecture.vocab_size
-                tensor = concatenate([tensor, self.checkpoint.padding_for(name, tensor, spare_rows)])
-            expert, _ = split_expert(rest)
-            (stage.shared if expert is None else stage.experts[expert // self.local_experts])[name] = tensor
+        sites = names.sites(self.model, naming is names.TORCH_DIST)
+        for bound, tensor in fused(self.checkpoint, naming):
+            if not tensor.dtype.is_plain_float and bound.place.block.slot != "opaque":
+                raise BadInputError(f"{bound.name} is {tensor.dtype}, and Megatron needs plain floats.")
+            placed = Placed(bound, site := sites[bound.place].of(bound.name, len(self.model.text.layers)), tensor)
+            if bound.place.layer is None and (role := bound.roles()[0][0]) in (EMBEDDING, HEAD):
+                padding = self.checkpoint.padding_for(role, tensor, self.rows - self.facts.vocab_size)
+                placed = self.tables[role] = placed._replace(tensor=concatenate([tensor, padding]))
+            is_last = bound.place.component == PREDICTOR or (bound.place.component == TEXT and bound.place.position < 0)
+            stage = stages[-is_last] if site.layer is None else stage_of[site.layer]
+            (stage.shared if bound.expert is None else stage.experts[bound.expert // self.local_experts]).append(placed)
         return stages
+
+
+def check_padding(actual: Checkpoint[Any], layout: Layout) -> None:
+    for item in () if actual.vocab_is_padded else actual.padding:
+        size = actual.known_model.facts.vocab_size
+        if (rows := size + item.rows.shape[0]) != (planned := padded_vocab(size, layout)):
+            raise CheckFailedError(f"{item.where} is padded to {rows} rows in the output, and not to {planned}.")

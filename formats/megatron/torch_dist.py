@@ -1,6 +1,7 @@
 """A torch_dist folder, which describes whole tensors and loads at any TP, PP and EP. Three formats hold one."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -11,21 +12,26 @@ from ...containers.dcp import dcp_reader, dcp_writer
 from ...containers.torch import torch_layout, torch_save
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped
+from ...model.blocks.loose import Opaque
+from ...model.partition import COPY
 from ...storage import Folder
 from ...tensors import Tensor, concatenate
-from ...tensors.expressions import Concatenated, Shape
-from ..base import Files, SourceOptions
-from ..parallel_sizes import COPY
-from . import core, names, source
+from ...tensors.expressions import Shape
+from ...tensors.operations.stacked import entries
+from ..base import Files, SourceOptions, Sureness
+from . import names, source
 from .settings.description import describe
 from .settings.stated_settings import StatedSettings
-from .target import Target
+from .target import Placed, Target
 
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
 COMMON_ITEM = "common_state/shard_0_1"  # where newer versions of Core keep what was common.pt
 NEMO_PREFIX = "module."
-STACKED_EXPERTS = f"{names.EXPERTS}experts."
+STACKED_LAYERS = re.compile(rf"(.*{re.escape(names.LAYERS)})(\D.*)")
+STACKED_EXPERTS = re.compile(r"(.*\.mlp\.experts\.)experts\.(.+)")
+MODULE_WITH_STATE = re.compile(r"(.*\.)?(linear_\w+|\w*norm|\w+_proj)(?=\.weight(\.\w+)?$)")
+ITERATION = re.compile(r"/(iter_\d+|release)$")
 TRAINING_KEY = re.compile(r"optimizer|opt_param_scheduler|lr_schedulers|chained_|rng_state|rerun_state")
 GATE_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_w")
 
@@ -36,12 +42,22 @@ def is_present(folder: Folder) -> bool:
     return zarr or dcp_reader.INDEX in files or any(name.endswith(".distcp") for name in files)
 
 
+def sureness(folder: Folder) -> Sureness:
+    """Other trainers save such folders too, but with other keys and without Megatron's two files."""
+    if not is_present(folder):
+        return Sureness.NONE
+    if folder.find(BACKENDS) or folder.find(COMMON) or ITERATION.search(folder.location):
+        return Sureness.CLEAR
+    start = folder.storage.read(index, 0, min(index.size, 1 << 16)) if (index := folder.find(dcp_reader.INDEX)) else b""
+    return Sureness.HINT if names.LAYERS.encode() in start else Sureness.NONE
+
+
 class DistWeights:
-    """The whole tensors of a folder, under the names of `MEGATRON_CORE`, and its common state."""
+    """The whole tensors of a folder, under the names of `TORCH_DIST`, and its common state."""
 
     def __init__(self, folder: Folder) -> None:
         _check_backend(folder)
-        reader = dcp_reader.Reader(folder)
+        reader = dcp_reader.DcpFolder(folder)
         self.common = _read_common(folder, reader)
         if "checkpoint_version" in self.common:
             source.check_version(self.common, folder)
@@ -58,13 +74,13 @@ class DistWeights:
         unstacked = (named for pair in _join_gate_and_up(stored).items() for named in _unstacked(*pair))
         tensors = names.unique(islice(unstacked, limits.TENSORS.most + 1))
         limits.TENSORS.require(len(tensors), folder)
-        self.checkpoint = Checkpoint(names.MEGATRON_CORE, tensors, {}, dropped=tuple(dropped))
+        self.checkpoint = Checkpoint(names.TORCH_DIST, tensors, {}, dropped=tuple(dropped))
         projections = [entry for key, entry in reader.tensors.items() if key.endswith("attention.linear_proj.weight")]
         self._saved_tp = len({chunk.offsets[-1:] for chunk in projections[0].chunks}) if projections else 1
 
     def described(
         self, folder: Folder, state: Callable[[], StatedSettings], options: SourceOptions, trained: bool | None = None
-    ) -> Checkpoint:
+    ) -> Checkpoint[Any]:
         """With the config that `state` and the options settle, or else with the obstacle to that."""
         checkpoint = replace(self.checkpoint, layout=replace(self.checkpoint.layout, tp=self._saved_tp))
         try:
@@ -85,11 +101,12 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
         for expert_rank, experts in enumerate(stage.experts):
             first = (number * layout.ep + expert_rank) * layout.tp
             files = [f"__{first + rank}_0.distcp" for rank in range(layout.tp)]
-            writer.add(files, experts if expert_rank else stage.shared | experts)
+            writer.add(files, experts if expert_rank else stage.shared + experts)
             groups += [{file: writer.builder.files[file] for file in files}] if experts or not expert_rank else []
 
     content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
-    content |= {"non_homogeneous_layers": True} if writer.has_key_per_layer else {}
+    if names.has_key_per_layer(target.model) and not target.family.megatron.stacks:  # it would unstack a tower's too
+        content["non_homogeneous_layers"] = True
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
     groups.append({dcp_reader.INDEX: [writer.builder.index()]})
@@ -100,59 +117,54 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
 class _ChunkWriter:
     def __init__(self, target: Target, prefix: str) -> None:
         self.builder = dcp_writer.Builder()
-        self.has_key_per_layer = core.has_mixed_layers(target.architecture)
-        self._architecture, self._prefix = target.architecture, prefix
+        self._is_hybrid, self._prefix = target.family.megatron.is_hybrid, prefix
         self._no_state = torch_layout.layout([None])
-        self._first_of_key: dict[str, tuple[str, Tensor]] = {}
+        self._first_of_key: dict[str, Placed] = {}
 
-    def add(self, files: list[str], tensors: dict[str, Tensor]) -> None:
+    def add(self, files: list[str], tensors: list[Placed]) -> None:
         """Add whole tensors, cut over the files of the tensor-parallel ranks."""
-        partitions = {name: names.partition_of(name, self._architecture) for name in tensors}
         # Copies are stored once, and last, so that the files keep in step for as long as they hold slices.
-        for name in sorted(tensors, key=lambda name: partitions[name] == COPY):
-            tensor, (key, counts, position) = tensors[name], self._place(name)
-            self._require_one_dtype(key, name, tensor)
-            for rank, file in enumerate(files[:1] if partitions[name] == COPY else files):
-                for offsets, piece in partitions[name].pieces(tensor, rank, len(files)):
+        for placed in sorted(tensors, key=lambda placed: placed.bound.partition == COPY):
+            tensor, partition = placed.tensor, placed.bound.partition
+            key, counts, position = self._place(placed, placed.within("experts."))
+            self._require_one_dtype(key, placed)
+            for rank, file in enumerate(files[:1] if partition == COPY else files):
+                for offsets, piece in partition.pieces(tensor, rank, len(files)):
                     self.builder.add_chunk(file, key, (*counts, *tensor.shape), (*position, *offsets), piece)
-        for module in _modules_with_state(list(tensors)):
-            key, counts, position = self._place(f"{module}.{names.EXTRA_STATE}")
+        for key, counts, position in dict.fromkeys(self._states(tensors)):
             shard = "_".join(".".join(map(str, numbers)) for numbers in (position or (0,), counts or (1,)))
-            self.builder.add_object(files[0], f"{key}/shard_{shard}", self._no_state)
+            self.builder.add_object(files[0], f"{key}.{names.EXTRA_STATE}/shard_{shard}", self._no_state)
 
-    def _place(self, name: str) -> tuple[str, Shape, Shape]:
+    def _states(self, tensors: list[Placed]) -> Iterator[tuple[str, Shape, Shape]]:
+        """A missing `_extra_state` is an error and a spare one is not, so these are all that some build asks for."""
+        by_layer: dict[tuple[str, int | None], list[tuple[Placed, str]]] = defaultdict(list)
+        for placed in tensors:
+            place, name = placed.bound.place, placed.within("experts.")
+            if (match := MODULE_WITH_STATE.match(name)) and not isinstance(place.block, Opaque):
+                by_layer[place.component, place.layer].append((placed, match[0]))
+            elif self._is_hybrid and name == "output_layer.weight":
+                by_layer[place.component, None].append((placed, "output_layer"))
+        for _, modules in sorted(by_layer.items(), key=lambda item: item[0][1] is None):
+            cores = [(placed, re.sub("linear_proj$", "core_attention", module)) for placed, module in modules]
+            yield from (self._place(placed, module) for placed, module in modules + cores)
+
+    def _place(self, placed: Placed, name: str) -> tuple[str, Shape, Shape]:
         """The key, the lengths of the axes that are stacked before the tensor's own, and its position on those."""
-        layer, rest = names.split_name(name)
-        expert, within = names.split_expert(rest)
-        axes = [] if expert is None else [(self._architecture.num_experts, expert)]
-        rest = rest if expert is None else STACKED_EXPERTS + within
-        if layer is None or self.has_key_per_layer:
-            key = names.join_name(layer, rest)
+        bound, site, _ = placed
+        axes = [] if bound.expert is None else [(bound.parts[0].experts, bound.expert)]
+        if site.depth is not None and site.number is not None:
+            key, axes = site.stack + name, [(site.depth, site.number), *axes]
         else:
-            key, axes = names.LAYERS + rest, [(self._architecture.num_hidden_layers, layer), *axes]
+            key = site.prefix + name
         return self._prefix + key, tuple(count for count, _ in axes), tuple(at for _, at in axes)
 
-    def _require_one_dtype(self, key: str, name: str, tensor: Tensor) -> None:
-        other_name, other = self._first_of_key.setdefault(key, (name, tensor))
-        if other.dtype != tensor.dtype:
+    def _require_one_dtype(self, key: str, placed: Placed) -> None:
+        other = self._first_of_key.setdefault(key, placed)
+        if other.tensor.dtype != placed.tensor.dtype:
             raise BadInputError(
-                f"{other_name} is {other.dtype} and {name} is {tensor.dtype}, "
+                f"{other.bound.name} is {other.tensor.dtype} and {placed.bound.name} is {placed.tensor.dtype}, "
                 "but torch_dist stacks them in one tensor. Choose one with --dtype."
             )
-
-
-def _modules_with_state(tensors: list[str]) -> list[str]:
-    """A missing `_extra_state` is an error and a spare one is not, so these are all that some build asks for."""
-    by_layer: dict[int | None, list[str]] = {}
-    for module in (name.removesuffix(".weight") for name in tensors if name.endswith(".weight")):
-        kind = module.rpartition(".")[2]
-        if kind.startswith("linear_") or kind.endswith("layernorm"):
-            by_layer.setdefault(names.split_name(module)[0], []).append(module)
-    for layer, modules in by_layer.items():
-        if any(module.endswith(".linear_proj") for module in modules):
-            modules.append(names.join_name(layer, "self_attention.core_attention"))
-    outside = by_layer.pop(None, [])
-    return [*(module for modules in by_layer.values() for module in modules), *outside]
 
 
 def _check_backend(folder: Folder) -> None:
@@ -162,7 +174,7 @@ def _check_backend(folder: Folder) -> None:
         raise BadInputError(f"{file.location} gives the sharded_backend {backend!r}. ckptflow reads only torch_dist.")
 
 
-def _read_common(folder: Folder, reader: dcp_reader.Reader) -> dict[str, Any]:
+def _read_common(folder: Folder, reader: dcp_reader.DcpFolder) -> dict[str, Any]:
     if COMMON_ITEM in reader.objects and not folder.find(COMMON):
         item = reader.read_object(COMMON_ITEM)
         common = item[0] if isinstance(item, list) and item else None
@@ -176,24 +188,20 @@ def _read_common(folder: Folder, reader: dcp_reader.Reader) -> dict[str, Any]:
 def _unstacked(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """One tensor per layer and expert, whether the key stacks them or numbers them."""
     key = key.removeprefix(NEMO_PREFIX)
-    layer, rest = names.split_name(key)
-    if layer is None and key.startswith(names.LAYERS) and tensor.shape:
+    if tensor.shape and (match := STACKED_LAYERS.fullmatch(key)):
         for layer, entry in enumerate(_entries(tensor)):
-            yield from _unstacked(names.join_name(layer, key.removeprefix(names.LAYERS)), entry)
-    elif layer is None or not rest.startswith(STACKED_EXPERTS):
+            yield from _unstacked(f"{match[1]}{layer}.{match[2]}", entry)
+    elif not (match := STACKED_EXPERTS.fullmatch(key)):
         yield key, tensor
-    elif (within := rest.removeprefix(STACKED_EXPERTS))[:1].isdigit() or not tensor.shape:
-        yield names.join_name(layer, names.EXPERTS + within), tensor
+    elif match[2][0].isdigit() or not tensor.shape:
+        yield match[1] + match[2], tensor
     else:
-        for expert, entry in enumerate(_entries(tensor)):
-            yield names.join_name(layer, f"{names.EXPERTS}{expert}.{within}"), entry
+        yield from ((f"{match[1]}{expert}.{match[2]}", entry) for expert, entry in enumerate(_entries(tensor)))
 
 
 def _entries(tensor: Tensor) -> Iterator[Tensor]:
-    """Part by part, since indexing a whole of hundreds of chunks would walk them all each time."""
     limits.TENSORS.require(tensor.shape[0], "A stacked tensor of the checkpoint")
-    for part in tensor.parts if isinstance(tensor, Concatenated) and tensor.axis == 0 else (tensor,):
-        yield from map(part.index, range(part.shape[0]))
+    return iter(entries(tensor))
 
 
 def _join_gate_and_up(stored: dict[str, Tensor]) -> dict[str, Tensor]:

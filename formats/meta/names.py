@@ -1,9 +1,10 @@
 """What Meta's code calls each tensor, and how it cuts each over ranks."""
 
-from ...model import Architecture, Naming, Rule
-from ...model.rotary import PairedRule
+from dataclasses import replace
+
+from ...model.partition import COLUMNS, COPY, ROWS, Partition
+from ...model.rules import ROTARY_PAIRS, modules
 from .. import plain_llama
-from ..parallel_sizes import COLUMNS, COPY, ROWS, Partition
 
 TITLE = "Meta's format"
 TOKENIZER = "tokenizer.model"
@@ -14,16 +15,15 @@ PARTITIONS = dict.fromkeys(("wq", "wk", "wv", "w1", "w3", "output", "tok_embeddi
 PARTITIONS |= dict.fromkeys(("wo", "w2"), COLUMNS) | dict.fromkeys(("attention_norm", "ffn_norm", "norm"), COPY)
 
 
-def _rules(architecture: Architecture) -> list[Rule]:
-    plain_llama.refuse_misfits(architecture, plain_llama.misfits(architecture, plain_llama.NAMEABLE), TITLE)
-    rules = [Rule(EMBEDDING, ("embedding",)), Rule("norm.weight", ("final_norm",)), Rule(HEAD, ("head",))]
-    for rule in plain_llama.layer_rules(""):
-        is_rotated = rule.modules[0] in ("query", "key")
-        rules.append(PairedRule(rule.name, rule.modules, head_dim=architecture.head_dim) if is_rotated else rule)
-    return rules
-
-
-NAMING = Naming("Meta", _rules)
+RULES = [
+    *modules("embedding", tokens="tok_embeddings"),
+    *(
+        replace(rule, steps=(ROTARY_PAIRS,)) if rule.parts[0] in ("query", "key") else rule
+        for rule in plain_llama.layer_rules("")
+    ),
+    *modules("head", norm="norm", tokens="output"),
+]
+NAMING = plain_llama.naming(TITLE, RULES)
 
 
 def partition_of(name: str, by_columns: bool) -> Partition:

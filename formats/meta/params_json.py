@@ -1,12 +1,12 @@
-"""`params.json`, in Meta's spelling and in Mistral's, to and from an `Architecture`."""
+"""`params.json`, in Meta's spelling and in Mistral's, to and from a model's facts."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...errors import BadInputError, some
-from ...model import Architecture, Config, RopeScaling
-from ...model import config_fields as read
-from ...model.architecture import Facts
+from ...model import Config, Facts
+from ...model.rope import RopeScaling
+from ...model.typed import REQUIRED, Size, typed
 from ..plain_llama import GIVE_CONFIG, StatedLlama, reading
 
 SCALED_ROPE = RopeScaling("llama3", 8.0, 1.0, 4.0, 8192)  # constants of Meta's code
@@ -44,7 +44,7 @@ class Signs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FeedForward:
+class WidthFormula:
     multiple_of: int
     ffn_dim_multiplier: float | None
 
@@ -54,7 +54,7 @@ class FeedForward:
         return -(-size // self.multiple_of) * self.multiple_of
 
     @classmethod
-    def giving(cls, size: int, dim: int) -> "FeedForward":
+    def giving(cls, size: int, dim: int) -> "WidthFormula":
         """The values of Meta's releases where some fit, and else ones that fit any size."""
         multiples = (256, 1024, 4096, 128, 64, 32)
         usual = (cls(multiple, factor) for factor in (None, 1.3, 1.2, 1.5) for multiple in multiples)
@@ -69,7 +69,7 @@ def stated(params: Config, where: str) -> StatedLlama:
     """Only what the file spells out. It may be as little as `dim` and `n_heads`."""
     with reading(where):
         facts = _facts(params)
-        length = next((read.size(params, name) for name in LENGTHS if params.get(name) is not None), None)
+        length = next((typed(params, name, Size, REQUIRED) for name in LENGTHS if params.get(name) is not None), None)
     doubt = None
     if unknown := [name for name, value in params.items() if name not in UNDERSTOOD and value and value != -1]:
         found = some(f"{name} = {params[name]!r:.60}" for name in unknown)
@@ -80,13 +80,13 @@ def stated(params: Config, where: str) -> StatedLlama:
     return StatedLlama(where, facts, assumed, family="mistral" if is_mistral(params) else None, doubt=doubt)
 
 
-def as_loaded(params: Config, where: str, signs: Signs, config: Architecture | None) -> StatedLlama:
+def as_loaded(params: Config, where: str, signs: Signs, config: Facts | None) -> StatedLlama:
     """With what Meta's and Mistral's code take for the fields that are left out."""
     statement = stated(params, where)
     facts, warnings = dict(statement.facts), []
     facts.setdefault("rope_scaling", None)
     if not is_mistral(params):
-        facts.setdefault("intermediate_size", FeedForward(256, None).size(facts["hidden_size"]))
+        facts.setdefault("intermediate_size", WidthFormula(256, None).size(facts["hidden_size"]))
     if facts["rope_scaling"] and facts["hidden_size"] in LLAMA_3_2_WIDTHS:
         warnings.append(
             "use_scaled_rope is read as a factor of 8, as in Meta's code. Hugging Face's Llama 3.2 1B and 3B have 32, "
@@ -95,7 +95,7 @@ def as_loaded(params: Config, where: str, signs: Signs, config: Architecture | N
     if config and facts["rope_scaling"] and config.rope_scaling == replace(SCALED_ROPE, factor=32.0):
         del facts["rope_scaling"]
 
-    assumed: Facts = {"num_key_value_heads": facts["num_attention_heads"], "rms_norm_eps": 1e-5}
+    assumed: Config = {"num_key_value_heads": facts["num_attention_heads"], "rms_norm_eps": 1e-5}
     theta = facts.get("rope_theta") or _usual_theta(params, signs)
     doubt = statement.doubt
     if theta is None:
@@ -121,36 +121,38 @@ def token_ids(vocab_size: int) -> Config:
     return {"bos_token_id": first, "eos_token_id": last}
 
 
-def write(architecture: Architecture, *, for_llama_2: bool) -> Config:
+def write(model: Facts, *, for_llama_2: bool) -> Config:
     """Llama 2's code refuses keys that it does not know, such as rope_theta, and counts the vocabulary itself."""
-    feed_forward = FeedForward.giving(architecture.intermediate_size, architecture.hidden_size)
-    params = {key: getattr(architecture, SIZES[key]) for key in ("dim", "n_layers", "n_heads", "n_kv_heads")}
+    feed_forward = WidthFormula.giving(model.intermediate_size, model.hidden_size)
+    params = {key: model[SIZES[key]] for key in ("dim", "n_layers", "n_heads", "n_kv_heads")}
     params |= {key: value for key, value in vars(feed_forward).items() if value is not None}
-    params["norm_eps"] = architecture.rms_norm_eps
-    if for_llama_2 and architecture.rope_theta == LLAMA_2_THETA:
+    params["norm_eps"] = model.rms_norm_eps
+    if for_llama_2 and model.rope_theta == LLAMA_2_THETA:
         return params | {"vocab_size": -1}
-    params |= {"vocab_size": architecture.vocab_size, "rope_theta": architecture.rope_theta}
-    return params | ({"use_scaled_rope": True} if architecture.rope_scaling else {})
+    params |= {"vocab_size": model.vocab_size, "rope_theta": model.rope_theta}
+    return params | ({"use_scaled_rope": True} if model.rope_scaling else {})
 
 
-def _facts(params: Config) -> Facts:
+def _facts(params: Config) -> Config:
     given = {key: value for key, value in params.items() if value is not None and (key, value) != ("vocab_size", -1)}
-    facts: Facts = {
-        name: read.size(given, key) for key, name in SIZES.items() if key in given or key in ("dim", "n_heads")
+    facts: Config = {
+        name: typed(given, key, Size, REQUIRED)
+        for key, name in SIZES.items()
+        if key in given or key in ("dim", "n_heads")
     }
-    facts |= {name: read.number(given, key) for key, name in NUMBERS.items() if key in given}
+    facts |= {name: typed(given, key, float, REQUIRED) for key, name in NUMBERS.items() if key in given}
     if "head_dim" not in facts and facts["hidden_size"] % facts["num_attention_heads"]:
         raise BadInputError("The config's n_heads does not divide dim.")
     if "hidden_dim" not in given and ("multiple_of" in given or "ffn_dim_multiplier" in given):
-        multiplier = read.number(given, "ffn_dim_multiplier") if "ffn_dim_multiplier" in given else None
-        facts["intermediate_size"] = FeedForward(read.size(given, "multiple_of", 256), multiplier).size(given["dim"])
+        multiplier = typed(given, "ffn_dim_multiplier", float, REQUIRED) if "ffn_dim_multiplier" in given else None
+        facts["intermediate_size"] = WidthFormula(typed(given, "multiple_of", Size, 256), multiplier).size(given["dim"])
     if "use_scaled_rope" in given:
-        facts["rope_scaling"] = SCALED_ROPE if read.flag(given, "use_scaled_rope") else None
-    if read.flag(given, "tied_embeddings", False):
+        facts["rope_scaling"] = SCALED_ROPE if typed(given, "use_scaled_rope", bool, REQUIRED) else None
+    if typed(given, "tied_embeddings", bool, False):
         facts["tie_word_embeddings"] = True
     if window := given.get("sliding_window"):
         window = int(window) if isinstance(window, str) and window.isdecimal() else window
-        facts["sliding_window"] = read.size({"sliding_window": window}, "sliding_window")
+        facts["sliding_window"] = typed({"sliding_window": window}, "sliding_window", Size, REQUIRED)
     return facts
 
 

@@ -3,18 +3,19 @@
 import re
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ...containers import json_text, limits, safetensors
 from ...errors import BadInputError, some
-from ...model import Architecture, Checkpoint, Config, Copy, Dropped, Layout
+from ...families.common.hugging_face import by_role
+from ...families.common.registry import model_of, portable_model
+from ...model import Checkpoint, Config, Copy, Dropped, Facts, Layout
 from ...model.checkpoint import DERIVED_RULE
-from ...model.families import portable_architecture, read_architecture
-from ...model.naming import canonical
 from ...model.wrappers import unwrapped
 from ...storage import Folder
 from ...tensors import DType, Tensor, Zeros
 from .. import hf, plain_llama
-from ..base import SourceOptions
+from ..base import SourceOptions, Sureness
 from ..files import side_files
 from ..files.carried import CARRIED, find_config
 from ..files.side_files import PARAMS
@@ -30,13 +31,15 @@ FREQUENCIES = re.compile(r"(^|\.)rope\.freqs$")
 Tensors = dict[str, Tensor]
 
 
-def detect(folder: Folder) -> bool:
+def detect(folder: Folder) -> Sureness:
+    if name := folder.chosen:
+        return Sureness.of(SHARD.fullmatch(name) or MISTRAL_FILE.fullmatch(name.removesuffix(".index.json")))
     names = [*folder.listing.files, *folder.listing.unreadable]
     is_there = any(SHARD.fullmatch(name) or MISTRAL_FILE.fullmatch(name) for name in names)
-    return is_there and not plain_llama.has_hugging_face_weights(folder)
+    return Sureness.of(is_there and not plain_llama.has_hugging_face_weights(folder))
 
 
-def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     files, shards = _read_shards(folder)
     checkpoint = _with_side_files(Checkpoint(NAMING, shards[0], {}, layout=Layout(tp=len(shards))), folder, files)
     try:
@@ -47,9 +50,8 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
         by_columns = matrix_shape(shards[0], EMBEDDING)[1] < matrix_shape(shards[0], whole_rows)[1]
         checkpoint = _merged(checkpoint, files, shards, by_columns=by_columns)
         checkpoint = _with_config(checkpoint, folder, options, by_columns=by_columns)
-        architecture = read_architecture(checkpoint.config)
-        _check_shard_count(checkpoint, architecture, folder)
-        return canonical(checkpoint, architecture)
+        _check_shard_count(checkpoint, model_of(checkpoint.config).facts, folder)
+        return by_role(checkpoint)
     except BadInputError as error:
         return replace(checkpoint, obstacle=str(error))
 
@@ -57,11 +59,13 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
 def has_only_params(folder: Folder, options: SourceOptions) -> bool:
     """Whether nothing but a params.json says what the model of a folder without weights is."""
     has_config = options.config is not None or folder.find(side_files.CONFIG)
-    return not has_config and bool(options.params is not None or folder.find(PARAMS))
+    return not has_config and bool(options.own.get("params") is not None or folder.find(PARAMS))
 
 
-def describe(folder: Folder, options: SourceOptions) -> Checkpoint:
+def describe(folder: Folder, options: SourceOptions) -> Checkpoint | None:
     """The config and the side files of a folder without weights. Meta's releases are in bfloat16."""
+    if detect(folder):
+        return None
     checkpoint = _with_side_files(Checkpoint(NAMING, {}, {}), folder, [])
     params, where = _find_params(folder, options)
     facts = params_json.stated(params or {}, where).facts
@@ -149,9 +153,9 @@ def _with_side_files(checkpoint: Checkpoint, folder: Folder, weights: list[str])
 
 
 def _find_params(folder: Folder, options: SourceOptions) -> tuple[Config | None, str]:
-    if options.params is None and (file := folder.find(PARAMS)):
+    if options.own.get("params") is None and (file := folder.find(PARAMS)):
         return json_text.read_config(folder.storage, file), file.location
-    return options.params, "--config"
+    return options.own.get("params"), "--config"
 
 
 def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions, *, by_columns: bool) -> Checkpoint:
@@ -167,7 +171,7 @@ def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions,
     is_llama_2 = by_columns or has_frequencies or params.get("vocab_size", -1) == -1
     signs = params_json.Signs(matrix_shape(tensors, EMBEDDING)[0], is_llama_2, is_split and not by_columns)
     statement = params_json.as_loaded(
-        params, where, signs, portable_architecture(found.config) if found.config else None
+        params, where, signs, portable_model(found.config).facts if found.config else None
     )
     measured = {"vocab_size": signs.vocab_size, "num_hidden_layers": plain_llama.layer_count(tensors, "layers.")}
     statement = replace(statement, assumed=measured | statement.assumed)
@@ -176,10 +180,10 @@ def _with_config(checkpoint: Checkpoint, folder: Folder, options: SourceOptions,
     return plain_llama.with_config(checkpoint, statement, found, options)
 
 
-def _check_shard_count(checkpoint: Checkpoint, architecture: Architecture, folder: Folder) -> None:
+def _check_shard_count(checkpoint: Checkpoint, facts: Facts, folder: Folder) -> None:
     """Nothing records how many files there should be."""
     name, ranks = "layers.0.attention.wq.weight", checkpoint.layout.tp
-    rows, needed = matrix_shape(checkpoint.tensors, name)[0], architecture.num_attention_heads * architecture.head_dim
+    rows, needed = matrix_shape(checkpoint.tensors, name)[0], facts.num_attention_heads * facts.head_dim
     if rows != needed and (needed * ranks) % rows == 0:
         raise BadInputError(
             f"{folder} has {ranks} of the consolidated files, but the model needs {needed * ranks // rows}: "

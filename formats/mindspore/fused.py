@@ -1,19 +1,21 @@
 """The matrices that `qkv_concat` fuses. MindFormers changed the order of their rows, and kept their names."""
 
-import re
 from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from ...errors import BadInputError
-from ...model import Architecture, Checkpoint, Rule
+from ...model import Checkpoint, Facts
+from ...model.rules import Alternating, fused
 from ...storage import Storage
 from ...tensors import Tensor
-from ..base import FusedOrder
+from .. import plain_llama
+from .names import LAYERS, RULES, TITLE
 from .samples import directions
 
-FUSED_QKV = re.compile(r"(.*\.attention\.)w_qkv(\.weight|\.bias)")
-FUSED_MLP = re.compile(r"(.*\.feed_forward\.)w_gate_hidden(\.weight)")
+FusedOrder = Literal["interleaved", "stacked"]
+QKV, MLP = LAYERS + "{layer}.attention.w_qkv", LAYERS + "{layer}.feed_forward.w_gate_hidden"
 FUSION = "mindspore_fusion"  # a setting
 UNCONFIRMED = (
     "w_qkv and w_gate_hidden are read as interleaved, the order of MindFormers 1.6 and later. Releases up to 1.3 stack "
@@ -34,36 +36,26 @@ class Fusion:
     key_value_heads: int
 
 
-def separate(checkpoint: Checkpoint, architecture: Architecture, stated: FusedOrder | None) -> Checkpoint:
+def with_fused_names(checkpoint: Checkpoint, facts: Facts, stated: FusedOrder | None) -> Checkpoint:
     """Interleaved, queries, keys and values take turns by key/value head, and the MLP's two matrices row by row."""
-    heads, width = architecture.num_key_value_heads, architecture.intermediate_size
-    rows = [count * architecture.head_dim for count in (architecture.num_attention_heads, heads, heads)]
-    stacked, tensors, mlps = stated == "stacked", dict(checkpoint.tensors), []
-    for name, fused in checkpoint.tensors.items():
-        if (match := FUSED_QKV.fullmatch(name)) and fused.shape[:1] == (sum(rows),):
-            rule = Rule(name, ("wq", "wk", "wv"), 1 if stacked else heads)
-            parts = dict(zip(rule.modules, rule.separate(fused, rows), strict=True))
-        elif (match := FUSED_MLP.fullmatch(name)) and fused.shape == (2 * width, architecture.hidden_size):
-            pair = fused.split(0, 2) if stacked else [fused.slice(0, first, 2 * width, 2) for first in (0, 1)]
-            parts = dict(zip(("w1", "w3"), pair, strict=True))
-            mlps.append(fused)
-        else:
-            continue
-        named = {match[1] + module + match[2]: part for module, part in parts.items()}
-        if not named.keys() & checkpoint.tensors.keys():  # else the fused one stays, and is refused
-            del tensors[name]
-            tensors |= named
-    if tensors.keys() == checkpoint.tensors.keys():
+    if not any(".w_qkv." in name or ".w_gate_hidden." in name for name in checkpoint.tensors):
         return checkpoint
+    heads, is_stacked = facts.num_key_value_heads, stated == "stacked"
+    qkv = fused("attention", QKV, "query", "key", "value", by=None if is_stacked else heads)
+    mlp = replace(fused("mlp", MLP, "gate", "up"), steps=() if is_stacked else (Alternating(),))
+    names = (f"{MLP.format(layer=layer)}.weight" for layer in range(facts.num_hidden_layers))
+    mlps = [checkpoint.tensors[name] for name in names if name in checkpoint.tensors]
     sampled = tuple(mlps[at] for at in sorted({0, len(mlps) // 2, len(mlps) - 1})) if mlps else ()
     settings = checkpoint.settings | {FUSION: Fusion(stated, sampled, heads)}
-    return replace(checkpoint, tensors=tensors, settings=settings).warn(*(() if stated else (UNCONFIRMED,)))
+    return replace(checkpoint, naming=plain_llama.naming(TITLE, [*RULES, qkv, mlp]), settings=settings).warn(
+        *(() if stated else (UNCONFIRMED,))
+    )
 
 
-def check_order(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
+def check_order(checkpoint: Checkpoint[Any], storage: Storage) -> Checkpoint[Any]:
     """Training aligns the two rows of each neuron, which shows how they are paired. Random weights show nothing."""
     fusion: Fusion | None = checkpoint.settings.get(FUSION)
-    if not (fusion and fusion.mlps and all(mlp.dtype.is_plain_float for mlp in fusion.mlps)):
+    if checkpoint.obstacle or not (fusion and fusion.mlps and all(mlp.dtype.is_plain_float for mlp in fusion.mlps)):
         return checkpoint
     width = fusion.mlps[0].shape[0] // 2
     distances = {"interleaved": 1, "stacked": width}

@@ -1,11 +1,11 @@
-"""The `model` section of a MindFormers YAML file, to and from an `Architecture`."""
+"""The `model` section of a MindFormers YAML file, to and from a model's facts."""
 
 from typing import Any
 
 from ...errors import BadInputError
-from ...model import Architecture, Config, RopeScaling
-from ...model import config_fields as read
-from ...model.architecture import Facts
+from ...model import Config, Facts
+from ...model.rope import ORIGINAL_LENGTH, RopeScaling, read_rope_scaling
+from ...model.typed import REQUIRED, Size, typed
 from ...tensors import DType
 from ..plain_llama import GIVE_CONFIG, StatedLlama, reading
 
@@ -30,21 +30,21 @@ LONGEST_INPUT = 4096  # a starting point: seq_length belongs to the job, and Min
 NO_TOKEN = -1
 
 
-def can_scale(architecture: Architecture) -> bool:
+def can_scale(model: Facts) -> bool:
     """MindFormers refuses an original length beyond the present one, and for Llama 3 an equal one too."""
-    if not (scaling := architecture.rope_scaling):
+    if not (scaling := model.rope_scaling):
         return True
-    room = architecture.max_position_embeddings - (scaling.original_max_position_embeddings or 0)
+    room = model.max_position_embeddings - (scaling.original_max_position_embeddings or 0)
     return scaling.kind in METHODS and (scaling.factor or 0) >= 1 and room >= (scaling.kind == "llama3")
 
 
-def write(architecture: Architecture, config: Config, dtype: DType) -> Config:
-    fields: Config = {"type": CONFIG_CLASS} | {key: getattr(architecture, name) for key, name in SIZES.items()}
-    fields["seq_length"] = min(architecture.max_position_embeddings, LONGEST_INPUT)
-    fields["max_position_embedding"] = architecture.max_position_embeddings
-    fields |= {key: getattr(architecture, name) for key, (name, _) in NUMBERS.items()}
-    fields |= _write_scaling(architecture.rope_scaling)
-    fields |= {key: getattr(architecture, name) for key, name in FLAGS.items()}
+def write(model: Facts, config: Config, dtype: DType) -> Config:
+    fields: Config = {"type": CONFIG_CLASS} | {key: model[name] for key, name in SIZES.items()}
+    fields["seq_length"] = min(model.max_position_embeddings, LONGEST_INPUT)
+    fields["max_position_embedding"] = model.max_position_embeddings
+    fields |= {key: model[name] for key, (name, _) in NUMBERS.items()}
+    fields |= _write_scaling(model.rope_scaling)
+    fields |= {key: model[name] for key, name in FLAGS.items()}
     fields |= {"qkv_concat": False, "param_init_type": dtype.torch_name, "compute_dtype": dtype.torch_name}
     return {"model": {"arch": {"type": MODEL_CLASS}, "model_config": fields | _token_ids(config)}}
 
@@ -59,17 +59,19 @@ def stated(settings: Config, where: str) -> StatedLlama:
         case _:
             raise BadInputError(f"{where} has no model.arch.type and model.model_config, as MindFormers' files do.")
     with reading(where):
-        length = read.size(fields, "max_position_embedding", read.size(fields, "seq_length", 2048))
+        length = typed(fields, "max_position_embedding", Size, typed(fields, "seq_length", Size, 2048))
         facts = _facts(fields)
     ids = {name: fields[name] for name in ("bos_token_id", "eos_token_id") if fields.get(name) is not None}
     return StatedLlama(where, facts, {"max_position_embeddings": length}, ids)
 
 
-def _facts(fields: Config) -> Facts:
+def _facts(fields: Config) -> Config:
     needed = ("hidden_size", "num_heads")
-    facts: Facts = {name: read.size(fields, key) for key, name in SIZES.items() if fields.get(key) or key in needed}
-    facts |= {name: read.number(fields, key, default) for key, (name, default) in NUMBERS.items()}
-    facts |= {name: read.flag(fields, key, False) for key, name in FLAGS.items()}
+    facts: Config = {
+        name: typed(fields, key, Size, REQUIRED) for key, name in SIZES.items() if fields.get(key) or key in needed
+    }
+    facts |= {name: typed(fields, key, float, default) for key, (name, default) in NUMBERS.items()}
+    facts |= {name: typed(fields, key, bool, False) for key, name in FLAGS.items()}
     if facts["hidden_size"] % facts["num_attention_heads"]:
         raise BadInputError("The config's num_heads does not divide hidden_size.")
     return facts | {"head_dim": facts["hidden_size"] // facts["num_attention_heads"], "rope_scaling": _scaling(fields)}
@@ -85,8 +87,8 @@ def _scaling(fields: Config) -> RopeScaling | None:
     if method == "YARN" and not values.get("mscale_all_dim") and values.get("mscale") != 1:
         raise BadInputError("The config's mscale has no mscale_all_dim beside it, so transformers would ignore it.")
     if method != "PI":
-        read.size(values, read.ORIGINAL_LENGTH)
-    return read.read_rope_scaling({"rope_scaling": values | {"rope_type": KINDS[method]}})
+        typed(values, ORIGINAL_LENGTH, Size, REQUIRED)
+    return read_rope_scaling({"rope_scaling": values | {"rope_type": KINDS[method]}})
 
 
 def _write_scaling(scaling: RopeScaling | None) -> Config:

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ...model import Checkpoint
-from ...model.families import read_architecture
+from ...model import Checkpoint, Role
+from ...model.structure import TEXT
 from ...storage import Storage
 from ...tensors.floats import Array
-from .names import LAYERS
 from .samples import directions
 
 SAMPLED_LAYERS, SAMPLED_GROUPS, HEADS_PER_GROUP = 8, 5, 3
@@ -14,8 +13,8 @@ SURE = 5  # standard deviations above chance; two trained layers reach it
 OLD_LAYOUT = "mindspore_old_rotary_layout"  # a setting: the rows have been brought from the old order to the new
 
 
-def check_order(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
-    if checkpoint.obstacle or read_architecture(checkpoint.config).head_dim < 8:
+def check_order(checkpoint: Checkpoint[Role], storage: Storage) -> Checkpoint[Role]:
+    if checkpoint.obstacle or checkpoint.known_model.facts.head_dim < 8:
         return checkpoint
     coupling = _coupling(checkpoint, storage)
     size = coupling.shape[-1]
@@ -32,13 +31,13 @@ def check_order(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
     return checkpoint
 
 
-def _coupling(checkpoint: Checkpoint, storage: Storage) -> Array:
+def _coupling(checkpoint: Checkpoint[Role], storage: Storage) -> Array:
     """By head, how far rows i and j act as one complex number: then q_i . k_j is close to -q_j . k_i."""
-    model = read_architecture(checkpoint.config)
+    model = checkpoint.known_model.facts
     size, share = model.head_dim, model.num_attention_heads // model.num_key_value_heads
     found = []
     for layer in sorted({round(at) for at in np.linspace(0, model.num_hidden_layers - 1, SAMPLED_LAYERS)}):
-        queries, keys = (checkpoint.tensors[f"{LAYERS}{layer}.attention.w{part}.weight"] for part in "qk")
+        queries, keys = (checkpoint.tensors[Role(TEXT, layer, "attention", part)] for part in ("query", "key"))
         for group in range(min(SAMPLED_GROUPS, model.num_key_value_heads)):
             key = directions(keys.slice(0, group * size, (group + 1) * size), storage)
             for head in range(group * share, group * share + min(share, HEADS_PER_GROUP)):

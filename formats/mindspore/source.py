@@ -2,40 +2,42 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from ...containers import protobuf_ckpt, safetensors, yaml_text
 from ...errors import BadInputError, some
+from ...families.common.hugging_face import by_role
+from ...families.common.registry import model_of
 from ...model import Checkpoint, Dropped
 from ...model.checkpoint import Checksum
-from ...model.families import read_architecture
-from ...model.naming import canonical
-from ...model.rotary import to_halves
+from ...model.rules import ROTARY_PAIRS
 from ...storage import File, Folder
 from ...tensors import Tensor
 from .. import plain_llama
-from ..base import SourceOptions
+from ..base import SourceOptions, Sureness
 from ..files import side_files
 from ..files.carried import find_config
 from ..meta import params_json
 from ..nemo1.lightning import is_from_torch
 from ..plain_llama import StatedLlama, matrix_shape
 from . import fused, model_yaml
-from .names import COMPANIONS, EMBEDDING, LAYERS, NAMING, YAML, Tensors, with_crc
+from .names import COMPANIONS, EMBEDDING, HAS_CRC, LAYERS, NAMING, YAML, Tensors
 from .rotary_order import OLD_LAYOUT
 
 LLAMA_2_VOCABULARY = 32000  # MindFormers' defaults are that model's, and no later one's
 FIRST_RANK = "rank_0"
-ROTATED = re.compile(r"\.attention\.w[qk]\.(weight|bias)$")
 OPTIMIZER_STATE = re.compile(r"(adam_[mv]|moments?[12]?|exp_avg(_sq)?|vhat|accu_grads|fp32)\.(model|lm_head)\.")
 CACHE = re.compile(r"\.(key|value)_(cache|past)$")
 
 
-def detect(folder: Folder) -> bool:
-    return bool(_candidates(folder) or (FIRST_RANK in folder.listing.folders and _candidates(folder / FIRST_RANK)))
+def detect(folder: Folder) -> Sureness:
+    if not (_candidates(folder) or (FIRST_RANK in folder.listing.folders and _candidates(folder / FIRST_RANK))):
+        return Sureness.NONE
+    return Sureness.CERTAIN if plain_llama.has_hugging_face_weights(folder) else Sureness.CLEAR
 
 
-def read(folder: Folder, options: SourceOptions) -> Checkpoint:
-    name = _choose(folder, options.checkpoint_name)
+def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
+    name = _choose(folder, options.own.get("checkpoint_name"))
     checkpoint = _without_training_state(_read_file(folder, folder.listing.files[name]))
     directory, carried = folder.directory, COMPANIONS.format(name)
     if carried in directory.listing.folders:
@@ -54,18 +56,22 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
                 "Give the model's config.json, params.json or MindFormers YAML with --config."
             )
         checkpoint = plain_llama.with_config(checkpoint, statement, found, options)
-        architecture = read_architecture(checkpoint.config)
-        checkpoint = canonical(fused.separate(checkpoint, architecture, options.fused_order), architecture)
+        facts = model_of(checkpoint.config).facts
+        roles = by_role(fused.with_fused_names(checkpoint, facts, options.own.get("fused_order")))
     except BadInputError as error:
         return replace(checkpoint, obstacle=str(error))
-    if not options.old_rotary_layout:
-        return checkpoint
+    if not options.own.get("old_rotary_layout"):
+        return roles
     if carried in directory.listing.folders:
         cause = f"{carried} shows that ckptflow wrote {name}, in the new rotary order. Leave out --old-rotary-layout."
-        checkpoint = checkpoint.risk("config-mismatch", cause)
-    rotated = {key: tensor for key, tensor in checkpoint.tensors.items() if ROTATED.search(key)}
-    renewed = {key: to_halves(tensor, architecture.head_dim) for key, tensor in rotated.items()}
-    return replace(checkpoint, tensors=checkpoint.tensors | renewed, settings=checkpoint.settings | {OLD_LAYOUT: True})
+        roles = roles.risk("config-mismatch", cause)
+    attention = roles.known_model.text.layers[0][0]
+    renewed = {
+        role: ROTARY_PAIRS.undo(own, 0, attention)
+        for role, own in roles.tensors.items()
+        if role.part in ("query", "key")
+    }
+    return replace(roles, tensors=roles.tensors | renewed, settings=roles.settings | {OLD_LAYOUT: True})
 
 
 def _candidates(folder: Folder) -> list[str]:
@@ -110,7 +116,7 @@ def _read_file(folder: Folder, file: File) -> Checkpoint:
     checkpoint = Checkpoint(NAMING, contents.tensors, {}, dropped=dropped)
     if contents.crc32 is None:
         return checkpoint
-    return with_crc(replace(checkpoint, checksums=(Checksum(contents.records, contents.crc32),)))
+    return replace(checkpoint, checksums=(Checksum(contents.records, contents.crc32),), settings={HAS_CRC: True})
 
 
 def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
@@ -131,10 +137,10 @@ def _without_training_state(checkpoint: Checkpoint) -> Checkpoint:
 def _statement(tensors: Tensors, companion: File | None, folder: Folder, options: SourceOptions) -> StatedLlama:
     """What the YAML or the params.json says, with the sizes that it leaves out taken from the tensors."""
     vocab_size, _ = matrix_shape(tensors, EMBEDDING)
-    if options.params is not None:
-        statement = _from_params(params_json.stated(options.params, "--config"), vocab_size)
-    elif options.hparams is not None:
-        statement = model_yaml.stated(options.hparams, "--config")
+    if (params := options.own.get("params")) is not None:
+        statement = _from_params(params_json.stated(params, "--config"), vocab_size)
+    elif (hparams := options.own.get("hparams")) is not None:
+        statement = model_yaml.stated(hparams, "--config")
     elif companion:
         settings = yaml_text.read(folder.storage, companion)
         statement = model_yaml.stated(settings, companion.location)

@@ -11,7 +11,7 @@ from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped
 from ...storage import File, Folder, Range, Storage
 from .. import hf
-from ..base import SourceOptions
+from ..base import SourceOptions, Sureness
 from ..files import belonging, side_files
 from ..files.side_files import Left, Reason
 from . import distributed, hyperparameters, merging
@@ -31,13 +31,15 @@ def archives(folder: Folder) -> list[str]:
     return sorted(name for name in folder.listing.files if name.endswith(SUFFIX) and not name.startswith("."))
 
 
-def detect(folder: Folder) -> bool:
-    return (bool(archives(folder)) or is_unpacked(folder)) and not is_hugging_face(folder)
+def detect(folder: Folder) -> Sureness:
+    if not (archives(folder) or is_unpacked(folder)) or is_hugging_face(folder):
+        return Sureness.NONE
+    return Sureness.CERTAIN if is_unpacked(folder) else Sureness.CLEAR  # its rank folders look like Megatron's
 
 
 def is_hugging_face(folder: Folder) -> bool:
     """Repositories often offer an archive or a training checkpoint beside their own weights."""
-    return any(known.detect(folder) for known in hf.FORMATS)
+    return any(known.reader.detect(folder) for known in hf.WRITERS)
 
 
 def is_unpacked(folder: Folder) -> bool:
@@ -58,10 +60,10 @@ def choose(names: Collection[str], wanted: str | None, suffix: str, folder: Fold
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     storage, left = folder.storage, list[Dropped]()
-    if archives(folder) and not (is_unpacked(folder) and options.checkpoint_name is None):
-        file = folder.listing.files[choose(archives(folder), options.checkpoint_name, SUFFIX, folder)]
+    if archives(folder) and not (is_unpacked(folder) and options.own.get("checkpoint_name") is None):
+        file = folder.listing.files[choose(archives(folder), options.own.get("checkpoint_name"), SUFFIX, folder)]
         members, where = tar_archive.members(storage, file), file.location
-    elif options.checkpoint_name:
+    elif options.own.get("checkpoint_name"):
         raise BadInputError(f"--checkpoint-name does not apply to {folder}, which is one unpacked archive.")
     else:
         (members, left), where = _unpacked(folder), folder.location
@@ -72,7 +74,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
         raise BadInputError(f"{where} has no {CONFIG}, so it is no NeMo 1 archive. It holds {some(members)}.")
     stated = f"{CONFIG} in {where}"
     fields = hyperparameters.from_yaml(yaml_text.parse_mapping(limits.YAML.read(storage, config, stated), stated))
-    found = Found(storage, where, hyperparameters.overridden(fields, options.hparams))
+    found = Found(storage, where, hyperparameters.overridden(fields, options.own.get("hparams")))
     weights = {path: members.pop(path) for path in [*members] if _holds_weights(path)}
     _read_weights(found, weights, folder)
     members.pop(side_files.RECORD, None)

@@ -74,7 +74,7 @@ def _read_zarr(storage: Storage, files: Mapping[str, Range], keys: list[str], wh
     return tensors
 
 
-class _ShardReader(dcp_reader.Reader):
+class _ShardReader(dcp_reader.DcpFolder):
     """Its files are ranges of others."""
 
     def __init__(self, storage: Storage, files: Mapping[str, Range], where: str) -> None:

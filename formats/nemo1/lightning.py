@@ -17,12 +17,12 @@ from ...model import Checkpoint, Config, Dropped
 from ...storage import File, Folder, Storage
 from ...storage.files import is_inside
 from ...storage.opening import open_location
-from ..base import SourceOptions
+from ..base import SourceOptions, Sureness
 from ..megatron.names import TRAINING_STATE_RULE
 from . import archive, distributed, hyperparameters, merging
 from .found import Found
 from .merging import RANK_FOLDER
-from .model import model_of
+from .model import nemo_of
 from .source import complete
 from .tokenizers.artifacts import ArtifactField
 
@@ -34,7 +34,12 @@ TRAINING_STATE = ("optimizer_states", "lr_schedulers", "callbacks", "loops")
 Saved = dict[str, Any]
 
 
-def detect(folder: Folder) -> bool:
+def detect(folder: Folder) -> Sureness:
+    """Its folders look like Megatron's, and a run may leave an archive among them."""
+    return Sureness.CERTAIN if _is_present(folder) else Sureness.NONE
+
+
+def _is_present(folder: Folder) -> bool:
     if archive.is_hugging_face(folder) or archive.is_unpacked(folder):
         return False
     with suppress(BadInputError):
@@ -81,7 +86,7 @@ def _parent(folder: Folder) -> Folder:
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     files, folders = _rank_files(folder), _distributed(folder)
-    name = archive.choose([*files, *folders], options.checkpoint_name, SUFFIX, folder)
+    name = archive.choose([*files, *folders], options.own.get("checkpoint_name"), SUFFIX, folder)
     root = folder.directory
     if RANK_FOLDER.fullmatch(posixpath.basename(root.location)):  # one rank's file stands for all
         root = _parent(root)
@@ -96,7 +101,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     saved = dict(zip(paths, own.read_headers(partial(_load, own), paths), strict=True))
     first, where = saved[paths[0]], f"{own}/{paths[0]}"
     found = Found(folder.storage, str(own), _config(root, first, where, options))
-    found.find = finder = _Finder(root, options.hparams)
+    found.find = finder = _Finder(root, options.own.get("hparams"))
     if name in folders:
         ranges = {path: file.whole for path, file in own.walk().items()}
         found.whole, found.dropped = distributed.read(folder.storage, ranges, str(own))
@@ -112,7 +117,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     if others := archive.archives(folder):
         found.warnings.append(f"{folder} also holds {some(others)}. To read an archive, give its path.")
     checkpoint = complete(found, options)
-    if finder.declined and model_of(checkpoint).refusal and not options.tokenizer:
+    if finder.declined and nemo_of(checkpoint).refusal and not options.tokenizer:
         outside = finder.declined[0]
         cause = f"The config's {outside.label} is {outside.value}, which leads out of {root} and so is not read."
         return replace(checkpoint, obstacle=f"{cause} If that is the model's tokenizer, give it with --tokenizer.")
@@ -123,12 +128,12 @@ def _config(root: Folder, saved: Saved, where: str, options: SourceOptions) -> C
     try:
         own = hyperparameters.from_pickle(saved.get("hyper_parameters"), where)
     except BadInputError:
-        if options.hparams is None:
+        if options.own.get("hparams") is None:
             raise
         own = {}
     if not own and (beside := root.find(HPARAMS)) and root.owns(beside.location):
         own = hyperparameters.from_yaml(yaml_text.read(root.storage, beside))
-    if not hyperparameters.is_complete(fields := hyperparameters.overridden(own, options.hparams)):
+    if not hyperparameters.is_complete(fields := hyperparameters.overridden(own, options.own.get("hparams"))):
         raise BadInputError(f"{where} has no config of a NeMo Megatron model. Give the run's {HPARAMS} with --config.")
     return fields
 

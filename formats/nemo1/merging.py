@@ -9,8 +9,8 @@ from ...containers.torch.pickle_reader import origin_of
 from ...containers.torch.pickle_writer import Call, Instance
 from ...errors import BadInputError, some
 from ...model import Config, Copy, Layout
+from ...model.partition import COPY
 from ...tensors import Tensor
-from ..parallel_sizes import COPY
 from .model import PP, SPLIT_RANK, TP, NemoModel, Section, rank_folder
 from .rules import EXTRA_STATE, NemoStack, Rules
 
@@ -129,7 +129,7 @@ def _merge_tensor(whole: Whole, rules: Rules, name: str, shards: Mapping[str, Te
     for where in others:
         if (shards[where].dtype, shards[where].shape) != (shards[first].dtype, shape):
             raise BadInputError(f"{name} has one dtype or shape in {first} and another in {where}.")
-    if partition.axis is not None and (len(shape) <= partition.axis or shape[partition.axis] % partition.blocks):
+    if partition.axis is not None and (len(shape) <= partition.axis or shape[partition.axis] % sum(partition.shares)):
         raise BadInputError(f"{name} in {first} has the shape {list(shape)}, which does not fit its config.")
     tensor = partition.merge(list(shards.values()))
     if name not in whole.tensors:

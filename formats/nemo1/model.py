@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import BadInputError
-from ...model import Architecture, Checkpoint, Config, Layout, Naming, Rule
-from ...model.families import FAMILIES, family_named
+from ...families.common.registry import MODEL_TYPES, family_named
+from ...model import Checkpoint, Config, Layout, Naming
+from ...model.typed import typed
 from ...storage import File
 from ...tensors import DType
 from ..files import carried
-from ..settings import typed
 
 MODELS = "nemo.collections.nlp.models."
 TARGETS = {
@@ -31,11 +31,7 @@ CARRIED = f"{carried.CARRIED}/"  # as the start of a member's name
 Choices = dict[str, tuple[Any, ...]]
 
 
-def _no_rules(_architecture: Architecture) -> list[Rule]:
-    raise BadInputError("NeMo 1 names its tensors by the model's type, so they must be exported before renaming.")
-
-
-NEMO_NAMES = Naming("NeMo 1", _no_rules)
+NEMO_NAMES = Naming("NeMo 1")  # they follow from the type of model
 
 
 @dataclass(frozen=True)
@@ -46,8 +42,7 @@ class Section:
     prefix: str = ""
 
     def get(self, name: str, default: Any) -> Any:
-        value = typed(self.fields, name, type(default), f"The NeMo config has {self.prefix}")
-        return default if value is None else value
+        return typed(self.fields, name, type(default), default, f"The NeMo config's {self.prefix}")
 
     def size(self, name: str) -> int:
         if not (value := self.get(name, 0)):
@@ -146,7 +141,7 @@ class NemoModel:
         return Layout(tp, pp, vocab_multiple=self.top.get(DIVISOR, 128) or 1, pp_split_rank=split or None)
 
 
-def model_of(checkpoint: Checkpoint) -> NemoModel:
+def nemo_of(checkpoint: Checkpoint) -> NemoModel:
     model: NemoModel = checkpoint.settings[NEMO_NAMES.title]
     return model
 
@@ -170,7 +165,8 @@ def named_kind(name: str) -> tuple[str, str | None]:
         return "gpt", family_named(name).model_type
     except BadInputError:
         raise BadInputError(
-            f"--model-type {name} is none of NeMo's types ({', '.join(TARGETS)}) and no family ({', '.join(FAMILIES)})."
+            f"--model-type {name} is none of NeMo's types ({', '.join(TARGETS)}) "
+            f"and no family ({', '.join(MODEL_TYPES)})."
         ) from None
 
 

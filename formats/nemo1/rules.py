@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from ...errors import BadInputError, some
 from ...model import Layout
+from ...model.partition import COLUMNS, COPY, ROWS, Partition
 from ...tensors import Tensor
-from ..parallel_sizes import COLUMNS, COPY, ROWS, Partition
 from .model import SIDES, NemoModel, Section
 
 EXTRA_STATE = "._extra_state"
@@ -183,12 +183,12 @@ def _classic_layer(module: str, parameter: str, model: NemoModel, side: str) -> 
     heads = section.size("num_attention_heads") * section.head_size
     halves = 2 if section.activation.startswith("fast-") else 1
     linears = {
-        "self_attention.query_key_value": (Partition(0, 3 if is_legacy else 1), (3 * heads, hidden)),
-        "inter_attention.key_value": (Partition(0, 2 if is_legacy else 1), (2 * heads, hidden)),
+        "self_attention.query_key_value": (Partition(0, (1,) * (3 if is_legacy else 1)), (3 * heads, hidden)),
+        "inter_attention.key_value": (Partition(0, (1,) * (2 if is_legacy else 1)), (2 * heads, hidden)),
         "inter_attention.query": (ROWS, (heads, hidden)),
         "self_attention.dense": (COLUMNS, (hidden, heads)),
         "inter_attention.dense": (COLUMNS, (hidden, heads)),
-        "mlp.dense_h_to_4h": (Partition(0, halves), (halves * width, hidden)),
+        "mlp.dense_h_to_4h": (Partition(0, (1,) * halves), (halves * width, hidden)),
         "mlp.dense_h_to_4h_2": (ROWS, (width, hidden)),
         "mlp.dense_4h_to_h": (COLUMNS, (hidden, width)),
         "mlp.router": (COLUMNS, (section.get("num_moe_experts", 1), hidden)),
@@ -204,7 +204,7 @@ def _mcore_layer(module: str, parameter: str, section: Section) -> Placement | N
     hidden, width = section.size("hidden_size"), section.get("ffn_hidden_size", 0) or 4 * section.size("hidden_size")
     heads, halves = section.size("num_attention_heads"), 2 if section.activation.endswith("glu") else 1
     fused = (heads + 2 * (section.get("num_query_groups", 0) or heads)) * section.head_size
-    partitions = (ROWS, COLUMNS, Partition(0, halves), COLUMNS)
+    partitions = (ROWS, COLUMNS, Partition(0, (1,) * halves), COLUMNS)
     shapes = ((fused, hidden), (hidden, heads * section.head_size), (halves * width, hidden), (hidden, width))
     if module not in MCORE_LINEARS:
         return None

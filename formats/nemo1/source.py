@@ -79,7 +79,7 @@ def _model(found: Found, options: SourceOptions) -> NemoModel:
     model = NemoModel(kind, found.fields | {"target": found.fields.get("target") or TARGETS[kind]})
     if kind == "gpt" and "mcore_gpt" not in model.fields and any(name.startswith("model.decoder.") for name in names):
         model = replace(model, fields=model.fields | {"mcore_gpt": True})
-    if options.megatron_legacy:
+    if options.own.get("megatron_legacy"):
         if model.is_mcore or kind == "retro":
             raise BadInputError(f"--megatron-legacy does not apply to {found.where}: NeMo has one QKV order for it.")
         for side in SIDES if model.has_two_stacks else ("",):

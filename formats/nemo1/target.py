@@ -12,7 +12,7 @@ from ...tensors import DType, Tensor, concatenate, whole_file
 from ...transforms.precision import main_dtype
 from ..base import Laned, Output, TargetOptions
 from ..load_line import for_python
-from .model import CONFIG, PP, SPLIT_RANK, TARGETS, TP, WEIGHTS, NemoModel, model_of, rank_folder
+from .model import CONFIG, PP, SPLIT_RANK, TARGETS, TP, WEIGHTS, NemoModel, nemo_of, rank_folder
 from .rules import EXTRA_STATE, MCORE_LINEARS, RANK_NORM, NemoStack, Rules
 from .source import CARRIED_CONFIG
 from .tokenizers import vocabulary
@@ -25,7 +25,7 @@ Counts = dict[NemoStack, int]
 
 
 def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
-    model = model_of(checkpoint)
+    model = nemo_of(checkpoint)
     if odd := [name for name, tensor in checkpoint.tensors.items() if not tensor.dtype.is_plain_float]:
         raise BadInputError(f"{odd[0]} is {checkpoint.tensors[odd[0]].dtype}, and NeMo needs plain floats.")
     rules = Rules(model)
@@ -62,7 +62,7 @@ def _tensor_count(segments: list[Segment]) -> int:
 
 def allowed_sizes(checkpoint: Checkpoint) -> dict[str, list[int]]:
     """The values of `tp` and `pp` that the model can be written at as a `.nemo`."""
-    model = model_of(checkpoint)
+    model = nemo_of(checkpoint)
     tp = [model.layout.tp] if any(RANK_NORM in name for name in checkpoint.tensors) else _allowed_tp(model)
     return {"tp": tp, "pp": _allowed_pp(model, Rules(model).layer_counts(checkpoint.tensors)), "ep": [1]}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ...containers import json_text, safetensors
 from ...containers.torch import torch_save
 from ...errors import BadInputError, some
-from ...model.families import check_field_types
+from ...families.common.registry import check_field_types
 from ...model.wrappers import Tensors
 from ...storage import File, Folder
 from ...tensors import Tensor

@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ...containers import json_text, limits
 from ...errors import BadInputError, some
+from ...families.common.registry import known_model
 from ...model import Checkpoint, Dropped
 from ...storage import File, Folder, Storage
 from ...storage.opening import open_location
@@ -67,7 +69,7 @@ def swap(checkpoint: Checkpoint, files: Mapping[str, File], storage: Storage) ->
         raise BadInputError(f"--tokenizer has {some(files)}. Name the one file that belongs to this model.")
     count = token_count(storage, files)
     checkpoint = _with_rows(checkpoint, storage, count)
-    size = checkpoint.config.get("vocab_size")
+    size = _vocab_size(checkpoint)
     if count and type(size) is int and count > size:
         found = f"--tokenizer has {count} tokens, but the model has embeddings for only {size}."
         if (hf_tokenizer.vocab_size(storage, files, with_added=False) or count) > size:
@@ -111,8 +113,12 @@ def _is_used(checkpoint: Checkpoint, storage: Storage) -> bool:
 
 
 def _with_rows(checkpoint: Checkpoint, storage: Storage, count: int | None) -> Checkpoint:
-    key = "padded_vocab_size" if "padded_vocab_size" in checkpoint.config else "vocab_size"
-    size, stored = checkpoint.config.get(key), min((item.rows.shape[0] for item in checkpoint.padding), default=0)
+    size, stored = _vocab_size(checkpoint), min((item.rows.shape[0] for item in checkpoint.padding), default=0)
     if not (count and type(size) is int and count > size and _is_used(checkpoint, storage)):
         return checkpoint
-    return with_rows_of_padding(checkpoint, key, size, min(count - size, stored))
+    return with_rows_of_padding(checkpoint, size, min(count - size, stored))
+
+
+def _vocab_size(checkpoint: Checkpoint[Any]) -> object:
+    model = known_model(checkpoint.config)
+    return model.facts.vocab_size if model else checkpoint.config.get("vocab_size")

@@ -59,7 +59,7 @@ def _render(job: Job, blueprint: Blueprint, repository: str, original: File | No
         origin = f"`{base}` at commit `{folder.revision}`"
     else:
         origin = f"the private checkpoint `{hashed(folder.location)}`"
-    header |= {"library_name": "transformers"} if blueprint.draft.target.name.startswith("hf") else {}
+    header |= {"library_name": "transformers"} if blueprint.draft.target.for_transformers else {}
     front_matter = yaml.safe_dump(header | {"tags": ["ckptflow"]}, allow_unicode=True, sort_keys=False)
     lines = [
         f"---\n{front_matter}---\n",

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...storage.files import HUB_SCHEME, S3_SCHEME
 from ..job import Job
-from ..plan.planning import Draft
+from ..plan.transforms import Draft
 from ..recipe.locations import FIELDS, absolute_location
 from ..record import Record, RecordedSource
 

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from ...checks import Level
-from ...checks.diff.alignment import architecture_of
 from ...errors import BadInputError
-from ...formats import nemo1
+from ...families.common.hugging_face import by_name
+from ...families.common.registry import known_model
 from ...formats.files.side_files import RECORD
 from ...formats.parallel_sizes import allowed_sizes
 from ...storage import Folder
@@ -74,10 +74,11 @@ class Inspection(BaseModel):
 
 
 def inspect(source: Source, *, list_tensors: bool, verification: Verification | None = None) -> Inspection:
-    checkpoint, tensors = source.checkpoint, source.checkpoint.tensors
+    checkpoint, reader = source.checkpoint, source.format
+    tensors = by_name(checkpoint, reader.naming).tensors if checkpoint.model else checkpoint.tensors
     dtypes = parameters_by_dtype(tensors.values())
-    family, architecture = checkpoint.config.get("model_type"), architecture_of(checkpoint.config)
-    by_family = allowed_sizes(architecture) if architecture else None
+    family, model = checkpoint.config.get("model_type"), known_model(checkpoint.config)
+    by_family = allowed_sizes(model) if model else None
     return Inspection(
         source=source.folder.location,
         revision=source.folder.revision,
@@ -90,7 +91,7 @@ def inspect(source: Source, *, list_tensors: bool, verification: Verification | 
         tp=checkpoint.layout.tp,
         pp=checkpoint.layout.pp,
         ep=checkpoint.layout.ep,
-        allowed=nemo1.target.allowed_sizes(checkpoint) if checkpoint.naming == nemo1.NEMO.naming else by_family,
+        allowed=reader.allowed_sizes(checkpoint) if reader.allowed_sizes else by_family,
         tensor_count=len(tensors),
         files={source.folder.path_of(file): file.size for file in sorted(checkpoint.weight_files())},
         side_files=sorted(checkpoint.side_files),

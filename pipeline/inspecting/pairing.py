@@ -9,7 +9,6 @@ from ...formats.files.carried import CARRIED
 from ...formats.files.side_files import CONFIG
 from ...model import Checkpoint, Config
 from ...storage import Folder
-from ..plan.source import PARTICULAR_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -22,17 +21,16 @@ class Reading:
 
 
 def read_both(folders: list[Folder], options: SourceOptions) -> list[Reading]:
-    heeded = {name for folder in folders for name in formats.detect(folder).takes}
-    for name, spelling in PARTICULAR_OPTIONS.items():
-        if getattr(options, name) and name not in heeded:
-            raise BadInputError(f"{spelling} applies to neither checkpoint.")
+    if option := formats.unheeded(options, map(formats.detect, folders)):
+        raise BadInputError(f"{option[0]} applies to neither checkpoint.")
     alone = [_read(folder, _undescribed(options)) for folder in folders]
     configs = [read.config if isinstance(read, Checkpoint) else {} for read in alone]
     return [_settle(*own, options) for own in zip(folders, alone, configs[::-1], strict=True)]
 
 
 def _undescribed(options: SourceOptions) -> SourceOptions:
-    return replace(options, config=None, model_type=None, params=None, hparams=None)
+    own = {name: value for name, value in options.own.items() if name not in formats.AS_CONFIG}
+    return replace(options, config=None, model_type=None, own=own)
 
 
 def _settle(folder: Folder, alone: Checkpoint | BadInputError, borrowed: Config, options: SourceOptions) -> Reading:
@@ -45,9 +43,7 @@ def _settle(folder: Folder, alone: Checkpoint | BadInputError, borrowed: Config,
     if (uncarried / CARRIED).listing.files.pop(CONFIG, None) and (own := _described(uncarried, SourceOptions())):
         return Reading(_refined(uncarried, own, borrowed, options), contradiction=trouble)
 
-    is_given = options.config or any(
-        getattr(options, name) for name in {"params", "hparams"} & {*formats.detect(folder).takes}
-    )
+    is_given = options.config or options.own.keys() & formats.AS_CONFIG & {*formats.detect(folder).takes}
     config = options.config if is_given else borrowed or None
     if helped := _described(folder, replace(options, config=config)):
         source = "--config" if is_given else "the other's config" if borrowed else "--model-type"

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from ...errors import BadInputError, some
-from ...formats import Format, hf, peft, portable
+from ...families.common.hugging_face import HUGGING_FACE, by_name
+from ...families.common.registry import model_of
+from ...formats import Writer, peft, portable
 from ...formats.carrying import selection
 from ...formats.files import download_faults
 from ...formats.peft import peft_files
-from ...model import Checkpoint, rename
-from ...model.families import read_architecture
-from ...model.naming import HUGGING_FACE
+from ...model import HEAD, Checkpoint
 from ...storage import Folder
 from ...storage.opening import open_location
 from ...tensors import computed
@@ -24,7 +24,7 @@ from ...transforms.merge.lora_config import held_to_trained_sizes, unties, with_
 from ...transforms.merge.lora_effect import Examiner
 from ...transforms.merge.lora_further import with_further_tensors
 from ...transforms.merge.lora_head import with_trained_head
-from ...transforms.precision import cast_checkpoint, cast_rule
+from ...transforms.precision import cast_rule
 from ..job import Job
 from ..recipe import DTYPES
 from .source import Source
@@ -49,7 +49,7 @@ def open_adapter(job: Job, source: Source) -> Adapter | None:
         raise BadInputError(download_faults.explain(folder, str(error))) from None
 
 
-def dequantised(job: Job, target: Format, checkpoint: Checkpoint, compute: Compute = computed) -> Checkpoint:
+def dequantised(job: Job, target: Writer, checkpoint: Checkpoint, compute: Compute = computed) -> Checkpoint:
     """The checkpoint in plain floats. One that is quantised must be FP8, and the recipe must say what it becomes."""
     if job.recipe.dtype:
         return dequantise(checkpoint, _dtype_rule(job, target, checkpoint), job.storage, compute)
@@ -62,10 +62,10 @@ def dequantised(job: Job, target: Format, checkpoint: Checkpoint, compute: Compu
     return checkpoint
 
 
-def merged(job: Job, source: Source, target: Format, adapter: Adapter, compute: Compute = computed) -> Checkpoint:
+def merged(job: Job, source: Source, target: Writer, adapter: Adapter, compute: Compute = computed) -> Checkpoint:
     """The whole source with the adapter in it, under Hugging Face's names. Only what it changes is cast."""
     stored = portable(source.checkpoint)
-    base = dequantised(job, target, rename(stored, HUGGING_FACE), compute)
+    base = dequantised(job, target, by_name(stored), compute)
     base, adapter, used = _as_trained(base, adapter)
     arithmetic = Arithmetic(
         _dtype_rule(job, target, base),
@@ -74,31 +74,22 @@ def merged(job: Job, source: Source, target: Format, adapter: Adapter, compute: 
         Examiner(job.storage, job.memory) if compute is computed else None,
     )
     result = held_to_trained_sizes(base.config, merge(base, adapter, arithmetic), adapter.trained_config)
-    if stored.naming != HUGGING_FACE and (architecture := read_architecture(base.config)).normalized_head:
-        head = HUGGING_FACE.name_of("head", architecture)
+    if stored.naming != HUGGING_FACE and (model := model_of(base.config)).facts.normalized_head:
+        head = HUGGING_FACE.name_of(HEAD, model)
         if result.tensors.get(head) != base.tensors.get(head):
             raise BadInputError(f"--lora cannot change {head}, which {source.format.name} holds normalised. Use hf.")
+    if stored.naming is not source.checkpoint.naming:
+        result = result.warn(
+            f"With --lora, the {target.name} config is written afresh, and loses the settings that change no output."
+        )
     result = _with_side_files(job, source, result, adapter, used)
     return peft_files.held_to_tokenizer(base, result, adapter, is_given=bool(job.recipe.tokenizer))
 
 
-def under_own_names(job: Job, source: Source, target: Format, checkpoint: Checkpoint) -> Checkpoint:
-    """What `merged` gave, named as the source is. Tensors that are fused there must have one dtype by then."""
-    if job.recipe.dtype:
-        checkpoint = cast_checkpoint(checkpoint, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
-    if target in hf.FORMATS and checkpoint.config.get("architectures") != source.checkpoint.config.get("architectures"):
-        return checkpoint  # no other naming has the adapter's head
-    if (naming := portable(source.checkpoint).naming) != source.checkpoint.naming:
-        checkpoint = checkpoint.warn(
-            f"With --lora, the {target.name} config is written afresh, and loses the settings that change no output."
-        )
-    return rename(checkpoint, naming)
-
-
-def _dtype_rule(job: Job, target: Format, checkpoint: Checkpoint) -> DTypeOf:
+def _dtype_rule(job: Job, target: Writer, checkpoint: Checkpoint) -> DTypeOf:
     if not job.recipe.dtype:
         return lambda _name, tensor: tensor.dtype
-    return cast_rule(checkpoint.config, DTYPES[job.recipe.dtype], for_transformers=target in hf.FORMATS)
+    return cast_rule(checkpoint.config, DTYPES[job.recipe.dtype], for_transformers=target.for_transformers)
 
 
 def _as_trained(base: Checkpoint, adapter: Adapter) -> tuple[Checkpoint, Adapter, list[str]]:

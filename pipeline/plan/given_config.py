@@ -18,12 +18,12 @@ from ..job import find_cache_dir
 def read_config(location: str) -> SourceOptions:
     where, content = _fetch(normalise(location))
     if where.lower().endswith((".yaml", ".yml")):
-        return SourceOptions(hparams=yaml_text.parse_mapping(content, where))
+        return SourceOptions(own={"hparams": yaml_text.parse_mapping(content, where)})
     config = json_text.parse_config(content, where)
     if "model_type" in config:
         return SourceOptions(config)
     if "dim" in config:
-        return SourceOptions(params=config)
+        return SourceOptions(own={"params": config})
     raise BadInputError(
         f"{where} has no model_type, so it is not a Hugging Face config.json, and no dim, so it is not a params.json."
     )

@@ -1,25 +1,27 @@
-"""Which parallel layout a job writes: the recipe's sizes, and the source's where the recipe is silent."""
+"""What a job tells its writer: the recipe's options and sizes, and the source's sizes where the recipe is silent."""
 
 from dataclasses import replace
 
 from ...errors import BadInputError
-from ...formats import Format, nemo1
+from ...formats import WRITERS, TargetOptions, Writer
 from ...model import Layout
-from ..recipe import Recipe
+from ..job import Job
+from ..recipe import Recipe, parse_size
 from .source import Source
 
 
-def choose_layout(recipe: Recipe, source: Source, target: Format) -> Layout:
+def choose_options(job: Job, source: Source, target: Writer) -> TargetOptions:
+    recipe, defaults = job.recipe, vars(Layout()) | {"crc": False}
+    for name, default in defaults.items():
+        if getattr(recipe, name) not in (None, default) and name not in target.takes:
+            takers = ", ".join(each.name for each in WRITERS.values() if name in each.takes)
+            raise BadInputError(f"--{name.replace('_', '-')} does not apply to {target.name}. It is for --to {takers}.")
+    own = {"crc": recipe.crc, "max_shard_size": parse_size(recipe.max_shard_size)}
+    return TargetOptions(_layout(recipe, source, target) if target.has_ranks else Layout(), job.storage, own)
+
+
+def _layout(recipe: Recipe, source: Source, target: Writer) -> Layout:
     chosen = {name: value for name in vars(Layout()) if (value := getattr(recipe, name)) is not None}
-    if recipe.pp_split_rank and target != nemo1.NEMO:
-        raise BadInputError(f"--pp-split-rank does not apply to {target.name}. It is for t5, bart and nmt in nemo.")
-    if not target.has_ranks:
-        if parallel := [name for name, value in chosen.items() if value != getattr(Layout(), name)]:
-            flag = parallel[0].replace("_", "-")
-            raise BadInputError(
-                f"--{flag} does not apply to {target.name}. Add --to megatron, or another format that has ranks."
-            )
-        return Layout()
     stays = target.name in (source.format.name, source.format.written_as)
     inherited = source.checkpoint.layout if stays else target.default_layout
     if recipe.layers is not None or recipe.pp not in (None, inherited.pp):

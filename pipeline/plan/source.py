@@ -3,11 +3,11 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ... import formats
-from ...errors import BadInputError, UnknownShapesError, some
-from ...formats import Format, SourceOptions, hf, megatron, meta, nemo1
-from ...formats.base import FusedOrder
+from ...errors import BadInputError, UnknownShapesError
+from ...formats import Reader, SourceOptions, Writer
 from ...formats.carrying import selection
 from ...formats.carrying.around import with_files_around
 from ...formats.files import download_faults, side_files
@@ -22,34 +22,18 @@ from ..job import Job
 from ..recipe import DTYPES, Recipe
 from .given_config import read_config
 
-PARTICULAR_OPTIONS = {
-    "params": "A params.json as --config",
-    "hparams": "A YAML file as --config",
-    "checkpoint_name": "--checkpoint-name",
-    "megatron_legacy": "--megatron-legacy",
-    "old_rotary_layout": "--old-rotary-layout",
-    "fused_order": "--fused-order",
-}
-
 
 @dataclass(frozen=True)
 class Source:
     folder: Folder
-    format: Format
-    checkpoint: Checkpoint
+    format: Reader
+    checkpoint: Checkpoint[Any]
 
 
 def open_source(
-    storage: Storage,
-    location: str,
-    config: str | None,
-    model_type: str | None = None,
-    checkpoint_name: str | None = None,
-    megatron_legacy: bool = False,
-    old_rotary_layout: bool = False,
-    fused_order: FusedOrder | None = None,
+    storage: Storage, location: str, config: str | None, model_type: str | None = None, **own: Any
 ) -> Source:
-    options = source_options(config, model_type, checkpoint_name, megatron_legacy, old_rotary_layout, fused_order)
+    options = source_options(config, model_type, **own)
     source = _read(formats.open_checkpoint(storage, location), options)
     source = _with_side_files(source)
     obstacle = source.checkpoint.obstacle or download_faults.missing_tokenizer(storage, source.checkpoint.side_files)
@@ -59,14 +43,8 @@ def open_source(
 def open_job_source(job: Job) -> Source:
     """The source, under names from which the target can be reached. Under --fill, its tensors are blanks."""
     recipe = job.recipe
-    options = source_options(
-        recipe.config,
-        recipe.model_type,
-        recipe.checkpoint_name,
-        recipe.megatron_legacy,
-        recipe.old_rotary_layout,
-        recipe.fused_order,
-    )
+    own = {name: getattr(recipe, name) for name in formats.OWN_OPTIONS}
+    options = source_options(recipe.config, recipe.model_type, **own)
     if recipe.tokenizer:
         options = replace(options, tokenizer=_given_tokenizer(job.storage, recipe.tokenizer))
     if job.lora and os.path.exists(os.path.expanduser(job.lora)):
@@ -79,8 +57,7 @@ def open_job_source(job: Job) -> Source:
     else:
         source = _blank(job, folder, options)
     if options.tokenizer and "tokenizer" not in source.format.takes:
-        if choose_target(recipe, source.format) == nemo1.NEMO:
-            nemo1.tokenizer_files.pack(job.storage, options.tokenizer, {})  # refuses one that NeMo cannot use
+        choose_target(recipe, source.format).require_tokenizer(job.storage, options.tokenizer)
         source = replace(source, checkpoint=tokenizer_swap.swap(source.checkpoint, options.tokenizer, job.storage))
     return replace(source, checkpoint=_tidied(job, source))
 
@@ -114,8 +91,7 @@ def _wishes(job: Job, checkpoint: Checkpoint) -> selection.Wishes:
 def _with_side_files(source: Source, job: Job | None = None) -> Source:
     found = with_files_around(source.checkpoint, source.format, source.folder)
     chosen = selection.choose(found, source.folder, _wishes(job, found) if job else selection.Wishes())
-    if found.naming == nemo1.NEMO.naming:
-        nemo1.artifacts.require_kept(chosen, found)
+    source.format.require_files(chosen, found)
     return replace(source, checkpoint=chosen)
 
 
@@ -124,52 +100,42 @@ def _tidied(job: Job, source: Source) -> Checkpoint:
     checkpoint = source.checkpoint
     if pointer := download_faults.missing_tokenizer(job.storage, checkpoint.side_files):
         raise BadInputError(pointer)
-    stays = choose_target(job.recipe, source.format) in hf.FORMATS
+    stays = choose_target(job.recipe, source.format).for_transformers
     checkpoint = settle_stored_head(checkpoint, job.storage, may_keep_both=stays)
     return side_files.as_plain_text(checkpoint, source.folder)
 
 
-def choose_target(recipe: Recipe, source: Format) -> Format:
-    """A folder of NeMo 2 may have the suffix of an archive too."""
-    is_archive = recipe.destination.endswith(".nemo") and not recipe.destination.startswith(HUB_SCHEME)
-    by_suffix = nemo1.NEMO.name if is_archive and source != megatron.NEMO2 else None
-    return formats.FORMATS[recipe.to or by_suffix or source.written_as or source.name]
+def choose_target(recipe: Recipe, source: Reader) -> Writer:
+    own = formats.WRITERS[source.written_as or source.name]
+    suffix = "" if recipe.destination.startswith(HUB_SCHEME) else os.path.splitext(recipe.destination)[1]
+    implied = (each for each in formats.WRITERS.values() if each.implied_by == suffix != own.may_have)
+    return formats.WRITERS[recipe.to] if recipe.to else next(implied, own)
 
 
 def _exported(job: Job, source: Source) -> Source:
     """With the side files that the job carries, and under names from which the target can be reached."""
     if (source := _with_side_files(source, job)).checkpoint.obstacle:
         raise BadInputError(source.checkpoint.obstacle)
-    if choose_target(job.recipe, source.format).naming == source.checkpoint.naming:
+    if choose_target(job.recipe, source.format).framework == source.format.framework:
         return source
-    return replace(source, checkpoint=formats.portable(source.checkpoint))
+    return replace(source, checkpoint=source.format.export(source.checkpoint))
 
 
 def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
-    """A Hugging Face folder's weight files are opened only if its config does not give the shapes."""
+    """The weight files are opened only if the config does not give the shapes."""
     dtype = DTYPES[job.recipe.dtype] if job.recipe.dtype else None
-    found = formats.candidates(folder)
-    if any(known not in hf.FORMATS for known in found):
+    _refuse_unheeded(options, reader := formats.describer(folder, options))
+    if not (described := reader.describe(folder, options)):
         source = _exported(job, _read(folder, options))
-        blank = blank_from_headers if source.checkpoint.naming == nemo1.NEMO.naming else blank_from_config
+        blank = blank_from_config if source.checkpoint.model or source.checkpoint.naming.rules else blank_from_headers
         return replace(source, checkpoint=blank(source.checkpoint, dtype))
-    if not found and meta.has_only_params(folder, options):
-        _refuse_unheeded(options, meta.META)
-        source = _exported(job, Source(folder, meta.META, meta.describe(folder, options)))
-        return replace(source, checkpoint=blank_from_config(source.checkpoint, dtype))
-    _refuse_unheeded(options, hf.HF)
-    if not (found or options.config or folder.find(side_files.CONFIG)) and download_faults.of_other_kind(
-        folder, folder.listing.files
-    ):
-        formats.detect(folder)  # says what is there
     try:
-        described = blank_from_config(hf.describe(folder, options), dtype)
+        return _exported(job, Source(folder, reader, blank_from_config(described, dtype)))
     except UnknownShapesError:
         with suppress(BadInputError):
             source = _exported(job, _read(folder, options))
             return replace(source, checkpoint=blank_from_headers(source.checkpoint, dtype))
         raise
-    return _exported(job, Source(folder, found[0] if found else hf.HF, described))
 
 
 def _read(folder: Folder, options: SourceOptions) -> Source:
@@ -186,21 +152,13 @@ def _read(folder: Folder, options: SourceOptions) -> Source:
     return Source(folder, found, checkpoint)
 
 
-def _refuse_unheeded(options: SourceOptions, found: Format) -> None:
-    for name, spelling in PARTICULAR_OPTIONS.items():
-        if getattr(options, name) not in (None, False) and name not in found.takes:
-            takers = some(known.name for known in formats.READABLE if name in known.takes)
-            raise BadInputError(f"{spelling} does not apply to a {found.name} source. It is for: {takers}.")
+def _refuse_unheeded(options: SourceOptions, found: Reader) -> None:
+    if option := formats.unheeded(options, [found]):
+        raise BadInputError(f"{option[0]} does not apply to a {found.name} source. It is for: {option[1]}.")
 
 
-def source_options(
-    config: str | None,
-    model_type: str | None,
-    checkpoint_name: str | None = None,
-    megatron_legacy: bool = False,
-    old_rotary_layout: bool = False,
-    fused_order: FusedOrder | None = None,
-) -> SourceOptions:
+def source_options(config: str | None, model_type: str | None, **own: Any) -> SourceOptions:
     options = read_config(config) if config else SourceOptions()
-    options = replace(options, model_type=model_type, checkpoint_name=checkpoint_name or None, fused_order=fused_order)
-    return replace(options, megatron_legacy=bool(megatron_legacy), old_rotary_layout=bool(old_rotary_layout))
+    return replace(
+        options, model_type=model_type, own={**options.own, **{name: value for name, value in own.items() if value}}
+    )

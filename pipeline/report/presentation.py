@@ -2,7 +2,7 @@
 
 from ...checks.logits import plot
 from ...errors import human_size, some
-from ...formats import FORMATS
+from ...formats import WRITERS
 from ..run.result import Result
 from .wording import counted, human_count
 
@@ -20,7 +20,7 @@ def headline(result: Result) -> str:
 
 
 def overview(result: Result) -> Rows:
-    layout = f", TP {result.tp}, PP {result.pp}" if FORMATS[result.format].has_ranks else ""
+    layout = f", TP {result.tp}, PP {result.pp}" if WRITERS[result.format].has_ranks else ""
     layout += f", EP {result.ep}" if result.ep > 1 else ""
     layers = f"{counted(result.layers, 'layer')}, " if result.layers else ""
     rows = [

@@ -4,13 +4,14 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ...checks import Evidence
 from ...checks.bytes import structure
 from ...checks.bytes.comparison import Comparer
-from ...checks.diff.alignment import architecture_of
 from ...checks.logits import check as logits
 from ...checks.logits.forward import RunError, Setting, needs_remote_code
 from ...checks.logits.torch_arithmetic import by_torch
@@ -18,18 +19,18 @@ from ...checks.native import check as native
 from ...checks.native.megatron_loads import megatron_load
 from ...checks.native.runner import TRANSFORMERS, Runner
 from ...errors import BadInputError, human_size, some
-from ...formats import Format, megatron, portable
-from ...model import Checkpoint, rename
-from ...model.naming import HUGGING_FACE
+from ...families.common.hugging_face import by_name
+from ...families.common.registry import known_model
+from ...formats import Reader, Writer, base, portable
+from ...model import Checkpoint
 from ...storage import Folder, Range
 from ...storage.files import S3_SCHEME
 from ...storage.local.disk import disk_errors
-from ...transforms.precision import cast_checkpoint
 from ...transforms.select.layers import parse_selection, stated_layer_count
 from ..job import Job
-from ..plan import arithmetic, planning
-from ..plan.planning import Blueprint, Draft
-from ..recipe import DTYPES
+from ..plan import arithmetic
+from ..plan.planning import Blueprint
+from ..plan.transforms import Draft, cast, transformed
 from ..scratch import scratch_folder
 from .workload import Workload
 
@@ -38,7 +39,7 @@ COPIED_AT_ONCE = 16 << 20
 
 def admit(job: Job, blueprint: Blueprint, *, here: bool) -> None:
     draft, is_native = blueprint.draft, job.recipe.validate == "native"
-    if is_native and not _is_hugging_face(draft.target) and draft.target not in megatron.FORMATS:
+    if is_native and draft.target.framework not in (base.TRANSFORMERS, base.MEGATRON_CORE):
         raise BadInputError(
             f"--validate native cannot run the framework that owns the format {draft.target.name}. "
             "Use --validate logits."
@@ -46,7 +47,7 @@ def admit(job: Job, blueprint: Blueprint, *, here: bool) -> None:
     with _refusing(job), _setting(job) as setting:
         source = _source_as_cut(job, draft)
         _for_transformers(draft.converted)
-        if not _is_hugging_face(draft.target) and (known := architecture_of(source.config)) and known.normalized_head:
+        if not _is_hugging_face(draft.target) and (known := known_model(source.config)) and known.facts.normalized_head:
             raise RunError("Its head is normalised on the way out, so the output's weights are not the source's.")
         load = _megatron_load(blueprint) if is_native and not _is_hugging_face(draft.target) else None
         if not here and source.config.get("auto_map"):
@@ -69,11 +70,11 @@ def run(job: Job, work: Workload) -> Evidence:
         source = _source_as_cut(job, draft)
         _require_trust(job, source)
         setting = logits.on_best_device(source, setting, may_leave_gpu=not job.is_helper)
-        rounded = {name: tensor.dtype for name, tensor in _cast(job, draft, source).tensors.items()}
+        rounded = {name: tensor.dtype for name, tensor in cast(job, draft, source).tensors.items()}
         rounded = {name: dtype for name, dtype in rounded.items() if dtype != source.tensors[name].dtype}
         kept = _kept_layers(job, draft)
         is_comparable = kept and not job.recipe.experts and job.recipe.fill == "real"
-        cut = logits.KeptLayers(_cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
+        cut = logits.KeptLayers(cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
         passes = 2 + bool(rounded) + bool(cut)
         job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
 
@@ -114,7 +115,7 @@ def _check_output_natively(
 def _check_source_natively(job: Job, draft: Draft, reference: logits.Reference, evidence: Evidence) -> None:
     source = draft.source
     try:
-        if source.format not in megatron.FORMATS:
+        if source.format.framework != base.MEGATRON_CORE:
             raise RunError("The framework that owns it is not run.")
         if not job.trust.remote_code:
             raise RunError("Megatron-Core would run the source's pickles, which takes --trust-remote-code.")
@@ -132,7 +133,7 @@ def _check_source_natively(job: Job, draft: Draft, reference: logits.Reference, 
 def _limits(job: Job, draft: Draft, *, is_cut_unchecked: bool) -> list[str]:
     limits = []
     if job.recipe.validate == "logits":
-        sides = {"output": draft.target} | ({"source": draft.source.format} if job.recipe.fill == "real" else {})
+        sides = {"output": draft.target.reader} | ({"source": draft.source.format} if job.recipe.fill == "real" else {})
         limits += [_through_our_mapping(side, kind) for side, kind in sides.items() if not _is_hugging_face(kind)]
         if _is_hugging_face(draft.target):
             limits.append("transformers was handed the output's tensors by ckptflow's reader, and opened no file.")
@@ -146,7 +147,7 @@ def _limits(job: Job, draft: Draft, *, is_cut_unchecked: bool) -> list[str]:
     return limits
 
 
-def _through_our_mapping(side: str, kind: Format) -> str:
+def _through_our_mapping(side: str, kind: Reader | Writer) -> str:
     return f"The {side} was read through ckptflow's own mapping, so this does not confirm its {kind.name} layout."
 
 
@@ -175,13 +176,13 @@ def _require_trust(job: Job, source: Checkpoint) -> None:
         )
 
 
-def _is_hugging_face(kind: Format) -> bool:
-    return kind.naming == HUGGING_FACE
+def _is_hugging_face(kind: Reader | Writer) -> bool:
+    return kind.framework == base.TRANSFORMERS
 
 
 def _for_transformers(checkpoint: Checkpoint) -> Checkpoint:
     try:
-        return rename(portable(checkpoint), HUGGING_FACE)
+        return by_name(portable(checkpoint))
     except BadInputError as error:
         raise RunError(f"It has no equivalent in transformers. {error}") from None
 
@@ -189,8 +190,12 @@ def _for_transformers(checkpoint: Checkpoint) -> Checkpoint:
 def _source_as_cut(job: Job, draft: Draft) -> Checkpoint:
     """Cut and filled as the job asks, but neither cast nor converted."""
     if draft.adapter:
-        return planning.cut(job, _whole_source(job, draft))
-    return _dequantised(job, draft, _for_transformers(planning.cut(job, draft.source.checkpoint)))
+        return _cut(job, draft, _whole_source(job, draft))
+    return _dequantised(job, draft, _for_transformers(_cut(job, draft, draft.source.checkpoint)))
+
+
+def _cut(job: Job, draft: Draft, checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    return transformed(job, replace(draft, expected=checkpoint), "truncate").expected
 
 
 def _whole_source(job: Job, draft: Draft) -> Checkpoint:
@@ -202,12 +207,6 @@ def _whole_source(job: Job, draft: Draft) -> Checkpoint:
 
 def _dequantised(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
     return arithmetic.dequantised(job, draft.target, checkpoint, by_torch) if job.recipe.dtype else checkpoint
-
-
-def _cast(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
-    if not job.recipe.dtype:
-        return checkpoint
-    return cast_checkpoint(checkpoint, DTYPES[job.recipe.dtype], for_transformers=_is_hugging_face(draft.target))
 
 
 def _kept_layers(job: Job, draft: Draft) -> list[int] | None:
@@ -223,7 +222,7 @@ def _parameters(blueprint: Blueprint) -> int:
 
 
 def _megatron_load(blueprint: Blueprint) -> native.Load:
-    return megatron_load(blueprint.draft.converted, blueprint.layout, blueprint.draft.target, is_ours=True)
+    return megatron_load(blueprint.draft.converted, blueprint.layout, blueprint.draft.target.reader, is_ours=True)
 
 
 def _runner(job: Job, load: native.Load, setting: Setting) -> Runner:

@@ -16,7 +16,7 @@ from ...storage.opening import open_location
 from ...storage.threads import map_in_threads
 from ..destination.privacy import hashed
 from ..job import Job
-from ..plan.planning import Draft
+from ..plan.transforms import Draft
 from ..plan.units import digest
 from ..recipe import Recipe
 from ..recipe.locations import absolute_location

@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 
 from ...storage import Range
 from ...storage.files import merge_ranges
-from ...tensors import Block, evaluate
+from ...tensors import Evaluated, evaluate
 from ...tensors.finite import all_finite
 from ...tensors.workspace import Reader
 from ..manifest import Entry, HashedRange, PieceCrc, WrittenRanges
@@ -77,7 +77,7 @@ class _LaneStream:
         self._part_start = self._position = 0
         self._piece: Piece | None = None
 
-    def write_block(self, block: Block[Piece]) -> None:
+    def write_block(self, block: Evaluated[Piece]) -> None:
         piece, data = block.tag, block.data
         if piece is not self._piece:
             self._piece = piece

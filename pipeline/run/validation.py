@@ -9,7 +9,7 @@ from ...checks.bytes import checksums, source_copies, structure, values
 from ...checks.bytes.comparison import Comparer
 from ...checks.report import TaskCost
 from ...errors import BadWeightsError, CheckFailedError, some
-from ...formats import megatron
+from ...families.common.hugging_face import labelled
 from ...hazards import Hazard, HazardName, require_allowed
 from ..job import Job, timed
 from ..plan.planning import Blueprint
@@ -139,16 +139,16 @@ def _unconfirmed(job: Job, names: str) -> str:
 def _check_output(job: Job, work: Workload) -> Evidence:
     draft = work.blueprint.draft
     folder = work.output_folder(job.storage)
-    actual = structure.read_back(folder, draft.target, draft.expected)
-    sound = structure.check(draft.expected, actual)
-    if draft.target in megatron.FORMATS:
-        structure.check_padding(actual, work.blueprint.layout)
-    pairs = values.pairs_of(draft.expected, actual)
+    read = structure.read_back(folder, draft.target, draft.expected)
+    expected, actual = labelled(draft.expected), labelled(read)
+    sound = structure.check(expected, actual)
+    draft.target.check(read, work.blueprint.layout)
+    pairs = values.pairs_of(expected, actual)
     job.storage.fetch(span for _, *both in pairs for tensor in both for span in tensor.ranges())
     job.progress.begin("validate", sum(pair.expected.nbytes for pair in pairs))
     memory = job.memory if folder.is_local and not job.storage.is_streaming else job.memory // 4  # beside read-ahead
     comparer = Comparer(job.storage.read_into, memory, partial(job.advance, "validate"))
-    evidence = values.check(draft.expected, pairs, comparer, is_filled=job.recipe.fill != "real")
+    evidence = values.check(expected, pairs, comparer, is_filled=job.recipe.fill != "real")
     structure.check_headers(work.blueprint.plan.output, folder)
     if wrong := checksums.first_wrong(actual.checksums, job.storage, job.memory, lambda _: job.advance("validate", 0)):
         raise CheckFailedError(f"{wrong.rpartition('/')[2]} fails its own CRC in the output.")

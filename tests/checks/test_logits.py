@@ -12,7 +12,7 @@ from ckptflow import BadInputError
 from ckptflow.checks.bytes.comparison import Comparer
 from ckptflow.checks.logits import forward, weights
 from ckptflow.checks.native import runner
-from ckptflow.pipeline.plan import planning
+from ckptflow.pipeline.plan import transforms
 from ckptflow.pipeline.plan.source import open_source
 from ckptflow.storage import Storage
 from support.jobs import made, refuses, run
@@ -135,13 +135,13 @@ def test_a_source_that_overflows_is_not_called_checked(llama, out):
 
 @pytest.mark.parametrize("fault", ["other layers", "config"])
 def test_a_wrong_cut_is_noticed(tmp_path, out, monkeypatch, fault):
-    def keep(checkpoint, selection, *rest, original=planning.keep_layers):
+    def keep(checkpoint, selection, *rest, original=transforms.keep_layers):
         if fault == "other layers":
             return original(checkpoint, "0,2", *rest)
         cut = original(checkpoint, selection, *rest)
         return replace(cut, config=cut.config | {"layer_types": ["sliding_attention"] * 2})
 
-    monkeypatch.setattr(planning, "keep_layers", keep)
+    monkeypatch.setattr(transforms, "keep_layers", keep)
     source = make("gemma2" if fault == "config" else "llama-tied", tmp_path / "source")
     fails("The cut is wrong.* first at layer 1", source, out, layers=2, validate="logits")
 

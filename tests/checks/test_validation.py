@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ckptflow import BadInputError, CheckFailedError
-from ckptflow.formats.parallel_sizes import Partition
 from ckptflow.model import Rule
+from ckptflow.model.partition import Partition
 from support.jobs import flip_bit, made, run, snapshot
 from support.models import edit_json, edit_weights, make_llama, weights
 from support.mutations import fails, tamper
@@ -67,7 +67,9 @@ def test_a_damaged_structure_is_found(llama, out, monkeypatch, cause, change):
 
 def test_a_writer_that_swaps_keys_and_values_is_caught(llama, out, monkeypatch):
     fuse = Rule.fuse
-    monkeypatch.setattr(Rule, "fuse", lambda rule, parts: fuse(rule, parts[:1] + parts[:0:-1]))
+    monkeypatch.setattr(
+        Rule, "fuse", lambda rule, members, block: fuse(rule, [own[:1] + own[:0:-1] for own in members], block)
+    )
     fails("k_proj", llama, out, to="megatron")
 
 

@@ -148,7 +148,7 @@ def test_mistakes_within_fused_tensors(tmp_path, diff):
 
 def test_a_fused_qkv_that_is_not_interleaved(llama, out, diff, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Rule, "fuse", lambda _rule, parts, fuse=Rule.fuse: fuse(Rule("", ()), parts))
+        patch.setattr(Rule, "fuse", lambda _rule, *rest, fuse=Rule.fuse: fuse(Rule("", "", ()), *rest))
         made(llama, out, to="megatron", validate="none")
     assert mistakes(diff(llama, out)) == {"Q, K and V grouped in another order"}
 

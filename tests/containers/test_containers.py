@@ -197,7 +197,9 @@ def tiled(storage, folder, boxes):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_any_tiling_is_read_by_us_and_by_torch(storage, tmp_path):
     whole = tiled(storage, tmp_path, [(1, 4, 2, 6), (0, 3, 0, 2), (0, 1, 2, 6), (3, 4, 0, 2)])
-    assert lazy_bits(storage, dcp_reader.Reader(Folder(storage, str(tmp_path))).read_tensors(["w"])["w"]) == bits(whole)
+    assert lazy_bits(storage, dcp_reader.DcpFolder(Folder(storage, str(tmp_path))).read_tensors(["w"])["w"]) == bits(
+        whole
+    )
     loaded = {"w": torch.zeros(4, 6)}
     torch.distributed.checkpoint.load(loaded, checkpoint_id=tmp_path, no_dist=True)
     assert torch.equal(loaded["w"], whole)
@@ -210,4 +212,4 @@ def test_any_tiling_is_read_by_us_and_by_torch(storage, tmp_path):
 def test_chunks_must_cover_a_tensor_exactly_once(storage, tmp_path, cause, boxes):
     tiled(storage, tmp_path, boxes)
     with pytest.raises(BadInputError, match=f"chunks of w .* {cause}"):
-        dcp_reader.Reader(Folder(storage, str(tmp_path))).read_tensors(["w"])
+        dcp_reader.DcpFolder(Folder(storage, str(tmp_path))).read_tensors(["w"])

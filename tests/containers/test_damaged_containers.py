@@ -164,7 +164,7 @@ def test_distributed_checkpoint(storage, tmp_path, fault):
     files = bombs.distributed((2,), [((0,), (1,)), ((1,), (1,))])
     bombs.write(tmp_path, files | {dcp_reader.INDEX: change(files[dcp_reader.INDEX])})
     with pytest.raises(BadInputError, match=rf"\.metadata.*{cause}"):
-        dcp_reader.Reader(Folder(storage, str(tmp_path))).read_tensors(["w"])
+        dcp_reader.DcpFolder(Folder(storage, str(tmp_path))).read_tensors(["w"])
 
 
 def test_a_zarr_shape_that_leaves_chunks_out(storage, tmp_path):

@@ -6,17 +6,17 @@ from typing import get_args
 import pytest
 import torch
 
-from ckptflow.formats import FORMATS
+from ckptflow.formats import WRITERS
 from ckptflow.pipeline.recipe import FormatName
 from support.jobs import made, run
 from support.llama_formats import plain_llama
 from support.models import assert_same_weights, read_json
 
-WRITTEN = [name for name in get_args(FormatName) if name in FORMATS]
+WRITTEN = [name for name in get_args(FormatName) if name in WRITERS]
 
 
 def random_layout(name, chance):
-    if not FORMATS[name].has_ranks:
+    if not WRITERS[name].has_ranks:
         return {"max_shard_size": chance.choice(["20KB", "5GB"])} if name.startswith("hf") else {}
     return {"tp": chance.choice([1, 2, 4])} | ({} if name == "meta" else {"pp": chance.choice([1, 2, 4])})
 

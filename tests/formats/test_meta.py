@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from ckptflow.formats.meta.names import FOR_LLAMA_2
-from ckptflow.formats.meta.params_json import FeedForward
+from ckptflow.formats.meta.params_json import WidthFormula
 from support.jobs import made, refuses, run, snapshot
 from support.llama_formats import SCALED, copy_of, other_family, plain_llama, unpack
 from support.models import assert_same_weights, edit_json, logits, read_json, weights
@@ -121,8 +121,11 @@ def test_copies_of_a_norm_may_differ_in_their_last_bit_only(samples, source, tmp
         (lambda at: (at / "params.json").unlink(), "has no params.json"),
         (lambda at: edit_json(at / "params.json", multiple_of=256), "w1.weight has the shape"),
         (lambda at: edit_json(at / "params.json", n_layers=1), "no place for layers.1"),
-        (lambda at: edit_json(at / "params.json", n_heads="8"), "params.json, n_heads must be a positive"),
-        (lambda at: edit_json(at / "params.json", use_scaled_rope="no"), "use_scaled_rope must be true or false"),
+        (
+            lambda at: edit_json(at / "params.json", n_heads="8"),
+            "params.json, n_heads is .8., but should be a valid integer",
+        ),
+        (lambda at: edit_json(at / "params.json", use_scaled_rope="no"), "use_scaled_rope is .no., but"),
         (lambda at: edit_json(at / "params.json", moe={"num_experts": 8}), "has moe = "),
     ],
 )
@@ -210,10 +213,10 @@ def test_other_families_are_refused_by_field(tmp_path, out, to, family, field):
 
 
 def test_any_feed_forward_size_can_be_stated():
-    assert FeedForward.giving(11008, 4096) == FeedForward(256, None)
-    assert FeedForward.giving(28672, 8192).ffn_dim_multiplier == 1.3
+    assert WidthFormula.giving(11008, 4096) == WidthFormula(256, None)
+    assert WidthFormula.giving(28672, 8192).ffn_dim_multiplier == 1.3
     for dim in (48, 576, 16384):
         for size in range(1, 60000, 131):
-            found = FeedForward.giving(size, dim)
+            found = WidthFormula.giving(size, dim)
             hidden = int((found.ffn_dim_multiplier or 1) * int(2 * 4 * dim / 3))
             assert found.multiple_of * ((hidden + found.multiple_of - 1) // found.multiple_of) == size

@@ -172,7 +172,7 @@ def test_distributed_checkpoint(storage, tmp_path, fixtures, part):
     (folder / dcp_reader.INDEX).write_bytes(pickle.dumps(whole))
 
     def ours():
-        reader = dcp_reader.Reader(Folder(storage, str(folder)))
+        reader = dcp_reader.DcpFolder(Folder(storage, str(folder)))
         return judges.tensors_in(reader.read_tensors(reader.tensors), storage)
 
     path, mutate = (dcp_reader.INDEX, damage.pickled) if part == "index" else ("0.distcp", damage.distcp)

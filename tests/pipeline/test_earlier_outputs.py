@@ -30,8 +30,7 @@ def as_earlier(llama, monkeypatch):
 
     def make(place, is_first, source=llama, **options):
         with monkeypatch.context() as patch:
-            for module in ("formats.hf.config_agreement", "pipeline.plan.planning"):
-                patch.setattr(f"ckptflow.{module}.without_frequencies", lambda checkpoint: checkpoint)
+            patch.setattr("ckptflow.formats.hf.config_agreement.without_frequencies", lambda checkpoint: checkpoint)
             if is_first:
                 patch.setattr("ckptflow.pipeline.run.sameness.inputs_of", lambda *_: None)
             run(source, place.location, **JOB | options)

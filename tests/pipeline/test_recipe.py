@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from ckptflow import Recipe
-from ckptflow.formats import FORMATS
+from ckptflow.formats import WRITERS
 from ckptflow.pipeline.recipe import FormatName, parse_size
 from ckptflow.transforms.select.layers import parse_selection
 
@@ -56,4 +56,4 @@ def test_a_recipe_survives_json():
 
 
 def test_every_format_can_be_chosen():
-    assert set(get_args(FormatName)) == set(FORMATS)
+    assert set(get_args(FormatName)) == set(WRITERS)

@@ -13,7 +13,7 @@ import transformers
 import yaml
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from ckptflow.model.rope_spellings import in_both
+from ckptflow.families.common.registry import in_both_spellings
 from support import families
 from support.jobs import made, refuses, run
 from support.llama_formats import plain_llama
@@ -142,7 +142,7 @@ def test_either_spelling_alone_gives_the_same_rope(model_type):
     rope = config.get_text_config().rope_parameters
     for kind in rope.values() if "full_attention" in rope else [rope]:
         kind["rope_theta"] = 1234.0
-    both = json.dumps(in_both(config.to_dict()))
+    both = json.dumps(in_both_spellings(config.to_dict()))
     for spelled in (json.loads(both), without_new(json.loads(both))):
         found = type(config).from_dict(spelled).get_text_config().rope_parameters
         assert "1234" in str(found)

@@ -135,7 +135,7 @@ def test_the_examples(page, tmp_path, monkeypatch, capsys, hub, request):
                 assert block.text in capsys.readouterr().out
             case "from", _:
                 assert block.text in (ROOT / block.value).read_text()
-            case "", "text":
+            case "", "text" | "mermaid":
                 assert not re.search(r"^\W*(ckptflow|make|python) ", block.text, re.MULTILINE), "a command as text"
             case _:
                 pytest.fail(f"This example is neither run nor marked:\n{block.text}")

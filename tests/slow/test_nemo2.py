@@ -6,9 +6,9 @@ import shutil
 import pytest
 import transformers
 
+from ckptflow.families.common.registry import model_of
 from ckptflow.formats.megatron.nemo2 import MODELS as PACKAGE
 from ckptflow.formats.megatron.nemo2 import class_defaults
-from ckptflow.model.families import read_architecture
 from support import families
 from support.families import LLAMA3, MODELS
 from support.jobs import made
@@ -80,7 +80,7 @@ def test_what_nemo_saves_converts_to_the_source(work, sources, nemo_logits, out,
         del expected[name]
         back.pop(name, None)
     assert_same_weights(back, expected)
-    ours, theirs = (read_architecture(read_json(folder / "config.json")) for folder in (source, out))
+    ours, theirs = (model_of(read_json(folder / "config.json")).facts for folder in (source, out))
     assert ours.differences(theirs) == {}
 
 

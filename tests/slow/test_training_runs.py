@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
+from ckptflow.families.common.registry import model_of
 from ckptflow.formats.megatron.names import TRAINING_STATE_RULE
-from ckptflow.model.families import read_architecture
 from support import families
 from support.jobs import made, run
 from support.models import assert_same_weights, read_json
@@ -54,7 +54,7 @@ def saved(tmp_path_factory):
 def test_a_run_converts_to_the_weights_and_the_model_that_it_started_from(saved, out, case):
     result, source = run(saved / case, out, to="hf"), saved / f"{case}.hf"
     assert_same_weights(out, source)
-    ours, theirs = (read_architecture(read_json(folder / "config.json")) for folder in (source, out))
+    ours, theirs = (model_of(read_json(folder / "config.json")).facts for folder in (source, out))
     assert set(ours.differences(theirs)) <= {"attention_dropout"}
     assert {"optimizer", "rng_state"} <= {
         name.split(".")[0].split("/")[0] for name in result.report.dropped[TRAINING_STATE_RULE]

@@ -13,15 +13,17 @@ CONFIRMED_BY = {"megatron": "Core", "megatron-ranks": "Core", "bridge": "Bridge"
 
 
 def render():
-    from ckptflow.formats import megatron
-    from ckptflow.model.families import FAMILIES
+    from ckptflow.families.common.registry import all_families
+    from support import current
     from support.families import MODELS
 
-    formats = [known.name for known in megatron.FORMATS]
-    rows = [["Family", "`model_type`", *(f"`{name}`" for name in formats)], ["---"] * (2 + len(formats))]
-    for name, family in FAMILIES.items():
-        cells = {to: CONFIRMED_BY[to] if name in MODELS and to in CONFIRMED_BY else "unconfirmed" for to in formats}
-        if family.traits.get("scaled_embedding"):
+    rows = [["Family", "`model_type`", *(f"`{name}`" for name in CONFIRMED_BY)], ["---"] * (2 + len(CONFIRMED_BY))]
+    for family in all_families():
+        name, megatron = family.model_type, family.megatron
+        cells = dict(CONFIRMED_BY) if name in MODELS else dict.fromkeys(CONFIRMED_BY, "unconfirmed")
+        cells |= {"bridge": "Bridge"} if name in map(current.model_type, current.CASES) else {}
+        cells |= {} if megatron.nemo2 else {"nemo2": "no"}
+        if megatron.beyond_flags:
             cells |= {to: f"{cells[to]} ¹" for to in ("megatron", "megatron-ranks")}
         if name == "gemma2":
             cells |= {to: f"{cells[to]} ²" for to in ("bridge", "nemo2")}

@@ -43,6 +43,15 @@ def batch_logits(name, lines, script="oracle.py"):
         return {key: load_file(path)["logits"].clone() for key, path in saved.items()}
 
 
+def bridge_failures(lines):
+    """For a dict of command lines of the bridge oracle, why each failed, or None."""
+    with tempfile.TemporaryDirectory() as folder:
+        (batch := Path(folder, "batch.json")).write_text(json.dumps([[*map(str, line)] for line in lines.values()]))
+        run_script("bridge/oracle.py", "--batch", batch)
+        failures = json.loads(batch.read_text())
+    return {key: failures.get(str(at)) for at, key in enumerate(lines)}
+
+
 def python_for(name):
     """An oracle with requirements of its own gets an environment, which is built on first use."""
     folder, home = ORACLES / name, ENVIRONMENTS / name
@@ -58,12 +67,24 @@ def python_for(name):
     return home / "bin" / "python"
 
 
+def _python(folder):
+    """An oracle that needs another version names it in python.txt. conda-forge has one if this machine does not."""
+    if not (folder / "python.txt").exists():
+        return sys.executable
+    version = (folder / "python.txt").read_text().strip()
+    if (found := shutil.which(f"python{version}")) and not subprocess.run([found, "-c", "import ensurepip"]).returncode:
+        return found
+    if not (home := ENVIRONMENTS / f"python{version}").exists():
+        subprocess.run(["micromamba", "create", "-qyp", home, "-c", "conda-forge", f"python={version}"], check=True)
+    return home / "bin" / "python"
+
+
 def _install(folder, home):
     def call(*command):
         subprocess.run(list(map(str, command)), check=True, cwd=folder)
 
     shutil.rmtree(home, ignore_errors=True)
-    call(sys.executable, "-m", "venv", home)
+    call(_python(folder), "-m", "venv", home)
     call(home / "bin" / "pip", "install", "--quiet", "uv")
     install = [home / "bin" / "uv", "pip", "install", "--quiet", "--python", home, "--constraint", "constraints.txt"]
     # uv is several times faster than pip, but does not read pip's settings.

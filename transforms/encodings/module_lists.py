@@ -7,7 +7,7 @@ from typing import Any
 
 from ...containers import json_text
 from ...errors import BadInputError
-from ...model.architecture import Config
+from ...model import Config
 from ...model.checkpoint import Checkpoint
 from ...storage import Storage
 

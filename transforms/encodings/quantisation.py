@@ -7,10 +7,10 @@ from typing import Any
 
 from ...containers import json_text
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...families.common.registry import QUANTISATION
+from ...model import Config
 from ...model.checkpoint import Checkpoint, Dropped
-from ...model.families import QUANTISATION
-from ...model.naming import DERIVED_BUFFER
+from ...model.tensor_names import DERIVED_BUFFER
 from ...storage import Storage
 from ...tensors import DType, Tensor
 from ...tensors.floats import FP8_KINDS

@@ -12,7 +12,7 @@ import transformers
 
 from ...containers.torch.torch_save import TORCH_DTYPES
 from ...errors import BadInputError, UnknownShapesError
-from ...model.architecture import Config
+from ...model import Config
 from ...tensors import DType, Tensor, Zeros
 from ...tensors.operations.generated import given
 from . import internals

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from ...model.architecture import Config
+from ...model import Config
 from ...model.config_parts import model_types
 from ...tensors import DType
 from ...tensors.expressions import Shape

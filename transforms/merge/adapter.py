@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...model import Config
 from ...model.wrappers import OUTER, PEFT, Tensors, renamed, unwrapped, without_prefixes
 from ...storage import Folder
 from ...tensors import DType, Tensor

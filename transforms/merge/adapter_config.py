@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, ValidationError
 
 from ...errors import BadInputError
-from ...model.architecture import Config
+from ...model import Config
 
 Value = TypeVar("Value")
 Rank = Annotated[int, Field(gt=0, strict=True)]

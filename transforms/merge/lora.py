@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...errors import BadInputError, some
+from ...families.common.hugging_face import HUGGING_FACE, respelled
+from ...families.common.registry import follows_family, model_of
 from ...hazards import Hazard
 from ...model.checkpoint import Checkpoint, Copy
-from ...model.families import follows_family, read_architecture
 from ...tensors import DType, Tensor, cast, concatenate
 from ...tensors.computed import Compute
 from ...tensors.operations.low_rank import Merged, Rescaled, RowLengths, Shifted
@@ -173,7 +174,7 @@ def _with_experts_apart(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     is_apart = any(".experts.0." in update.module for update in adapter.updates)
     if not (is_apart and follows_family(checkpoint.config)):
         return checkpoint
-    tensors = checkpoint.naming.respell(checkpoint.tensors, read_architecture(checkpoint.config))
+    tensors = respelled(checkpoint.tensors, HUGGING_FACE, model_of(checkpoint.config))
     return replace(checkpoint, tensors=tensors)
 
 

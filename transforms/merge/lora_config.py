@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...model import Config
 from ...model.checkpoint import Checkpoint
 from ...model.config_parts import language_parts, with_part
 from ...tensors import DType

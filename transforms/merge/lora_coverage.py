@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from ...errors import some
+from ...families.common.registry import follows_family
 from ...hazards import Hazard
+from ...model import prediction
 from ...model.checkpoint import Checkpoint
-from ...model.families import follows_family
-from ...model.naming import DERIVED_BUFFER
-from ...model.tensor_names import PREDICTION_MODULE, TOWER, first_index
+from ...model.tensor_names import DERIVED_BUFFER, TOWER, first_index
 from ..select.layers import stated_layer_count
 from .adapter import Adapter
 from .adapter_config import AdapterConfig
@@ -64,7 +64,7 @@ def _trainable(base: Checkpoint, updated: Collection[str]) -> list[str]:
         found = first_index(name)
         if TOWER.search(name):
             return bool(found and found[0] in touched)
-        if PREDICTION_MODULE.search(name) or DERIVED_BUFFER.search(name):
+        if prediction.MODULE.search(name) or DERIVED_BUFFER.search(name):
             return False
         return not (found and count) or ((found[0] in touched or not touched) and found[1] < count)
 

@@ -11,7 +11,7 @@ from ...errors import BadInputError, some
 from ...hazards import Hazard
 from ...model.masks import may_be_infinite
 from ...storage import Storage
-from ...tensors import Block, DType, Tensor, cast, evaluate
+from ...tensors import DType, Evaluated, Tensor, cast, evaluate
 from ...tensors.finite import all_finite
 from ...tensors.floats import Array, narrow, widen
 from .adapter import Adapter, Update
@@ -117,7 +117,9 @@ class Examiner:
         parts = [widen(block.bits, tensor.dtype).ravel() for (block,) in self._blocks([{"": tensor}])]
         return np.concatenate(parts).reshape(tensor.shape)
 
-    def _blocks(self, bundles: list[Mapping[str, Tensor]], *, is_fetched: bool = True) -> Iterator[list[Block[str]]]:
+    def _blocks(
+        self, bundles: list[Mapping[str, Tensor]], *, is_fetched: bool = True
+    ) -> Iterator[list[Evaluated[str]]]:
         if is_fetched:
             self.storage.fetch(span for bundle in bundles for tensor in bundle.values() for span in tensor.ranges())
         with closing(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...model import Config
 from ...model.checkpoint import Checkpoint, Dropped
 from ...tensors import Tensor, Zeros
 from ..precision import main_dtype

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...families.common.registry import follows_family
+from ...model import Config
 from ...model.config_parts import model_types
-from ...model.families import follows_family
 from ...tensors import Tensor
 from .adapter import Adapter, Update
 

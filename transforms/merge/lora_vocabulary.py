@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...families.common.registry import follows_family, model_of
+from ...model import Config
 from ...model.checkpoint import TIED_RULE, Checkpoint, Copy, Dropped
 from ...model.config_parts import language_parts, part_at, with_part
-from ...model.families import follows_family, read_architecture
 from ...model.tensor_names import TOWER
 from ...tensors import Tensor
 from .adapter import Adapter
@@ -51,7 +51,7 @@ def find_vocabulary(checkpoint: Checkpoint, adapter: Adapter) -> Tables | None:
     (embedding,), flags = embeddings, {part.fields[TIED] for part in language_parts(config) if TIED in part.fields}
     if heads:
         by_default = tensors[heads[0]] == tensors[embedding] or (
-            follows_family(config) and read_architecture(config).tie_word_embeddings
+            follows_family(config) and model_of(config).facts.tie_word_embeddings
         )
         return Tables(embedding, heads[0], all(flags) if flags else by_default)
     classes = config.get("architectures") or ()

@@ -9,10 +9,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ...errors import BadInputError, some
-from ...model.architecture import Config
+from ...model import Config
 from ...model.checkpoint import Checkpoint, Dropped
 from ...model.config_parts import Path, language_parts, part_at, type_at, with_part
-from ...model.naming import HUGGING_FACE, rename
 from ...model.tensor_names import TOWER
 from ...storage import Storage
 from ...tensors import Operation, Region, Tensor, computed, concatenate, within
@@ -54,7 +53,6 @@ def keep_experts(checkpoint: Checkpoint, kept: int, storage: Storage | None = No
         raise BadInputError(f"--experts {kept} asks for more than the model has: it has {count} experts per layer.")
     if kept == count:
         return checkpoint
-    naming, checkpoint = checkpoint.naming, rename(checkpoint, HUGGING_FACE)
     config = checkpoint.config
     for path in _routing_parts(config):
         config = with_part(config, path, _follow(config, path, count, kept))
@@ -67,7 +65,7 @@ def keep_experts(checkpoint: Checkpoint, kept: int, storage: Storage | None = No
     checkpoint = _cut_tensors(replace(checkpoint, config=config), count, kept)
     numbers = {expert: expert for expert in range(kept)}
     renumbering = Renumbering("experts", count, numbers, lambda before: not TOWER.search(before))
-    return rename(renumber_modules(checkpoint, renumbering, storage), naming)
+    return renumber_modules(checkpoint, renumbering, storage)
 
 
 def _routing_parts(config: Config) -> Iterator[Path]:

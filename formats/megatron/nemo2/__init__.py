@@ -2,26 +2,27 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from ....containers import json_text, yaml_text
-from ....errors import BadInputError, some
-from ....hazards import Hazard
-from ....model import Architecture, Checkpoint
-from ....model.architecture import TANH_GELU
-from ....model.families import FAMILIES
+from ....errors import BadInputError
+from ....families.common.frameworks import TARGET, Fields, Nemo2
+from ....families.common.registry import all_families
+from ....model import Checkpoint, Role
+from ....model.blocks.mlp import TANH_GELU
 from ....storage import Folder
 from ....tensors import whole_file
-from ...base import Files, Output, SourceOptions, TargetOptions
+from ...base import Files, Output, SourceOptions, Sureness, TargetOptions
 from ...files import side_files
 from ...files.carried import CARRIED
 from ...load_line import for_python
 from ...parallel_sizes import allowed_sizes
 from ...tokenizers import hf_tokenizer
-from .. import core, torch_dist
-from ..core import Fields
+from .. import torch_dist
+from ..blocks.experts import has_mixed_layers
+from ..blocks.rotary import llama3_constants
 from ..settings import providers
-from ..settings.providers import TARGET, Symbol
-from ..settings.stated_settings import StatedSettings
+from ..settings.stated_settings import StatedSettings, coded_facts
 from ..target import Target
 from . import class_defaults, fiddle
 from .fiddle import ConfigCall
@@ -30,24 +31,6 @@ CONTEXT, WEIGHTS = "context", "weights"
 GRAPH, LISTING = "io.json", "model.yaml"
 TOKENIZER, ARTIFACTS = "nemo_tokenizer", "artifacts"
 MODELS = "nemo.collections.llm.gpt.model."
-# Each family's module, model class and config class. A size in a class's name only sets defaults.
-CLASSES = {
-    "llama": ("llama", "LlamaModel", "LlamaConfig"),
-    "mistral": ("mistral", "MistralModel", "MistralConfig7B"),
-    "qwen2": ("qwen2", "Qwen2Model", "Qwen2Config"),
-    "qwen3": ("qwen3", "Qwen3Model", "Qwen3Config"),
-    "phi3": ("phi3mini", "Phi3Model", "Phi3ConfigMini"),
-    "nemotron": ("nemotron", "NemotronModel", "Nemotron3Config4B"),
-    "gpt2": ("base", "GPTModel", "GPTConfig"),
-    "gemma": ("gemma", "GemmaModel", "GemmaConfig2B"),
-    "gemma2": ("gemma2", "Gemma2Model", "Gemma2Config"),
-    "gemma3_text": ("gemma3", "Gemma3Model", "Gemma3Config1B"),
-    "mixtral": ("mixtral", "MixtralModel", "MixtralConfig8x7B"),
-    "qwen3_moe": ("qwen3", "Qwen3Model", "Qwen3MoEConfig"),
-    "deepseek_v3": ("deepseek", "DeepSeekModel", "DeepSeekV3Config"),
-    "chatglm": ("chatglm", "ChatGLMModel", "ChatGLM2Config6B"),
-    "baichuan": ("baichuan", "Baichuan2Model", "Baichuan2Config7B"),
-}
 ACTIVATIONS = {
     TANH_GELU: "nemo.collections.llm.fn.activation.openai_gelu",
     "relu2": "nemo.collections.llm.fn.activation.squared_relu",
@@ -56,12 +39,12 @@ AUTO_TOKENIZER = "nemo.collections.common.tokenizers.huggingface.auto_tokenizer.
 STEP = re.compile(r"step=(\d+)")
 
 
-def detect(folder: Folder) -> bool:
+def detect(folder: Folder) -> Sureness:
     folders = _latest(folder).listing.folders
-    return CONTEXT in folders and (WEIGHTS in folders or bool(_latest(folder).find(f"{CONTEXT}/{GRAPH}")))
+    return Sureness.of(CONTEXT in folders and (WEIGHTS in folders or _latest(folder).find(f"{CONTEXT}/{GRAPH}")))
 
 
-def read(folder: Folder, options: SourceOptions) -> Checkpoint:
+def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     folder = _latest(folder)
     weights = torch_dist.DistWeights(folder / WEIGHTS)
     is_converted = CARRIED in folder.listing.folders  # NeMo does not hand that folder on
@@ -73,13 +56,12 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     return weights.described(folder, lambda: _statement(folder / CONTEXT), options, trained=not is_converted)
 
 
-def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
+def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     target, files = Target(checkpoint, options.layout), checkpoint.side_files
-    _check_tp(kind := target.architecture, options.layout.tp)
-    if kind.model_type == "gemma2" and kind.sliding_layers != _odd_layers(kind.num_hidden_layers):
-        providers.window_period(kind, [2])
-    module, model_class, _ = CLASSES[target.architecture.model_type]
-    model = ConfigCall(f"{MODELS}{module}.{model_class}", {"config": _config(target)})
+    if not (classes := target.family.megatron.nemo2):
+        raise BadInputError(f"NeMo 2 has no class for {target.family.title}. Use --to bridge, which replaces it.")
+    _check_tp(target, options.layout.tp)
+    model = ConfigCall(f"{MODELS}{classes.module}.{classes.model}", {"config": _config(target, classes)})
     warnings = providers.warnings(target)
 
     context = hf_tokenizer.copy(options.storage, files, f"{TOKENIZER}/")
@@ -92,8 +74,8 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
         )
     else:
         model.arguments["tokenizer"] = ConfigCall(AUTO_TOKENIZER, {"pretrained_model_name": TOKENIZER})
-        if not FAMILIES[target.architecture.model_type].needs_code:  # for a tokenizer that does not name its class
-            hint = json_text.render({"model_type": target.architecture.model_type})
+        if not target.family.needs_code:  # for a tokenizer that does not name its class
+            hint = json_text.render({"model_type": target.family.model_type})
             context.append({f"{TOKENIZER}/{side_files.CONFIG}": [hint]})
     if hf_tokenizer.GENERATION in files:
         context.append({f"{ARTIFACTS}/{hf_tokenizer.GENERATION}": [whole_file(files[hf_tokenizer.GENERATION])]})
@@ -106,9 +88,9 @@ def plan(checkpoint: Checkpoint, options: TargetOptions) -> Output:
     groups += side_files.plan(checkpoint, f"{CARRIED}/") + _under(CONTEXT, context)
     return Output(
         groups,
-        f"NeMo 2 as llm.{model_class}, with RestoreConfig(path={for_python()})",
+        f"NeMo 2 as llm.{classes.model}, with RestoreConfig(path={for_python()})",
         warnings,
-        _hazards(target.architecture),
+        tuple(target.family.megatron.hazards(target.facts, "nemo2")),
     )
 
 
@@ -134,64 +116,44 @@ def _statement(context: Folder) -> StatedSettings:
     fields = (defaults or {}) | listed | stated
 
     modules = [name.removeprefix(MODELS).rpartition(".")[0] for name in (config_class, model_class)]
-    families = [family for family, (module, _, _) in CLASSES.items() if module == modules[0]]
-    is_known = families and modules[1] in {module for module, _, _ in CLASSES.values()}
-    if not is_known or (modules[0] != modules[1] and "gemma" in "".join(modules)):  # Gemma's model class has arithmetic
-        return providers.read(GRAPH, fields, None, f"{GRAPH} names the classes {model_class} and {config_class}")
-    statement = providers.read(GRAPH, fields, families[-1 if fields.get("num_moe_experts") else 0], None)
-    if statement.family != "gemma2" or not (usual := statement.facts.get("sliding_layers")):
-        return statement
-    facts = statement.facts | {"sliding_layers": _odd_layers(statement.facts["num_hidden_layers"])}
-    return replace(statement, facts=facts, alternatives={"sliding_layers": usual})
+    known = [(nemo2.module, each) for each in all_families() if (nemo2 := each.megatron.nemo2)]
+    owners, builders = ([each for module, each in known if module == own] for own in modules)
+    has_arithmetic = any(any(coded_facts(each.model_type).values()) for each in owners + builders)  # in its model class
+    if not (owners and builders) or (owners != builders and has_arithmetic):
+        return providers.read(
+            GRAPH, fields, None, f"{GRAPH} names the classes {model_class} and {config_class}", "nemo2"
+        )
+    return providers.read(GRAPH, fields, owners[-1 if fields.get("num_moe_experts") else 0].model_type, None, "nemo2")
 
 
-def _odd_layers(count: int) -> tuple[int, ...]:
-    """Those in which NeMo's Gemma 2 slides its window."""
-    return tuple(range(1, count, 2))
-
-
-def _hazards(model: Architecture) -> tuple[Hazard, ...]:
-    meets_window = model.model_type == "gemma2" and (model.sliding_window or 2**63) < model.max_position_embeddings
-    if not meets_window or model.sliding_layers == _odd_layers(model.num_hidden_layers):
-        return ()
-    cause = (
-        f"NeMo's Gemma 2 slides its window in the odd layers, and this model in layers {some(model.sliding_layers)}. "
-        f"They agree only on inputs of up to {model.sliding_window} tokens. --to bridge is exact."
-    )
-    return (Hazard("different-arithmetic", cause),)
-
-
-def _check_tp(architecture: Architecture, tp: int) -> None:
+def _check_tp(target: Target, tp: int) -> None:
     """NeMo 2 is built on Core 0.15, which cannot give a key/value head to several ranks."""
-    if (groups := architecture.num_key_value_heads) % tp:
-        allowed = ", ".join(str(size) for size in allowed_sizes(architecture)["tp"] if groups % size == 0)
+    if (groups := target.facts.num_key_value_heads) % tp:
+        allowed = ", ".join(str(size) for size in allowed_sizes(target.model)["tp"] if groups % size == 0)
         raise BadInputError(
             f"TP {tp} does not divide the {groups} key/value heads, as NeMo 2 needs. This model allows --tp {allowed}."
         )
 
 
-def _config(target: Target) -> ConfigCall:
-    architecture = target.architecture
-    module, _, name = CLASSES[architecture.model_type]
-    fields = providers.write(target, ACTIVATIONS, any_llama3=True) | {"vocab_size": target.rows}
-    if fields.pop("rope_scaling", False):
-        if architecture.model_type != "llama":
-            raise BadInputError(f"The config's rope_scaling is llama3, which NeMo's {name} does not have.")
-        name, fields["scale_factor"] = "Llama31Config", fields["rope_scaling_factor"]
-    if architecture.model_type != "gemma3_text":
-        fields.pop("rope_scaling_factor", None)
-    if "max_position_embeddings" in (class_defaults.of(f"{module}.{name}") or {}):
-        fields["max_position_embeddings"] = architecture.max_position_embeddings
-    if _needs_block_spec(architecture):
-        fields["transformer_layer_spec"] = Symbol(providers.MIXED_LAYERS, {"use_transformer_engine": True})
-    if architecture.kv_lora_rank and not architecture.shared_intermediate_size:
+def _config(target: Target, classes: Nemo2) -> ConfigCall:
+    facts, name, scaling = target.facts, classes.config, target.facts.rope_scaling
+    is_llama3 = bool(scaling and scaling.kind == "llama3" and classes.scaled_config)
+    fields = providers.write(target, ACTIVATIONS, "nemo2", llama3_constants(scaling) if is_llama3 else None)
+    if fields.pop("rope_scaling", False) or fields["position_embedding_type"] == "yarn":
+        raise BadInputError(f"The config's rope_scaling is {scaling.kind}, which NeMo's {name} does not have.")
+    fields["vocab_size"] = target.rows
+    if is_llama3 and classes.scaled_config:
+        name, fields["scale_factor"] = classes.scaled_config, scaling.factor
+    if "seq_len_interpolation_factor" in fields and "rope_scaling_factor" not in classes.defaults:
+        del fields["rope_scaling_factor"]
+    if "max_position_embeddings" in (class_defaults.of(f"{classes.module}.{name}") or {}):
+        fields["max_position_embeddings"] = facts.max_position_embeddings
+    # NeMo's usual spec repeats one kind of layer. Its classes for latent attention have a better one already.
+    if has_mixed_layers(facts) and not facts.kv_lora_rank:
+        fields["transformer_layer_spec"] = providers.MIXED_LAYERS
+    if facts.kv_lora_rank and not facts.shared_intermediate_size:
         fields["moe_shared_expert_overlap"] = False
-    return ConfigCall(f"{MODELS}{module}.{name}", fields)
-
-
-def _needs_block_spec(architecture: Architecture) -> bool:
-    """NeMo's usual spec repeats one kind of layer. Its DeepSeek has a better one already."""
-    return core.has_mixed_layers(architecture) and architecture.model_type != "deepseek_v3"
+    return ConfigCall(f"{MODELS}{classes.module}.{name}", fields)
 
 
 def _under(folder: str, groups: list[Files]) -> list[Files]:

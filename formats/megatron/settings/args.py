@@ -1,16 +1,18 @@
 """Megatron-LM's `args`, the command line that a checkpoint was saved with: to and from Core's settings."""
 
+from dataclasses import replace
+from typing import Any
+
 from ....containers.torch import torch_layout
-from ....model import Architecture, Layout
-from ....model.architecture import TANH_GELU, Facts
-from ....model.families import FAMILIES
+from ....families.common.frameworks import Fields, Symbol, Writing
+from ....families.common.registry import MODEL_TYPES
+from ....model.blocks.mlp import TANH_GELU
 from ....tensors import DType
 from ...parallel_sizes import padded_vocab
-from ...settings import typed
 from .. import core
-from ..core import Fields
-from ..scalings import stated_scaling, with_scaling
-from .stated_settings import StatedSettings, coded_traits
+from ..blocks import stated
+from ..target import Target
+from .stated_settings import StatedSettings, coded_facts
 
 # Core's field, and the field of args with the same value.
 RENAMED = {
@@ -30,11 +32,8 @@ SOURCE_ROWS = "source_vocab_rows"  # where the padding surely starts, if the voc
 
 def read(args: Fields) -> StatedSettings:
     fields = args | {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
-    scaling = stated_scaling(args)
-    fields["rope_scaling"] = args.get("use_rope_scaling") or args.get("rope_scaling") is True
-    if not args.keys() & {"use_rope_scaling", "rope_scaling"}:
-        del fields["rope_scaling"]
-    epsilons = {typed(args, name, float) for name in EPSILONS} - {None}
+    fields |= {"rope_scaling": args["rope_scaling"]} if args.get("rope_scaling") else {}
+    epsilons = {stated(args, name, float) for name in EPSILONS} - {None}
     fields["layernorm_epsilon"] = epsilons.pop() if len(epsilons) == 1 else None
     if args.get("apply_layernorm_1p"):
         fields["layernorm_zero_centered_gamma"] = True
@@ -47,10 +46,10 @@ def read(args: Fields) -> StatedSettings:
     if args.get("use_rotary_position_embeddings"):
         fields["position_embedding_type"] = "rope"
 
-    family = args[FAMILY] if str(args.get(FAMILY)) in FAMILIES else None
-    facts = core.read_facts(fields | ({} if family else _activation(args))) | (coded_traits(family) if family else {})
-    facts = with_scaling(facts, scaling)
-    if vocab_size := typed(args, "vocab_size", int):
+    named = args[FAMILY] if str(args.get(FAMILY)) in MODEL_TYPES else None
+    statement = StatedSettings.of("args", args, fields | ({} if named else _activation(args)), named, "args")
+    facts = statement.facts | (coded_facts(named) if named else {})
+    if vocab_size := stated(args, "vocab_size", int):
         facts["vocab_size"] = vocab_size
     if _is_imported(args):
         # Megatron-LM's importer leaves these at their defaults, and tells users to pass the true values at launch.
@@ -59,41 +58,42 @@ def read(args: Fields) -> StatedSettings:
     settings |= {"moe_grouped_gemm": True} if facts.get("num_experts") and args.get("moe_grouped_gemm") else {}
     spec = args.get("spec")
     doubt = None if spec in (None, ["local"]) else f"its layers were built by --spec {spec!r:.80}"
-    assumed: Facts = {"gated_mlp": False}
-    return StatedSettings("args", args, facts, assumed, core.read_layout(fields), family, doubt, settings)
+    return replace(statement, facts=facts, assumed={"gated_mlp": False}, doubt=doubt, settings=settings)
 
 
-def write(architecture: Architecture, layout: Layout, dtype: DType) -> Fields:
+def write(target: Target) -> Fields:
     """The order of the fields decides the bytes of the files, and so their fingerprints."""
-    fields = core.write_fields(architecture) | core.write_layout(layout)
-    fields = {RENAMED.get(name, name): value for name, value in fields.items()}
+    facts, layout, dtype, megatron = target.facts, target.layout, target.dtype, target.family.megatron
+    fields = core.write_fields(target.model) | core.write_layout(layout)
+    fields = megatron.write(Writing(fields, facts, target.checkpoint.config, "args"))
+    fields = {RENAMED.get(name, name): _plain(value) for name, value in fields.items()}
 
     def take(*names: str) -> Fields:
         return {name: fields.pop(name, None) for name in names}
 
     activation = take("activation_func", "gated_linear_unit")
     args = take("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "kv_channels")
-    args["vocab_size"] = architecture.vocab_size
+    args["vocab_size"] = facts.vocab_size
     args |= take("max_position_embeddings", "rotary_base", "add_bias_linear", "attention_dropout")
     args |= take(*(RENAMED.get(name, name) for ours, name in core.LAYOUT_FIELDS.items() if ours != "ep"))
-    args |= take("normalization") | {"swiglu": architecture.hidden_act == "silu"} | take("position_embedding_type")
+    args |= take("normalization") | {"swiglu": facts.hidden_act == "silu"} | take("position_embedding_type")
     args |= dict.fromkeys(EPSILONS, fields.pop("layernorm_epsilon"))
     args |= {"use_rope_scaling": fields.pop("use_rope_scaling", False)}
     args |= take("rope_scaling_factor", "rotary_seq_len_interpolation_factor", "rotary_percent", "rotary_interleaved")
     args |= {
         "add_position_embedding": True,  # Megatron-LM compares it, and leaves it true under rope
-        "seq_length": architecture.max_position_embeddings,
-        "group_query_attention": architecture.num_key_value_heads != architecture.num_attention_heads,
+        "seq_length": facts.max_position_embeddings,
+        "group_query_attention": facts.num_key_value_heads != facts.num_attention_heads,
         **take("num_query_groups"),
         "untie_embeddings_and_output_weights": not fields.pop("share_embeddings_and_output_weights"),
         **take("add_qkv_bias", "qk_layernorm"),
-        "squared_relu": architecture.hidden_act == "relu2",
-        "apply_layernorm_1p": architecture.zero_centered_norm,
+        "squared_relu": facts.hidden_act == "relu2",
+        "apply_layernorm_1p": facts.zero_centered_norm,
         **take("layernorm_zero_centered_gamma"),
         "apply_query_key_layer_scaling": False,
         **take("num_experts"),
         "hidden_dropout": 0.0,
-        "padded_vocab_size": padded_vocab(architecture.vocab_size, layout),
+        "padded_vocab_size": padded_vocab(facts.vocab_size, layout),
         **take("expert_model_parallel_size"),
         "virtual_pipeline_model_parallel_size": None,
         "transformer_impl": "transformer_engine",
@@ -107,13 +107,21 @@ def write(architecture: Architecture, layout: Layout, dtype: DType) -> Fields:
     }
     if not fields["window_size"]:
         del fields["window_size"]
-    if architecture.num_experts:
+    if facts.num_experts:
         fields |= {"expert_tensor_parallel_size": layout.tp, "moe_grouped_gemm": False}
-    if architecture.scaled_embedding:
-        fields |= activation | {FAMILY: architecture.model_type}
-    elif architecture.hidden_act in ("gelu", TANH_GELU):
-        fields["bias_gelu_fusion"] = architecture.hidden_act == TANH_GELU
+    if megatron.beyond_flags:
+        fields |= activation | {FAMILY: target.family.model_type}
+    elif facts.hidden_act == "quick_gelu":
+        fields["quick_geglu"] = True
+    elif facts.hidden_act in ("gelu", TANH_GELU):
+        fields["bias_gelu_fusion"] = facts.hidden_act == TANH_GELU
     return args | fields
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(member) for name, member in value.items()}
+    return value.path if isinstance(value, Symbol) else value
 
 
 def _activation(args: Fields) -> Fields:

@@ -1,33 +1,36 @@
 """Where Core, given the same weights and settings, computes something else than transformers."""
 
 from dataclasses import replace
+from typing import Any
 
-from ....model import Architecture, Checkpoint
-from ....model.families import portable_architecture, read_architecture
-from ..names import MEGATRON_CORE
+from ....families.common.registry import all_families, family_of, model_of, portable_model
+from ....model import Checkpoint, Facts
+from ....storage import Storage
+from ...base import MEGATRON_CORE, Reader
 
 
-def entering(checkpoint: Checkpoint) -> Checkpoint:
-    if checkpoint.naming == MEGATRON_CORE:
+def entering(checkpoint: Checkpoint[Any], _storage: Storage, source: Reader) -> Checkpoint[Any]:
+    if source.framework == MEGATRON_CORE:
         return checkpoint
-    return with_differences(checkpoint, portable_architecture(checkpoint.config))
+    return with_differences(checkpoint, portable_model(checkpoint.config).facts)
 
 
-def leaving(checkpoint: Checkpoint) -> Checkpoint:
+def leaving(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
     """A model that was only converted goes back to what it was."""
     if checkpoint.obstacle or not checkpoint.is_trained:
         return checkpoint
-    model = read_architecture(checkpoint.config)
+    model = model_of(checkpoint.config).facts
     if model.normalized_head:
         cause = (
-            "Baichuan2 scales each row of its head to unit length, and this run trained the head without that. "
-            "Give --model-type llama, which computes the same as the run did."
+            f"{family_of(checkpoint.config).title} scales each row of its head to unit length, "
+            "and this run trained the head without that. "
+            f"Give --model-type {all_families()[0].model_type}, which computes the same as the run did."
         )
         checkpoint = checkpoint.risk("different-arithmetic", cause)
     return with_differences(replace(checkpoint, is_trained=False), model)
 
 
-def with_differences(checkpoint: Checkpoint, model: Architecture) -> Checkpoint:
+def with_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[Any]:
     chosen = model.num_experts_per_tok
     ranked_by = chosen // model.topk_group
     if model.moe_layers and model.n_group > 1 and ranked_by != 2:

@@ -4,9 +4,9 @@ import shlex
 from itertools import groupby
 from typing import Any
 
-from ....model import Architecture
-from ....model.families import FAMILIES
-from ..core import YARN_DEFAULTS, Fields
+from ....families.common.family import Family
+from ....families.common.frameworks import Fields
+from ..blocks.latent_attention import YARN_DEFAULTS
 
 SWITCHES = (
     *("ckpt_format", "transformer_impl", "tensor_model_parallel_size", "pipeline_model_parallel_size"),
@@ -31,12 +31,15 @@ INTEGER_FLAGS = ("rotary_base", "rotary_seq_len_interpolation_factor")
 WITHOUT_FLAG = ("original_max_position_embeddings", "beta_fast", "beta_slow")
 
 
-def beyond_flags(architecture: Architecture, args: Fields) -> str | None:
+def beyond_flags(family: Family, args: Fields) -> str | None:
     """Why no command line of Megatron-LM builds this model."""
-    title = FAMILIES[architecture.model_type].title
-    if architecture.scaled_embedding:
-        further = ", nor for its further norms" if architecture.post_norms else ""
-        return f"Megatron-LM cannot express {title}: it has no flag for its embedding scale or its gated GELU{further}"
+    title = family.title
+    if lacking := family.megatron.beyond_flags:
+        return f"Megatron-LM cannot express {title}: it has no flag for {lacking}"
+    if family.megatron.is_hybrid or args.get("softmax_type"):
+        return f"ckptflow knows no flags of Megatron-LM for {title}"
+    if args["position_embedding_type"] == "yarn":
+        return f"Megatron-LM cannot express this {title} model: it has no flag for YaRN outside latent attention"
     if unusual := [name for name in WITHOUT_FLAG if args.get(name, YARN_DEFAULTS[name]) != YARN_DEFAULTS[name]]:
         return f"Megatron-LM cannot express this {title} model: it has no flag for YaRN's {' or '.join(unusual)}"
     return None

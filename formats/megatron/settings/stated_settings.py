@@ -1,21 +1,21 @@
 """What a checkpoint's own files say about its model, whichever framework wrote them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ....errors import some
+from ....families.common.frameworks import Dialect, Fields, OwnSettings
+from ....families.common.registry import family
 from ....model import Layout
-from ....model.architecture import Facts
-from ....model.families import FAMILIES
 from .. import core
-from ..core import Fields
 
 # Arithmetic that lies in a model's code. No setting of Core shows it.
-CODED_TRAITS = ("scaled_embedding", "post_norms")
+CODED = ("scaled_embedding", "post_norms")
 
 
 @dataclass(frozen=True)
 class StatedSettings:
-    """A config must agree with `facts`. `assumed` counts only where no config and no named family says otherwise.
+    """A config must agree with `facts`. `assumed` counts only where no config says otherwise.
 
     `title` names the file, and `fields` are its settings as they stand there. `family` is the one that its classes
     are for, and `doubt` says why the settings may not be all that the model computes.
@@ -24,15 +24,22 @@ class StatedSettings:
 
     title: str = ""
     fields: Fields = field(default_factory=dict)
-    facts: Facts = field(default_factory=dict)
-    assumed: Facts = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    assumed: dict[str, Any] = field(default_factory=dict)
     layout: Layout = field(default_factory=Layout)
     family: str | None = None
     doubt: str | None = None
     settings: Fields = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    alternatives: Facts = field(default_factory=dict)
+    alternatives: dict[str, Any] = field(default_factory=dict)
     guesses: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, title: str, stored: Fields, fields: Fields, named: str | None, dialect: Dialect) -> "StatedSettings":
+        """`fields` are the stored ones under Core's names. The family that is `named` reads those of its own."""
+        own = family(named).megatron.read(fields, dialect) if named else OwnSettings()
+        facts = core.read_facts(fields | own.fields) | dict(own.facts)
+        layout = core.read_layout(fields)
+        return cls(title, stored, facts, {}, layout, named, alternatives=dict(own.alternatives), guesses=own.guesses)
 
     def quote(self, fact: str) -> str:
         """The settings from which a fact comes, for a message."""
@@ -40,5 +47,7 @@ class StatedSettings:
         return f" ({some(f'{name} = {self.fields[name]!r:.40}' for name in names)})" if names else ""
 
 
-def coded_traits(model_type: str) -> Facts:
-    return {name: FAMILIES[model_type].traits.get(name, False) for name in CODED_TRAITS}
+def coded_facts(named: str | None) -> dict[str, Any]:
+    """Those of the family's classes, or else of a plain model."""
+    settings = (family(named).text or family(named)).settings if named else None
+    return {name: getattr(settings, name, False) for name in CODED}

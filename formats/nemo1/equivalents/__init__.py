@@ -3,14 +3,14 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from ....errors import BadInputError, some
 from ....model import Checkpoint, Config
 from ....storage import Storage
 from ....transforms.precision import DTYPE_FIELDS, is_quantised, main_dtype, state_dtype
 from ...tokenizers import tokenizer_swap
-from ..model import CARRIED, NEMO_NAMES, TARGETS, NemoModel, Vocabulary, model_of, settings_of
+from ..model import CARRIED, NEMO_NAMES, TARGETS, NemoModel, Vocabulary, nemo_of, settings_of
 from ..rules import Rules
 from ..tokenizers import tokenizer_files, tokens
 from . import bert, gpt, t5
@@ -33,7 +33,7 @@ class Equivalent(Protocol):
 
     def enter(self, checkpoint: Checkpoint, model: NemoModel) -> tuple[Checkpoint, NemoModel]: ...
 
-    def leave(self, checkpoint: Checkpoint, model: NemoModel) -> Checkpoint: ...
+    def leave(self, checkpoint: Checkpoint, model: NemoModel) -> Checkpoint[Any]: ...
 
 
 EQUIVALENTS: dict[str, Equivalent] = {"gpt": gpt, "t5": t5, "bert": bert}
@@ -41,7 +41,7 @@ EQUIVALENTS: dict[str, Equivalent] = {"gpt": gpt, "t5": t5, "bert": bert}
 
 def described(checkpoint: Checkpoint, family: str | None, token_ids: Config) -> Checkpoint:
     """With the config of the same Hugging Face model, or else with a few sizes in that spelling."""
-    model, dtype = model_of(checkpoint), main_dtype(checkpoint.tensors.values())
+    model, dtype = nemo_of(checkpoint), main_dtype(checkpoint.tensors.values())
     rules = Rules(model)
     size, unfit = checkpoint.tensors[rules.embedding].shape[0], None
     try:
@@ -62,7 +62,7 @@ def described(checkpoint: Checkpoint, family: str | None, token_ids: Config) -> 
 
 def with_config(checkpoint: Checkpoint, config: Config, name: str) -> Checkpoint:
     """With a Hugging Face config in place of the derived one, if both describe the same model."""
-    model = model_of(checkpoint)
+    model = nemo_of(checkpoint)
     if model.unfit:
         raise BadInputError(f"{name} is a Hugging Face config, but this model has none. {model.unfit}")
     if _kind_for(config) != model.kind:
@@ -85,13 +85,13 @@ def _kind_for(config: Config) -> str:
 
 def _differences(kind: str, config: Config, other: Config) -> str:
     stated, found = (EQUIVALENTS[kind].essentials(each) for each in (config, other))
-    return some(f"{name} = {value} ({found[name]})" for name, value in stated.items() if value != found[name])
+    return some(f"{name} = {value} ({found.get(name)})" for name, value in stated.items() if value != found.get(name))
 
 
 def comparable(first: Checkpoint, second: Checkpoint) -> list[Checkpoint]:
     """With configs that differ only where the models do, if either is NeMo's. Families need no such help."""
     sides = [first, second]
-    models = [model_of(side) for side in sides if side.naming == NEMO_NAMES]
+    models = [nemo_of(side) for side in sides if side.naming == NEMO_NAMES]
     if len(models) == 2 and any(model.unfit for model in models):
         configs = [
             {name: own for name, own in model.fields.items() if not OF_THE_LAYOUT.search(name)} for model in models
@@ -107,8 +107,8 @@ def comparable(first: Checkpoint, second: Checkpoint) -> list[Checkpoint]:
     return sides
 
 
-def export(checkpoint: Checkpoint) -> Checkpoint:
-    model = model_of(checkpoint)
+def export(checkpoint: Checkpoint) -> Checkpoint[Any]:
+    model = nemo_of(checkpoint)
     if model.unfit:
         raise BadInputError(f"No other format has this model, so it can only be written with --to nemo. {model.unfit}")
     checkpoint = replace(checkpoint, side_files=model.portable_files, settings={})
@@ -117,9 +117,9 @@ def export(checkpoint: Checkpoint) -> Checkpoint:
 
 def adopt(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
     if checkpoint.naming == NEMO_NAMES:
-        if refusal := model_of(checkpoint).refusal:
+        if refusal := nemo_of(checkpoint).refusal:
             raise BadInputError(refusal)
-        for cause in model_of(checkpoint).mismatches:
+        for cause in nemo_of(checkpoint).mismatches:
             checkpoint = checkpoint.risk("tokenizer-mismatch", cause)
         return _following_the_layers(checkpoint)
     if is_quantised(checkpoint):
@@ -153,7 +153,7 @@ def adopt(checkpoint: Checkpoint, storage: Storage) -> Checkpoint:
 
 def _following_the_layers(checkpoint: Checkpoint) -> Checkpoint:
     """--layers knows only the Hugging Face config."""
-    model = before = model_of(checkpoint)
+    model = before = nemo_of(checkpoint)
     rules = Rules(model)
     counts = rules.layer_counts(checkpoint.tensors)
     if model.kind == "retro":

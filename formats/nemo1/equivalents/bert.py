@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from ....errors import BadInputError
-from ....model import Checkpoint, Config, Dropped, Rule
+from ....model import Checkpoint, Config, Dropped
 from ....tensors import Zeros
 from ..model import NemoModel
 from ..rules import CLASSIC, Rules
 from . import pairs
+from .pairs import Fused
 
 TITLE = "MegatronBERT"
 PRETRAINING, MASKED = "MegatronBertForPreTraining", "MegatronBertForMaskedLM"
@@ -83,22 +84,22 @@ def write_fields(config: Config) -> Config:
     }
 
 
-def _table(model: NemoModel) -> list[Rule]:
+def _table(model: NemoModel) -> list[Fused]:
     table = [
-        Rule(f"{CLASSIC}embedding.word_embeddings.weight", (EMBEDDING,)),
-        Rule(f"{CLASSIC}embedding.position_embeddings.weight", ("bert.embeddings.position_embeddings.weight",)),
-        Rule("model.lm_head.bias", ("cls.predictions.bias",)),
+        Fused(f"{CLASSIC}embedding.word_embeddings.weight", (EMBEDDING,)),
+        Fused(f"{CLASSIC}embedding.position_embeddings.weight", ("bert.embeddings.position_embeddings.weight",)),
+        Fused("model.lm_head.bias", ("cls.predictions.bias",)),
     ]
     modules: dict[str, tuple[str, ...]] = {name: (theirs,) for name, theirs in OUTSIDE.items()}
     if _has_sentence_head(model):
-        table.append(Rule(f"{CLASSIC}embedding.tokentype_embeddings.weight", (TOKEN_TYPES,)))
+        table.append(Fused(f"{CLASSIC}embedding.tokentype_embeddings.weight", (TOKEN_TYPES,)))
         modules |= {name: (theirs,) for name, theirs in SENTENCE_HEAD.items()}
     for layer in range(model.top.size("num_layers")):
         for name, parts in LAYER.items():
             modules[f"{CLASSIC}encoder.layers.{layer}.{name}"] = tuple(f"bert.encoder.layer.{layer}.{p}" for p in parts)
     groups = 1 if model.is_legacy() else model.top.size("num_attention_heads")
     for name, parts in modules.items():
-        table += [Rule(f"{name}.{end}", tuple(f"{part}.{end}" for part in parts), groups) for end in PARAMETERS]
+        table += [Fused(f"{name}.{end}", tuple(f"{part}.{end}" for part in parts), groups) for end in PARAMETERS]
     return table
 
 

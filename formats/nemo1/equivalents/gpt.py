@@ -1,14 +1,19 @@
 """NeMo's gpt, classic or on Megatron-Core, and the families that compute the same."""
 
 from dataclasses import replace
+from typing import Any
 
 from ....errors import BadInputError, some
-from ....model import Architecture, Checkpoint, Config, Naming, Rule, rename
-from ....model.architecture import TANH_GELU
-from ....model.families import FAMILIES, plainest, portable_architecture, write_config
-from ....model.naming import canonical
+from ....families.common.frameworks import whole, without
+from ....families.common.hugging_face import by_name, by_role
+from ....families.common.registry import all_families, family_named, plainest, portable_model
+from ....model import Checkpoint, Config, Facts, Model, Naming, Rule
+from ....model.blocks.base import NEUTRAL
+from ....model.blocks.mlp import TANH_GELU
+from ....model.rules import fused, modules, under
+from ....model.structure import Place
 from ...megatron import core
-from ...megatron.names import EMBEDDING, HEAD, MEGATRON_CORE
+from ...megatron.names import IN_MEMORY
 from ..model import Choices, NemoModel
 from ..rules import CLASSIC
 
@@ -28,7 +33,6 @@ SHARED_FIELDS: Choices = {
     "position_embedding_type": ("learned_absolute", "learned_absolute", "rope"),
     "apply_embedding_scaling": (False, False),
 }
-TRAINING_SETTINGS = ("model_type", "attention_dropout")
 
 
 def activation(model: NemoModel, side: str = "") -> str:
@@ -58,7 +62,7 @@ def _norm(model: NemoModel) -> tuple[str, bool]:
     return norm[0], True
 
 
-def _architecture(model: NemoModel, vocab_size: int) -> Architecture:
+def _facts(model: NemoModel, vocab_size: int) -> Facts:
     top = model.top
     top.require((MCORE_FIELDS if model.is_mcore else CLASSIC_FIELDS) | SHARED_FIELDS, "a Hugging Face model")
     norm = _norm(model)
@@ -90,56 +94,52 @@ def _architecture(model: NemoModel, vocab_size: int) -> Architecture:
         "apply_residual_connection_post_layernorm": False,
     }
     fields |= top.get("mcore_customization_config", {}) if model.is_mcore else {}
-    return Architecture.of(core.read_facts(fields) | {"model_type": "llama", "vocab_size": vocab_size})
+    return Facts.of(core.read_facts(fields) | {"vocab_size": vocab_size})
 
 
 def describe(model: NemoModel, vocab_size: int, family: str | None) -> Config:
-    architecture = _architecture(model, vocab_size)
-    if not family and (found := plainest(architecture)):
-        return write_config(found)
-    closest = FAMILIES[family] if family else min(FAMILIES.values(), key=lambda each: len(each.misfits(architecture)))
-    if not (misfits := closest.misfits(architecture)):
-        return write_config(replace(architecture, model_type=closest.model_type))
-    listed = some(f"{name} = {getattr(architecture, name)}" for name in misfits)
+    facts = _facts(model, vocab_size)
+    dense = (each for each in all_families() if each.plainness and not each.key("num_experts"))
+    closest = (
+        family_named(family) if family else plainest(facts) or min(dense, key=lambda each: len(each.misfits(facts)))
+    )
+    if not (misfits := closest.misfits(facts)):
+        return closest.write(facts)
+    listed = some(map(facts.quote, misfits))
     start = f"--model-type {family} does not fit: it" if family else f"The closest family, {closest.model_type},"
     raise BadInputError(f"{start} cannot have {listed}.")
 
 
 def essentials(config: Config) -> Config:
-    architecture = portable_architecture(config)
-    free = [
-        *TRAINING_SETTINGS,
-        *(["max_position_embeddings"] if architecture.position_embedding_type == "rope" else []),
-    ]
-    return {name: value for name, value in vars(architecture).items() if name not in free}
+    facts = portable_model(config).facts
+    free = ["attention_dropout", *["max_position_embeddings"] * (facts.position_embedding_type == "rope")]
+    return without(NEUTRAL | facts, *free)
 
 
 def write_fields(config: Config) -> Config:
     """As near as NeMo 1 gets. The caller refuses a model that these fields do not give back."""
-    architecture = portable_architecture(config)
-    is_classic, scaling = architecture.position_embedding_type == "learned_absolute", architecture.rope_scaling
-    gated = "fast-swiglu" if architecture.hidden_act == "silu" else "fast-geglu"
-    plain = "squared-relu" if architecture.hidden_act == "relu2" else "gelu"
-    kinds = (
-        name for name, norm in NORMS.items() if norm == (architecture.normalization, architecture.zero_centered_norm)
-    )
+    facts = portable_model(config).facts
+    is_classic, scaling = facts.position_embedding_type == "learned_absolute", facts.rope_scaling
+    gated = "fast-swiglu" if facts.hidden_act == "silu" else "fast-geglu"
+    plain = "squared-relu" if facts.hidden_act == "relu2" else "gelu"
+    kinds = (name for name, norm in NORMS.items() if norm == (facts.normalization, facts.zero_centered_norm))
     fields = {
         "mcore_gpt": not is_classic,
-        "num_layers": architecture.num_hidden_layers,
-        "hidden_size": architecture.hidden_size,
-        "ffn_hidden_size": architecture.intermediate_size,
-        "num_attention_heads": architecture.num_attention_heads,
-        "kv_channels": architecture.head_dim,
-        "encoder_seq_length": architecture.max_position_embeddings,
-        "max_position_embeddings": architecture.max_position_embeddings,
+        "num_layers": facts.num_hidden_layers,
+        "hidden_size": facts.hidden_size,
+        "ffn_hidden_size": facts.intermediate_size,
+        "num_attention_heads": facts.num_attention_heads,
+        "kv_channels": facts.head_dim,
+        "encoder_seq_length": facts.max_position_embeddings,
+        "max_position_embeddings": facts.max_position_embeddings,
         "normalization": next(kinds, "rmsnorm"),
-        "layernorm_epsilon": architecture.rms_norm_eps,
-        "activation": gated if architecture.gated_mlp else plain,
-        "openai_gelu": architecture.hidden_act == TANH_GELU,
-        "bias": architecture.mlp_bias,
-        "position_embedding_type": architecture.position_embedding_type,
-        "share_embeddings_and_output_weights": architecture.tie_word_embeddings,
-        "attention_dropout": architecture.attention_dropout,
+        "layernorm_epsilon": facts.rms_norm_eps,
+        "activation": gated if facts.gated_mlp else plain,
+        "openai_gelu": facts.hidden_act == TANH_GELU,
+        "bias": facts.mlp_bias,
+        "position_embedding_type": facts.position_embedding_type,
+        "share_embeddings_and_output_weights": facts.tie_word_embeddings,
+        "attention_dropout": facts.attention_dropout,
         "hidden_dropout": config.get("resid_pdrop", 0.0),
         "init_method_std": config.get("initializer_range", 0.02),
         "apply_query_key_layer_scaling": False,
@@ -147,12 +147,12 @@ def write_fields(config: Config) -> Config:
         "bias_dropout_add_fusion": False,
     }
     rotary = {
-        "num_query_groups": architecture.num_key_value_heads,
-        "rotary_base": core.whole(architecture.rope_theta),
-        "rotary_percentage": architecture.partial_rotary_factor,
+        "num_query_groups": facts.num_key_value_heads,
+        "rotary_base": whole(facts.rope_theta),
+        "rotary_percentage": facts.partial_rotary_factor,
         "seq_len_interpolation_factor": scaling.factor if scaling and scaling.kind == "linear" else None,
     }
-    if architecture.num_experts or architecture.kv_lora_rank:
+    if facts.num_experts or facts.kv_lora_rank:
         raise BadInputError("ckptflow writes no experts and no latent attention to a .nemo. Try --to nemo2.")
     if scaling and scaling.kind != "linear":
         raise BadInputError(f"The config's rope_scaling is {scaling}, and NeMo 1 has only linear. Try --to nemo2.")
@@ -160,44 +160,29 @@ def write_fields(config: Config) -> Config:
 
 
 def _naming(model: NemoModel) -> Naming:
-    def mcore(architecture: Architecture) -> list[Rule]:
-        return [replace(rule, name=f"model.{rule.name}") for rule in MEGATRON_CORE.rules(architecture)]
+    def mcore(own: Model, place: Place) -> list[Rule]:
+        return under("model.", IN_MEMORY.rules(own, place) if IN_MEMORY.rules else ())
 
-    def classic(architecture: Architecture) -> list[Rule]:
-        layer = "encoder.layers.{layer}."
-        names: dict[str, tuple[str, ...]] = {
-            "embedding.word_embeddings": ("embedding",),
-            "embedding.position_embeddings": ("position_embedding",),
-            "encoder.final_layernorm": ("final_norm",),
-            "output_layer": ("head",),
-            f"{layer}input_layernorm": ("attention_norm",),
-            f"{layer}self_attention.dense": ("attention_output",),
-            f"{layer}post_attention_layernorm": ("mlp_norm",),
-            f"{layer}mlp.dense_4h_to_h": ("down",),
-            f"{layer}mlp.dense_h_to_4h": ("gate", "up") if architecture.gated_mlp else ("up",),
-        }
-        if architecture.gated_mlp and not model.top.activation.startswith("fast-"):
-            names |= {f"{layer}mlp.dense_h_to_4h": ("gate",), f"{layer}mlp.dense_h_to_4h_2": ("up",)}
-        fused = f"{CLASSIC}{layer}self_attention.query_key_value.{{parameter}}"
-        rules = [Rule(f"{CLASSIC}{name}.{{parameter}}", modules) for name, modules in names.items()]
-        groups = 1 if model.is_legacy() else architecture.num_attention_heads
-        return [*rules, Rule(fused, ("query", "key", "value"), groups)]
-
-    return Naming("NeMo 1 gpt", mcore if model.is_mcore else classic)
+    is_apart = model.top.activation.endswith("glu") and not model.top.activation.startswith("fast-")
+    heads = None if model.is_legacy() else "num_attention_heads"
+    together = fused("mlp", "mlp.dense_h_to_4h", "gate", "up")
+    in_layer = [
+        *modules("attention", norm="input_layernorm", output="self_attention.dense"),
+        fused("attention", "self_attention.query_key_value", "query", "key", "value", by=heads),
+        *modules("mlp", norm="post_attention_layernorm", down="mlp.dense_4h_to_h"),
+        *(modules("mlp", "mlp.dense_h_to_", gate="4h", up="4h_2") if is_apart else [together]),
+    ]
+    classic = [
+        *modules("embedding", "embedding.", tokens="word_embeddings", positions="position_embeddings"),
+        *under("encoder.layers.{layer}.", in_layer),
+        *modules("head", norm="encoder.final_layernorm", tokens="output_layer"),
+    ]
+    return Naming("NeMo 1 gpt", mcore if model.is_mcore else lambda _model, _place: under(CLASSIC, classic))
 
 
-def _moved(checkpoint: Checkpoint, target: Naming) -> Checkpoint:
-    architecture = portable_architecture(checkpoint.config)
-    checkpoint = canonical(checkpoint, architecture)
-    tables = {"embedding": EMBEDDING, "head": HEAD}
-    names = {checkpoint.naming.name_of(module, architecture): target.name_of(module, architecture) for module in tables}
-    padding = tuple(replace(item, name=names[item.name]) for item in checkpoint.padding if item.name in names)
-    return replace(rename(checkpoint, target), padding=padding)
+def enter(checkpoint: Checkpoint[Any], model: NemoModel) -> tuple[Checkpoint, NemoModel]:
+    return by_name(checkpoint, _naming(model)), model
 
 
-def enter(checkpoint: Checkpoint, model: NemoModel) -> tuple[Checkpoint, NemoModel]:
-    return _moved(checkpoint, _naming(model)), model
-
-
-def leave(checkpoint: Checkpoint, model: NemoModel) -> Checkpoint:
-    return _moved(replace(checkpoint, naming=_naming(model)), MEGATRON_CORE)
+def leave(checkpoint: Checkpoint, model: NemoModel) -> Checkpoint[Any]:
+    return by_role(replace(checkpoint, naming=_naming(model)))

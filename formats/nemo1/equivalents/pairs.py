@@ -2,23 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....errors import BadInputError, some
-from ....model import Checkpoint, Config, Copy, Dropped, Rule
+from ....families.common.hugging_face import HUGGING_FACE
+from ....model import Checkpoint, Config, Copy, Dropped
 from ....model.checkpoint import DERIVED_RULE
-from ....model.naming import DERIVED_BUFFER, HUGGING_FACE
+from ....model.rules import join, take_apart
+from ....model.tensor_names import DERIVED_BUFFER
+from ....model.typed import typed
 from ....tensors import Tensor
-from ...settings import typed
 from ..rules import Rules
 
-# In a rule here, `name` is NeMo's tensor and `modules` are the Hugging Face tensors that it fuses.
+
+class Fused(NamedTuple):
+    """NeMo's tensor, and the Hugging Face tensors in it. Each is cut into `groups`, and the groups take turns."""
+
+    name: str
+    modules: tuple[str, ...]
+    groups: int = 1
 
 
 def stated(config: Config, defaults: Mapping[str, Any]) -> Config:
     """These fields of a Hugging Face config, each of its default's type."""
-    found = {name: typed(config, name, type(default), "The config has ") for name, default in defaults.items()}
-    return {name: defaults[name] if value is None else value for name, value in found.items()}
+    return {name: typed(config, name, type(default), default) for name, default in defaults.items()}
 
 
 def without_copies(checkpoint: Checkpoint, copies: Mapping[str, str]) -> Checkpoint:
@@ -33,7 +40,7 @@ def without_copies(checkpoint: Checkpoint, copies: Mapping[str, str]) -> Checkpo
     )
 
 
-def fuse(checkpoint: Checkpoint, table: list[Rule], rules: Rules, vocab_size: int) -> Checkpoint:
+def fuse(checkpoint: Checkpoint, table: list[Fused], rules: Rules, vocab_size: int) -> Checkpoint:
     checkpoint = _exactly(checkpoint, [name for rule in table for name in rule.modules])
     tensors = {}
     for rule in table:
@@ -42,17 +49,18 @@ def fuse(checkpoint: Checkpoint, table: list[Rule], rules: Rules, vocab_size: in
             raise BadInputError(f"{some(rule.modules)} differ in dtype or shape, and NeMo has them in one tensor.")
         if rules[rule.name].is_vocabulary and parts[0].shape[0] != vocab_size:
             raise BadInputError(f"{rule.modules[0]} has {parts[0].shape[0]} rows, but vocab_size is {vocab_size}.")
-        tensors[rule.name] = rule.fuse(parts)
+        tensors[rule.name] = join(parts, rule.groups)
     rules.check(tensors, "the source")
     return replace(checkpoint, tensors=tensors, padding=())
 
 
-def separate(checkpoint: Checkpoint, table: list[Rule]) -> Checkpoint:
+def separate(checkpoint: Checkpoint, table: list[Fused]) -> Checkpoint:
     checkpoint = _exactly(checkpoint, [rule.name for rule in table])
     tensors: dict[str, Tensor] = {}
     for rule in table:
         fused, count = checkpoint.tensors[rule.name], len(rule.modules)
-        tensors.update(zip(rule.modules, rule.separate(fused, [fused.shape[0] // count] * count), strict=True))
+        parts = take_apart(fused, [fused.shape[0] // count] * count, rule.groups) if count > 1 else [fused]
+        tensors.update(zip(rule.modules, parts, strict=True))
     return replace(checkpoint, naming=HUGGING_FACE, tensors=tensors, padding=())
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ....errors import BadInputError
-from ....model import Checkpoint, Config, Dropped, Rule
-from ....model.architecture import TANH_GELU
+from ....model import Checkpoint, Config, Dropped
+from ....model.blocks.mlp import TANH_GELU
 from ....storage import File, Storage
 from ...tokenizers import hf_tokenizer
 from ..model import SIDES, Choices, NemoModel, Section
@@ -13,6 +13,7 @@ from ..rules import BOTH, Rules
 from ..tokenizers import tokens
 from ..tokenizers.tokenizer_files import Packed
 from . import gpt, pairs
+from .pairs import Fused
 
 TITLE = "T5 v1.1"
 USUAL_SENTINELS = 100
@@ -128,19 +129,19 @@ def tokenizer_fields(storage: Storage, files: Mapping[str, File], packed: Packed
     return fields | {"num_sentinel_tokens": count}
 
 
-def _table(model: NemoModel) -> list[Rule]:
-    table = [Rule(f"{BOTH}encoder_embedding.word_embeddings.weight", (SHARED,))]
-    table.append(Rule(f"{BOTH}tokens_head.weight", (HEAD,)))
+def _table(model: NemoModel) -> list[Fused]:
+    table = [Fused(f"{BOTH}encoder_embedding.word_embeddings.weight", (SHARED,))]
+    table.append(Fused(f"{BOTH}tokens_head.weight", (HEAD,)))
     for side in SIDES:
         section, root = model.section(side), f"{BOTH}{BOTH}{side}.model."
         groups = 1 if model.is_legacy(side) else section.size("num_attention_heads")
         bias = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        table.append(Rule(f"{BOTH}{side}_relative_position_embedding.relative_position_embedding.weight", (bias,)))
-        table.append(Rule(f"{root}final_layernorm.weight", (f"{side}.final_layer_norm.weight",)))
+        table.append(Fused(f"{BOTH}{side}_relative_position_embedding.relative_position_embedding.weight", (bias,)))
+        table.append(Fused(f"{root}final_layernorm.weight", (f"{side}.final_layer_norm.weight",)))
         for layer in range(section.size("num_layers")):
             for name, modules in _layer(side, is_fused=section.activation.startswith("fast-")).items():
                 theirs = tuple(f"{side}.block.{layer}.layer.{module}.weight" for module in modules)
-                table.append(Rule(f"{root}layers.{layer}.{name}.weight", theirs, groups if "attention" in name else 1))
+                table.append(Fused(f"{root}layers.{layer}.{name}.weight", theirs, groups if "attention" in name else 1))
     return table
 
 

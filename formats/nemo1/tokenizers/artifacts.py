@@ -14,7 +14,7 @@ from ....model import Checkpoint, Dropped
 from ....storage import File, Storage
 from ...files import belonging, side_files
 from ...files.side_files import Reason
-from ..model import CARRIED, NemoModel, Section, model_of
+from ..model import CARRIED, NemoModel, Section, nemo_of
 from .tokens import REFERENCE
 
 FILE_FIELDS = ("model", "vocab_file", "merge_file", "tokenizer_model")
@@ -104,7 +104,7 @@ def require_kept(chosen: Checkpoint, archive: Checkpoint) -> None:
 
 
 def _referred_to(archive: Checkpoint) -> set[str]:
-    return {reference.value.removeprefix(REFERENCE) for reference in references(model_of(archive))}
+    return {reference.value.removeprefix(REFERENCE) for reference in references(nemo_of(archive))}
 
 
 def _is_opened(model: NemoModel, reference: ArtifactField) -> bool:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from ckptflow.model.families import FAMILIES
+from ckptflow.families.common.registry import all_families
 from ckptflow.tensors import DType
 from ckptflow.transforms.float32 import kept_in_float32
 from ckptflow.transforms.in_transformers import loaded_names
@@ -81,7 +81,9 @@ def test_a_cast_loads_to_the_same_bits_as_its_source(tmp_path, out, model_type, 
 
 
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F16], ids=str)
-@pytest.mark.parametrize("model_type", [name for name, family in FAMILIES.items() if not family.needs_code])
+@pytest.mark.parametrize(
+    "model_type", [each.model_type for each in all_families() if each.float32 is not None and not each.needs_code]
+)
 def test_the_known_families_spare_what_transformers_does(model_type, dtype):
     config = tiny_config(model_type).to_dict()
     loaded, is_kept = loaded_names.load(config, dtype), kept_in_float32(config, dtype)
@@ -143,7 +145,7 @@ FAULTS = {
     "puts ghost in": lambda folder: repoint(folder, "ghost", shard(folder, 0).name),
     "holds model.norm.weight, which .* does not list": lambda folder: repoint(folder, "model.norm.weight", None),
     "outside its folder": lambda folder: repoint(folder, "model.norm.weight", "../llama/model.safetensors"),
-    "architectures must be a list": lambda folder: edit_json(folder / "config.json", architectures=5),
+    "architectures is 5, but should be a valid list": lambda folder: edit_json(folder / "config.json", architectures=5),
     "no weight_map": lambda folder: edit_json(folder / INDEX, remove=["weight_map"]),
     "stale": lambda folder: shutil.copy(shard(folder, 0), folder / "model.safetensors"),
     "config.json is missing": lambda folder: (folder / "config.json").unlink(),

@@ -195,7 +195,7 @@ def test_a_config_that_contradicts_the_tensors(cli, tmp_path, family, field, val
 @pytest.mark.parametrize("fields", [{"model_type": ["llama"]}, {"text_config": {"model_type": {}}}])
 def test_a_model_type_that_is_no_name(cli, source, fields):
     edit_json(source / "config.json", **fields)
-    assert all("model_type must be a name" in text for text in (cli.refusal(source), cli.error("inspect", source)))
+    assert all("should be a valid string" in text for text in (cli.refusal(source), cli.error("inspect", source)))
 
 
 def test_what_may_just_be_unusual_gives_a_warning(cli, source, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from ckptflow.model.families import FAMILIES
+from ckptflow.families.common.registry import MODEL_TYPES
 from support import families, family_table
 from support.jobs import command, made, refuses, run, snapshot
 from support.models import assert_same_weights, edit_json, make_llama, read_json, weights
@@ -95,7 +95,7 @@ def test_an_unknown_class_may_compute_anything_so_the_family_is_asked_for(nemo, 
     [
         ("run_config.yaml", "qk_l2_norm: false", "qk_l2_norm: true", "qk_l2_norm"),
         ("run_config.yaml", "attn_logit_softcapping: null", "attn_logit_softcapping: 5", "attn_logit_softcapping"),
-        ("run_config.yaml", "rotary_base: 500000.0", "rotary_base: many", "rotary_base = 'many'"),
+        ("run_config.yaml", "rotary_base: 500000.0", "rotary_base: many", "rotary_base is 'many'"),
         ("run_config.yaml", "  rotary_base: 500000.0\n", "", "leave open rope_theta"),
         ("run_config.yaml", "  rotary_base: 500000.0\n", "  rotary_base: 5\n  rotary_base: 6\n", "rotary_base twice"),
         ("run_config.yaml", "\nmodel:", "\nmodel: [", "not valid YAML"),
@@ -187,4 +187,4 @@ def test_the_jobs_file_in_the_docs_makes_two_layer_nemo2_checkpoints(tmp_path):
 
 def test_the_table_in_the_docs_is_the_generated_one():
     assert family_table.render() in (DOCS / "families.md").read_text(), "run: python tests/support/family_table.py"
-    assert all(f"`{name}`" in family_table.render() for name in FAMILIES)
+    assert all(f"`{name}`" in family_table.render() for name in MODEL_TYPES)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from ckptflow.model.families import FAMILIES, read_architecture
-from support import families
+from ckptflow.families.common.registry import MODEL_TYPES, model_of
+from support import current, families
 from support.families import MODELS, WITH_EXPERTS, allowed_for, family_of
 from support.jobs import made, refuses, run
 from support.models import IDS, assert_same_weights, edit_json, edit_weights, logits, read_json, weights
@@ -33,7 +33,7 @@ def exported_weights(tiny):
 
 
 def test_every_family_has_a_model_here():
-    assert set(map(family_of, MODELS)) == set(FAMILIES)
+    assert {*map(family_of, MODELS), *map(current.model_type, current.CASES)} == set(MODEL_TYPES) - current.TEXT_PARTS
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -64,7 +64,7 @@ def test_a_formats_own_settings_say_all_that_the_config_does(shelf, tmp_path, ou
         model_type=family_of(name) if to != "nemo2" else None,
         allow=allowed_for(name, to),
     )
-    source, derived = (read_architecture(read_json(path / "config.json")) for path in (shelf[name].folder, out))
+    source, derived = (model_of(read_json(path / "config.json")).facts for path in (shelf[name].folder, out))
     is_moved = (name, to) == ("gemma2", "nemo2")
     assert source.differences(derived) == ({"sliding_layers": ((0, 2), (1, 3))} if is_moved else {})
     if to == "megatron" and name not in families.REPACK:  # transformers must read the derived config as we do
@@ -99,14 +99,14 @@ def test_model_type_overrides_the_family_but_not_the_arithmetic(shelf, tmp_path,
     assert largest_difference(logits(out), shelf["mistral"].logits) < 1e-5
     other = tmp_path / "other"
     refuses("llama does not fit.*sliding_window = 3 .window_size", there, other, to="hf", model_type="llama")
-    refuses("falcon is no family.*llama, mistral.*baichuan", there, other, to="hf", model_type="falcon")
+    refuses("falcon is no family.*baichuan.*llama, mistral", there, other, to="hf", model_type="falcon")
     config = shelf["mistral"].folder / "config.json"
     refuses("--model-type is phi3, but --config is of mistral", there, other, model_type="phi3", config=config)
 
 
 def test_an_unknown_family_is_refused_with_the_known_ones(copy_of, out):
     edit_json((source := copy_of("llama")) / "config.json", model_type="olmo")
-    refuses(f"'olmo'.*{', '.join(FAMILIES)}", source, out, to="nemo2")
+    refuses(f"'olmo'.*{', '.join(MODEL_TYPES)}", source, out, to="nemo2")
 
 
 def test_baichuans_head_is_normalised_and_the_report_says_so(copy_of, tmp_path, out):

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from ckptflow import BadInputError
+from ckptflow.families.common.hugging_face import HUGGING_FACE
+from ckptflow.families.common.registry import model_of
 from ckptflow.formats.parallel_sizes import allowed_sizes, stage_layers
 from ckptflow.model import Layout
-from ckptflow.model.families import read_architecture
-from ckptflow.model.naming import HUGGING_FACE
 from support.jobs import made, refuses, run
 from support.models import assert_same_weights, read_json, weights
 from support.ranks import edit_args, load_rank
@@ -28,7 +28,7 @@ TINY_MIXTRAL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size
 def random_bits(folder, config, *, finite=True):
     """Any bit pattern, since nothing may be computed."""
     torch.manual_seed(0)
-    shapes = HUGGING_FACE.shapes(read_architecture(config))
+    shapes = HUGGING_FACE.shapes(model_of(config))
     tensors = {name: torch.randint(-(2**15), 2**15, shape, dtype=torch.int16) for name, shape in shapes.items()}
     tensors = {name: bits & ~0x80 if finite else bits for name, bits in tensors.items()}
     folder.mkdir()
@@ -55,11 +55,11 @@ def configs(draw):
 
 
 @st.composite
-def layouts(draw, architecture):
-    allowed, layers = allowed_sizes(architecture), architecture.num_hidden_layers
+def layouts(draw, model):
+    allowed, layers = allowed_sizes(model), model.facts.num_hidden_layers
     layout = {axis: draw(st.sampled_from(sizes[::-1])) for axis, sizes in allowed.items()}
     layout |= {"to": draw(st.sampled_from(FORMATS)), "vocab_multiple": draw(st.sampled_from([1, 7, 128]))}
-    if layout["to"] == "nemo2" and architecture.num_key_value_heads % layout["tp"]:
+    if layout["to"] == "nemo2" and model.facts.num_key_value_heads % layout["tp"]:
         layout["tp"] = 1
     if layers > 2 and draw(st.booleans()):
         first = draw(st.integers(1, layers - 2))
@@ -72,7 +72,7 @@ def layouts(draw, architecture):
 def test_any_chain_of_reshardings_returns_the_original_bits(tmp_path_factory, config, data):
     work = tmp_path_factory.mktemp("chain")
     folder = source = random_bits(work / "source", config, finite=False)
-    for step, layout in enumerate(data.draw(st.lists(layouts(read_architecture(config)), min_size=2, max_size=3))):
+    for step, layout in enumerate(data.draw(st.lists(layouts(model_of(config)), min_size=2, max_size=3))):
         if folder != source and read_json(folder / "ckptflow.json")["recipe"]["to"] == layout["to"]:
             layout["layers"] = config["num_hidden_layers"]  # so that uneven stages are not inherited
         folder = made(folder, work / str(step), validate="none", allow=["different-arithmetic", "non-finite"], **layout)

@@ -135,7 +135,7 @@ def test_rope_scaling_goes_there_and_back(llama, tmp_path, out, scaling, args, f
 @pytest.mark.parametrize(
     ("cause", "change"),
     [
-        ("rope_scaling.*yarn", {"rope_scaling": {"type": "yarn", "factor": 2.0}}),
+        ("rope_scaling.*longrope", {"rope_scaling": {"type": "longrope", "factor": 2.0}}),
         ("rope_scaling.*llama3", {"rope_scaling": {"rope_type": "llama3", **LLAMA3, "high_freq_factor": 8.0}}),
         ("partial_rotary_factor", {"rope_parameters": {"rope_theta": 5000.0, "partial_rotary_factor": 0.5}}),
         ("hidden_act", {"hidden_act": "gelu"}),
@@ -143,7 +143,7 @@ def test_rope_scaling_goes_there_and_back(llama, tmp_path, out, scaling, args, f
         ("auto_map", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}),
         ("bitnet", {"quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"}}),
         ("model_type is 'gpt_neox'", {"model_type": "gpt_neox"}),
-        ("rms_norm_eps must be a number", {"rms_norm_eps": "1e-5"}),
+        ("rms_norm_eps is .1e-5., but should be a valid number", {"rms_norm_eps": "1e-5"}),
     ],
 )
 def test_a_config_field_that_cannot_be_carried_is_refused_by_name(llama, out, cause, change):

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ....hazards import Hazard
-from ....model.architecture import Config
+from ....model import Config, prediction
 from ....model.config_parts import part_at, type_at, with_part
 from ....model.tensor_names import TOWER
 from ..implied import with_implied
@@ -12,7 +12,7 @@ from . import traits
 from .cut import Cut, are_numbers, cannot_follow, is_period, select
 from .kinds import check_kinds, check_traits, implied_fields
 from .rules import HANDLERS, follow_joint_rules
-from .stacks import COUNTS, PREDICTION_COUNTS, Stack
+from .stacks import COUNTS, Stack
 
 ONE_PER_LAYER = re.compile(
     r"layer_types|mlp_layer_types|layers_block_type|hybrid_(override|layer)_pattern|no_rope_layers|layer_rope_theta"
@@ -73,8 +73,8 @@ def follow(config: Config, cut: Cut) -> Config:
             edited["use_cache"] = False
         if model_type in traits.COUNTS_HALVES and COUNTS[0] in counts:
             edited[COUNTS[0]] *= 2
-        if is_own and model_type in traits.PREDICTS_BY_DEFAULT and not any(name in part for name in PREDICTION_COUNTS):
-            edited[PREDICTION_COUNTS[0]] = 0
+        if is_own and model_type in prediction.BY_DEFAULT and not any(name in part for name in prediction.COUNTS):
+            edited[prediction.COUNTS[0]] = 0
         config = with_part(config, path, edited)
     return config
 
@@ -83,12 +83,12 @@ def _follow_fields(part: Config, cut: Cut, *, is_whole: bool) -> Config:
     """Where the part only wraps the language model's config, it is not `is_whole`, and its lists are its own."""
     edited = dict(part)
     for name, value in part.items():
-        if name in PREDICTION_COUNTS:
+        if name in prediction.COUNTS:
             edited[name] = value and 0
         elif name in ("mtp_layer_types", "mtp_mlp_layer_types"):
             edited[name] = None
         elif name == "mtp_config" and isinstance(value, dict):
-            edited[name] = {key: item and 0 if key in PREDICTION_COUNTS else item for key, item in value.items()}
+            edited[name] = {key: item and 0 if key in prediction.COUNTS else item for key, item in value.items()}
         elif not value or not _concerns(name, cut.stack):
             continue
         elif isinstance(value, dict) and SETTINGS_GROUP.fullmatch(name):

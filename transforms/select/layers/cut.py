@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from ....errors import BadInputError
 from ....hazards import Hazard
-from ....model.architecture import Config
+from ....model import Config
 from .stacks import Stack
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....model.architecture import Config
+from ....model import Config
 from .config import LOOKS_LIKE_NUMBERS
 from .cut import Cut, are_numbers
 

@@ -8,10 +8,10 @@ from functools import partial
 from itertools import pairwise
 
 from ....errors import BadInputError, some
+from ....model import prediction
 from ....model.checkpoint import Checkpoint, Dropped
 from ....model.config_parts import language_parts, part_at, type_at
-from ....model.naming import PREDICTION_RULE
-from ....model.tensor_names import PREDICTION_MODULE, TOWER
+from ....model.tensor_names import TOWER
 from ....storage import Storage
 from ....tensors import Tensor, Zeros, concatenate
 from ...encodings.module_lists import Renumbering, edit_side_file, renumber_modules
@@ -20,7 +20,7 @@ from . import traits
 from .config import follow
 from .cut import Cut
 from .generation import follow_alignment, follow_generation
-from .stacks import PREDICTION_COUNTS, Stack, find_stacks
+from .stacks import Stack, find_stacks
 
 SELECTION = re.compile(r"\d+(-\d+)?(,\d+(-\d+)?)*", re.ASCII)
 GENERATION = "generation_config.json"
@@ -86,13 +86,13 @@ def _cuts(stacks: list[Stack], selection: int | str) -> list[Cut]:
 
 def _without_prediction_module(checkpoint: Checkpoint) -> Checkpoint:
     """A module that predicts further tokens was trained on the last layer's output."""
-    names = [name for name in checkpoint.tensors if PREDICTION_MODULE.search(name)]
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not PREDICTION_MODULE.search(name)}
+    names = [name for name in checkpoint.tensors if prediction.MODULE.search(name)]
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not prediction.MODULE.search(name)}
     parts = [part.fields for part in language_parts(checkpoint.config)]
-    if not any(name in part for part in parts for name in (*PREDICTION_COUNTS, "mtp_config")):
+    if not any(name in part for part in parts for name in (*prediction.COUNTS, "mtp_config")):
         return checkpoint  # no field could say that it is gone
     return replace(
-        checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *(Dropped(name, PREDICTION_RULE) for name in names))
+        checkpoint, tensors=tensors, dropped=(*checkpoint.dropped, *(Dropped(name, prediction.RULE) for name in names))
     )
 
 
@@ -117,11 +117,13 @@ def _cut_tensors(checkpoint: Checkpoint, cut: Cut) -> Checkpoint:
         if renamed := new_name(name):
             tensors[renamed] = tensor if found else _keep_blocks(name, tensor, cut)
         else:
-            dropped.append(Dropped(name, LEFT_OUT if found and found[1] < cut.count else PREDICTION_RULE))
+            dropped.append(Dropped(name, LEFT_OUT if found and found[1] < cut.count else prediction.RULE))
     bias = traits.BIAS_OF_LAST.get(str(own.get("model_type")))
     if bias and (last := checkpoint.tensors.get(f"{stack.prefix}{cut.count - 1}{bias}")):
         tensors.setdefault(f"{stack.prefix}{len(cut.kept) - 1}{bias}", Zeros(last.dtype, last.shape))
-    copies = tuple(copy for copy in checkpoint.copies if new_name(copy.name))
+    copies = tuple(
+        copy for copy in checkpoint.copies if (new_name(copy.name) if copy.layer is None else copy.layer in numbers)
+    )
     return replace(checkpoint, tensors=tensors, copies=copies, dropped=(*checkpoint.dropped, *dropped))
 
 
@@ -158,4 +160,4 @@ def _keep_blocks(name: str, tensor: Tensor, cut: Cut) -> Tensor:
 
 def _is_in_stack(others: list[str], before: str) -> bool:
     """Whether what precedes `layers.N` in a module's name means this stack. It may differ from the name on disk."""
-    return not (TOWER.search(before) or PREDICTION_MODULE.search(before) or any(other in before for other in others))
+    return not (TOWER.search(before) or prediction.MODULE.search(before) or any(other in before for other in others))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....errors import BadInputError
-from ....model.architecture import Config
+from ....model import Config
 from . import traits
 from .cut import Cut, is_period
 

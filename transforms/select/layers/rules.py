@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ....model.architecture import Config
+from ....model import Config
 from .cut import Cut, cannot_follow, is_period, require_sources, select
 
 

@@ -6,20 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ....errors import BadInputError, some
-from ....model.architecture import Config
+from ....model import Config, prediction
 from ....model.config_parts import Path, Side, SubConfig, language_parts, type_at
-from ....model.tensor_names import PREDICTION_MODULE, TOWER, first_index
+from ....model.tensor_names import TOWER, first_index
 from . import traits
 
 COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_transformer_layers")
 VAGUE_COUNTS = ("num_blocks", "n_blocks", "layers", "depth")  # these count only where nothing else does
 SIDE_COUNTS = ("{}_layers", "num_{}_layers", "{}_num_hidden_layers", "{}_num_layers")
 PATTERNS = ("layers_block_type", "hybrid_override_pattern")  # their length is the count
-PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "mtp_num_layers")
 LAYERS = re.compile(r"(^|[._])(layers?|h|blocks?)\.$")
 LANGUAGE_STACK = re.compile(r"language|text|llm|^(model\.|thinker\.model\.)?layers\.$")
 NOT_BY_LAYER = re.compile(r"altup|embed|head|proj|classifier|pooler|dense|merger|score|mlp")
-PREDICTION_TENSOR = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head)\.")
 
 
 @dataclass(frozen=True)
@@ -58,9 +56,9 @@ def find_stacks(config: Config, names: Iterable[str]) -> list[Stack]:
     lists: dict[str, set[int]] = defaultdict(set)
     predicting: dict[str, set[int]] = defaultdict(set)
     for prefix, number, rest in filter(None, map(first_index, names)):
-        if not PREDICTION_MODULE.search(prefix):
+        if not prediction.MODULE.search(prefix):
             lists[prefix].add(number)
-            if PREDICTION_TENSOR.match(rest):
+            if prediction.TENSOR.match(rest):
                 predicting[prefix].add(number)
     parts = list(language_parts(config))
     own = {prefix: numbers for prefix, numbers in lists.items() if not TOWER.search(prefix)}
@@ -162,10 +160,10 @@ def _count(part: SubConfig, names: list[str], *, strict: bool = False) -> int | 
 
 def _prediction_layers(parts: list[SubConfig], config: Config) -> int:
     """How many multi-token prediction layers may follow the counted ones."""
-    stated = [part.fields[name] or 0 for part in parts for name in PREDICTION_COUNTS if name in part.fields]
+    stated = [part.fields[name] or 0 for part in parts for name in prediction.COUNTS if name in part.fields]
     if not all(isinstance(count, int) for count in stated):
-        raise BadInputError(f"The config's {' or '.join(PREDICTION_COUNTS)} must be a whole number.")
-    return max(stated, default=int(type_at(config, parts[0].path) in traits.PREDICTS_BY_DEFAULT))
+        raise BadInputError(f"The config's {' or '.join(prediction.COUNTS)} must be a whole number.")
+    return max(stated, default=int(type_at(config, parts[0].path) in prediction.BY_DEFAULT))
 
 
 def _lists_of(prefix: str, lists: dict[str, set[int]], count: int) -> dict[str, int]:

@@ -44,8 +44,6 @@ ATTENTION_INTERVALS = dict.fromkeys(
 )
 # num_hidden_layers counts the two halves of each layer.
 COUNTS_HALVES = _types("longcat_flash")
-# An absent num_nextn_predict_layers means 1.
-PREDICTS_BY_DEFAULT = _types("deepseek_v3 deepseek_v32 glm4_moe glm4_moe_lite glm_moe_dsa")
 
 # Numbered lists outside the layers, with the number of the layer that their first entry belongs to.
 COMPANION_LISTS = {"attn_res.attn_queries.": 1, "attn_res.mlp_queries.": 0}

@@ -1,0 +1,1 @@
+"""What families are made from, and how the rest of ckptflow finds and uses them."""

@@ -1,0 +1,112 @@
+"""DeepSeek-V3: latent attention, and experts with a routing bias after the first layers."""
+
+from typing import ClassVar
+
+from ..model import Config, Facts, Model
+from ..model.blocks.experts import Experts
+from ..model.blocks.latent_attention import LatentAttention
+from ..model.rules import modules
+from ..model.typed import Count, Number, Size
+from .common.decoder import in_layers, sparse
+from .common.family import SILU, Family
+from .common.frameworks import BridgeClasses, Megatron, Nemo2
+from .common.settings import RotarySettings, key
+
+NEMO2_DEFAULTS = """
+deepseek.DeepSeekConfig: {parent: base.GPTConfig, num_attention_heads: 128, kv_channels: 128, attention_dropout: 0.0,
+  layernorm_epsilon: 1.0e-06, add_bias_linear: false, gated_linear_unit: true, activation_func: silu,
+  normalization: RMSNorm, qk_layernorm: true, multi_latent_attention: true, bias_activation_fusion: true,
+  moe_router_pre_softmax: true, share_embeddings_and_output_weights: false, make_vocab_size_divisible_by: 3200,
+  position_embedding_type: rope, seq_length: 4096, q_lora_rank: 1536, kv_lora_rank: 512, qk_head_dim: 128,
+  qk_pos_emb_head_dim: 64, v_head_dim: 128, rope_type: yarn, rotary_scaling_factor: 40,
+  original_max_position_embeddings: 4096, beta_fast: 32, beta_slow: 1, mscale: 1.0, mscale_all_dim: 1.0,
+  max_position_embeddings: 4096}
+deepseek.DeepSeekV2Config: {parent: deepseek.DeepSeekConfig, num_layers: 60, hidden_size: 5120, ffn_hidden_size: 12288,
+  num_moe_experts: 160, moe_shared_expert_intermediate_size: 3072, moe_ffn_hidden_size: 1536, moe_router_topk: 6,
+  moe_router_num_groups: 8, moe_router_group_topk: 3, moe_router_topk_scaling_factor: 16.0, mscale: 0.707,
+  mscale_all_dim: 0.707, dense_layers: 1}
+deepseek.DeepSeekV2LiteConfig: {parent: deepseek.DeepSeekV2Config, num_layers: 27, hidden_size: 2048,
+  num_attention_heads: 16, ffn_hidden_size: 10944, kv_channels: 16, num_moe_experts: 64,
+  moe_shared_expert_intermediate_size: 2816, moe_ffn_hidden_size: 1408, moe_router_num_groups: 1,
+  moe_router_group_topk: 1, moe_router_topk_scaling_factor: 1.0, q_lora_rank: null, dense_layers: 1}
+deepseek.DeepSeekV3Config: {parent: deepseek.DeepSeekConfig, num_layers: 61, hidden_size: 7168, ffn_hidden_size: 18432,
+  num_moe_experts: 256, moe_shared_expert_intermediate_size: 2048, moe_ffn_hidden_size: 2048, moe_router_topk: 8,
+  moe_router_num_groups: 8, moe_router_group_topk: 4, moe_router_topk_scaling_factor: 2.5,
+  moe_router_score_function: sigmoid, moe_router_enable_expert_bias: true, make_vocab_size_divisible_by: 1280,
+  dense_layers: 3}
+"""
+LATENT = [
+    *modules("attention", "self_attn.q_", query_down="a_proj", query_norm="a_layernorm", query_up="b_proj"),
+    *modules("attention", "self_attn.kv_", key_value_down="a_proj_with_mqa", key_value_norm="a_layernorm"),
+    *modules("attention", key_value_up="self_attn.kv_b_proj"),
+]
+
+
+class DeepseekV3Config(RotarySettings):
+    num_hidden_layers: Size = 61
+    hidden_size: Size = 7168
+    intermediate_size: Size = 18432
+    num_attention_heads: Size = 128
+    vocab_size: Size = 129280
+    kv_lora_rank: Size = 512
+    q_lora_rank: Size | None = 1536
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    attention_bias: bool = False
+    first_k_dense_replace: Count = 3
+    num_experts: Size = key(256, "n_routed_experts", "num_local_experts")
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 2048
+    n_shared_experts: Count = 1
+    norm_topk_prob: bool = True
+    n_group: Size = 8
+    topk_group: Size = 4
+    routed_scaling_factor: Number = 2.5
+    scoring_func: ClassVar = "sigmoid"
+    router_bias: ClassVar = True
+
+
+def describe(config: DeepseekV3Config) -> Model:
+    attention = LatentAttention.of(config, head_dim=config.qk_nope_head_dim + config.qk_rope_head_dim)
+    experts = Experts.of(config, shared_intermediate_size=config.n_shared_experts * config.moe_intermediate_size)
+    count = config.num_hidden_layers
+    return sparse(config, [attention] * count, experts, range(config.first_k_dense_replace, count))
+
+
+def write_rest(facts: Facts) -> Config:
+    return {
+        "num_key_value_heads": facts.num_attention_heads,
+        "qk_nope_head_dim": facts.head_dim - facts.qk_rope_head_dim,
+        "first_k_dense_replace": min(facts.moe_layers, default=facts.num_hidden_layers),
+        "n_shared_experts": facts.shared_intermediate_size // facts.moe_intermediate_size,
+    }
+
+
+FAMILY = Family(
+    "deepseek_v3",
+    "DeepSeek-V3",
+    ("DeepseekV3ForCausalLM",),
+    DeepseekV3Config,
+    describe,
+    in_layers(*LATENT),
+    fixed=SILU
+    | {"rope_interleave": (True,), "moe_layer_freq": (1,), "scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
+    constants={
+        "hidden_act": "silu",
+        "num_nextn_predict_layers": 0,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+    },
+    write_rest=write_rest,
+    rope_kinds=("yarn",),
+    megatron=Megatron(
+        BridgeClasses("mla_provider.MLAModelProvider"),
+        plain_classes="MLAModel|DeepSeek|Moonlight|KimiK2",
+        specs=("get_deepseek_decoder_block_spec",),
+        nemo2=Nemo2("deepseek", "DeepSeekModel", "DeepSeekV3Config", NEMO2_DEFAULTS),
+    ),
+    float32=r"\.gate\.weight$|e_score_correction_bias",
+    plainness=13,
+    ships_code=True,
+)

@@ -1,0 +1,130 @@
+"""Qwen3.5's language model: gated delta and gated attention, experts, and a prediction layer."""
+
+from typing import Any, ClassVar
+
+from ..errors import BadInputError
+from ..model import Component, Config, Facts, Model
+from ..model.blocks.attention import Attention
+from ..model.blocks.base import Block
+from ..model.blocks.ends import Predictor
+from ..model.blocks.experts import Experts
+from ..model.blocks.gated_delta import GatedDelta
+from ..model.rope import write_rope_scaling
+from ..model.rules import fused, modules, plain, under
+from ..model.structure import PREDICTOR, TEXT
+from ..model.typed import Count, Number, Size
+from .common.decoder import (
+    ATTENTION,
+    DENSE,
+    EXPERTS,
+    STACKED_EXPERTS,
+    all_but_every,
+    decoder,
+    in_layers,
+    layer_types,
+    layers_of_kind,
+)
+from .common.family import Family
+from .common.frameworks import BridgeClasses, Fields, Megatron, Symbol, Writing
+from .common.settings import GroupedSettings, key
+
+LINEAR = "linear_attention"
+MIXERS = [
+    fused("attention", "self_attn.q_proj", "query", "gate", by="num_attention_heads"),
+    *ATTENTION,
+    *modules("delta", norm="input_layernorm"),
+    fused("delta", "linear_attn.in_proj_qkv", "query", "key", "value"),
+    fused("delta", "linear_attn.conv1d", "conv_query", "conv_key", "conv_value"),
+    *modules("delta", "linear_attn.", z="in_proj_z", beta="in_proj_b", alpha="in_proj_a"),
+    *modules("delta", "linear_attn.", output_norm="norm", output="out_proj"),
+    *plain("delta", "linear_attn.", A_log="A_log", dt_bias="dt_bias"),
+]
+SHARED_EXPERT = [
+    *modules("experts", "mlp.shared_expert.", shared_gate="gate_proj", shared_up="up_proj", shared_down="down_proj"),
+    *modules("experts", shared_weight="mlp.shared_expert_gate"),
+]
+PREDICTION = [
+    *modules("predictor", "mtp.", embedding_norm="pre_fc_norm_embedding", hidden_norm="pre_fc_norm_hidden"),
+    *modules("predictor", "mtp.", projection="fc", norm="norm"),
+    *under("mtp.layers.{layer}.", (*MIXERS, *SHARED_EXPERT, *DENSE, *EXPERTS)),
+]
+
+
+class Qwen35Settings(GroupedSettings):
+    vocab_size: Size = 248320
+    max_position_embeddings: Size = 32768
+    num_attention_heads: Size = 16
+    head_dim: Size | None = 256
+    partial_rotary_factor: Number = 0.25
+    attention_bias: bool = False
+    layer_types: list[str] | None = None
+    full_attention_interval: Size = 4
+    linear_conv_kernel_dim: Size = 4
+    linear_key_head_dim: Size = 128
+    linear_value_head_dim: Size = 128
+    linear_num_key_heads: Size = 16
+    linear_num_value_heads: Size = 32
+    num_nextn_predict_layers: Count = key(0, "mtp_num_hidden_layers")
+    sections: list[Count] | None = key(None, "mrope_section")
+    zero_centered_norm: ClassVar = True
+    qk_norm: ClassVar = True
+    output_gate: ClassVar = True
+
+
+class Qwen35MoeTextConfig(Qwen35Settings):
+    num_hidden_layers: Size = 40
+    hidden_size: Size = 2048
+    num_key_value_heads: Size | None = 2
+    num_experts: Size = 256
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 512
+    shared_intermediate_size: Size = key(512, "shared_expert_intermediate_size")
+    shared_expert_gate: ClassVar = True
+
+
+def hybrid(config: Qwen35Settings, feed_forward: Block, **rope: Any) -> Model:
+    count, attention, delta = config.num_hidden_layers, Attention.of(config, **rope), GatedDelta.of(config)
+    linear = layers_of_kind(config.layer_types, LINEAR, all_but_every(config.full_attention_interval, count))
+    layers = [(delta if layer in linear else attention, feed_forward) for layer in range(count)]
+    components = {TEXT: (text := decoder(config, layers, spare=(attention, delta)))}
+    if config.num_nextn_predict_layers > 1:
+        raise BadInputError("The config's mtp_num_hidden_layers is above 1, which Megatron has no equivalent of.")
+    if config.num_nextn_predict_layers:
+        components[PREDICTOR] = Component(text.stream, layers=((Predictor(), attention, feed_forward),))
+    return Model(components)
+
+
+def describe(config: Qwen35MoeTextConfig, **rope: Any) -> Model:
+    return hybrid(config, Experts.of(config), **rope)
+
+
+def write_rest(facts: Facts) -> Config:
+    if not facts.mrope_section:
+        return layer_types(facts)
+    scaling = write_rope_scaling(facts.rope_scaling) if facts.rope_scaling else {"rope_type": "default"}
+    sections = {"mrope_section": [*facts.mrope_section], "mrope_interleaved": True}
+    return layer_types(facts) | {"rope_scaling": scaling | sections}
+
+
+def write_fields(writing: Writing, spec: str = "qwen.modeling_qwen35.hybrid.qwen35_hybrid_stack_spec") -> Fields:
+    return writing.fields | {"hybrid_stack_spec": Symbol(f"megatron.bridge.models.{spec}")}
+
+
+HYBRID = "qwen.modeling_qwen35.model_config.Qwen35HybridModel"
+FAMILY = Family(
+    "qwen3_5_moe_text",
+    "Qwen3.5-MoE text",
+    ("Qwen3_5MoeForCausalLM",),
+    Qwen35MoeTextConfig,
+    describe,
+    in_layers(*MIXERS, *under("mlp.", STACKED_EXPERTS), *SHARED_EXPERT) | {PREDICTOR: PREDICTION},
+    write_rest=write_rest,
+    megatron=Megatron(
+        BridgeClasses(f"{HYBRID}Config", f"{HYBRID}Builder"),
+        own_classes="Qwen35HybridModel",
+        specs=("qwen35_hybrid_stack_spec",),
+        is_hybrid=True,
+        beyond_flags="its stack of layers",
+        write=write_fields,
+    ),
+)

@@ -1,0 +1,1 @@
+"""The blocks that layers are made of. Each declares its settings, and its parts with their shapes and partitions."""

@@ -1,0 +1,70 @@
+"""Current families, against what transformers and Megatron-Bridge saved."""
+
+import shutil
+
+import pytest
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+
+from support import current
+from support.current import CASES, case
+from support.jobs import made
+from support.models import assert_same_weights, read_json, weights
+from support.oracles import largest_difference
+
+each_case = pytest.mark.parametrize("name", CASES)
+
+
+def stored(checkpoint):
+    """The tensors of a Bridge folder, as torch reads them."""
+    reader = FileSystemReader(checkpoint / "iter_0000000")
+    entries = reader.read_metadata().state_dict_metadata
+    tensors = {
+        key: torch.empty(own.size, dtype=own.properties.dtype) for key, own in entries.items() if hasattr(own, "size")
+    }
+    torch.distributed.checkpoint.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors
+
+
+def widened(tensors):
+    """Megatron keeps a few small tensors in float32."""
+    return {name: tensor.float() for name, tensor in tensors.items()}
+
+
+@each_case
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_output_has_the_keys_and_values_of_bridges_import(out, name):
+    ours = stored(made(case(name) / "hf", out, to="bridge", vocab_multiple=1))
+    assert_same_weights(widened(ours), widened(stored(case(name) / "checkpoint")))
+
+
+@each_case
+def test_bridges_import_becomes_the_model_that_it_was_made_from(out, name):
+    made(case(name) / "checkpoint", out, to="hf")
+    assert_same_weights(widened(weights(out)), widened(weights(case(name) / "hf")))
+    assert largest_difference(current.logits(out), current.right_logits(name)) < 1e-4
+
+
+@each_case
+def test_through_every_format_and_back(tmp_path, out, name):
+    folder = source = case(name) / "hf"
+    for to, layout in {"megatron-ranks": {"tp": 2, "pp": 2}, "megatron": {"tp": 2}, "bridge": {"pp": 2}}.items():
+        folder = made(folder, tmp_path / to, to=to, ep=current.experts(name), **layout)
+    assert_same_weights(made(folder, out, to="hf"), source)
+    assert read_json(out / "config.json") == read_json(source / "config.json")
+
+
+@each_case
+@pytest.mark.parametrize("to", ["megatron", "bridge"])
+def test_the_settings_that_are_written_say_all_that_the_config_does(tmp_path, out, name, to):
+    shutil.rmtree(made(case(name) / "hf", tmp_path / "there", to=to, validate="none") / "huggingface")
+    made(tmp_path / "there", out, to="hf", validate="none")
+    assert largest_difference(current.logits(out), current.right_logits(name)) < 1e-4
+
+
+@each_case
+def test_a_cut_of_bridges_import_is_that_of_the_original(tmp_path, out, name):
+    options = {"layers": 2, "dtype": "fp32", "to": "hf", "allow": "different-arithmetic"}
+    direct = made(case(name) / "hf", tmp_path / "direct", **options)
+    cut = made(case(name) / "checkpoint", tmp_path / "cut", **options | {"to": "megatron"})
+    assert largest_difference(current.logits(made(cut, out, to="hf")), current.logits(direct)) < 1e-5
