@@ -75,8 +75,8 @@ class Destination(ABC):
     def require_access(self) -> None:  # noqa: B027
         """Refuse, without changing anything, what taking the lock would not."""
 
-    def prepare(self, staging: Staging, reused: Collection[str]) -> None:  # noqa: B027
-        """The last step before the first weight moves."""
+    def prepare(self, staging: Staging, sizes: Mapping[str, int]) -> None:  # noqa: B027
+        """The last step before the first weight moves. `sizes` are those of the files to be written."""
 
     def room_needed(self, staging: Staging, sizes: Mapping[str, int]) -> list[tuple[Path, int]]:
         return []

@@ -1,11 +1,11 @@
 """An S3 destination. S3 cannot rename, so publishing is a switch of objects that are with the server already.
 
-Before an old object is touched, every new file is a whole object beside the destination.
+Before an old object is touched, every new file is a whole object beside the destination, if the store can copy it.
 """
 
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from ...errors import BadInputError
@@ -15,13 +15,14 @@ from ...storage.s3 import s3_origin
 from ...storage.s3.s3_client import CONNECTIONS, Key, S3Client, Stat
 from ...storage.s3.s3_upload import SMALLEST_PART
 from ...storage.threads import map_in_threads, with_grace
-from ...storage.uploads.s3_assembly import Assembly, is_whole_object
+from ...storage.uploads.s3_assembly import HELD, Assembly, is_whole_object
+from ...storage.uploads.s3_rehearsal import Abilities, rehearse_copying, rehearse_parts, rehearse_writing
 from ..job import Job
 from ..plan.units import Plan
 from ..record import Record, RecordedFile
 from ..staging import Staging
 from ..staging.base import SUFFIX
-from ..staging.bucket import WHOLE, BucketStaging
+from ..staging.bucket import REHEARSAL, WHOLE, BucketStaging
 from . import one_file
 from .base import Content, Destination
 from .switch import in_turns, is_entry
@@ -41,6 +42,7 @@ class BucketDestination(Destination):
         super().__init__(job, location, BucketStaging(job.storage, str(sibling), location), file_name)
         self._key = Key(key.bucket, parent) if file_name else key
         self._client = job.storage.s3
+        self._abilities = Abilities()
 
     def _read(self) -> tuple[Record | None, Content]:
         objects, _ = self._client.list(self._key, deep=True, starting=self.file_name or "")
@@ -51,6 +53,23 @@ class BucketDestination(Destination):
             own = one_file.own_names(self.file_name, [*self._planned, *self._listed(record)])
             objects = {name: stat for name, stat in objects.items() if name.partition("/")[0] in own}
         return record, {name: s3_origin.pin(self._key / name, stat) for name, stat in objects.items()}
+
+    def prepare(self, staging: Staging, sizes: Mapping[str, int]) -> None:
+        name = max(sizes, key=sizes.__getitem__, default=self.record_name)
+        uploads, scratch, target = self.home.uploads, self.home.root / REHEARSAL, self._key / name
+        is_large, is_on_s3 = sizes.get(name, 0) > HELD, isinstance(staging, BucketStaging)
+        if is_large and (is_on_s3 or self._replaces(sizes)):
+            may_be_unequal = is_on_s3 and sizes[name] > 2 * SMALLEST_PART
+            self._abilities = rehearse_copying(uploads, scratch, target, in_unequal_parts=may_be_unequal)
+            if is_on_s3 and not self._abilities.copies_parts:
+                self._job.progress.say(f"The store of {self} copies no parts, so the output will be sent twice.")
+        else:
+            rehearse_writing(uploads, target)
+            if is_large:
+                rehearse_parts(uploads, scratch)
+
+    def _replaces(self, names: Collection[str]) -> bool:
+        return bool(self.doomed() or self.content.keys() & set(names))
 
     def recorded_at(self) -> float:
         return self._client.written_at(self._key / self.record_name)
@@ -98,16 +117,12 @@ class BucketDestination(Destination):
 
     def _prepare(self, files: Mapping[str, Sequence[Range]]) -> Assembly:
         """The new files, each one request away from its place."""
-        replaces = bool(self.doomed() or self.content.keys() & files.keys())
-        in_pieces = {name: ranges for name, ranges in files.items() if replaces and not is_whole_object(ranges)}
+        joins = self._replaces(files) and self._abilities.copies_parts
+        in_pieces = {name: ranges for name, ranges in files.items() if joins and not is_whole_object(ranges)}
         total = sum(item.size for group in (files, in_pieces) for ranges in group.values() for item in ranges)
         self._job.progress.begin("upload", total)
         assembly, whole = self._assembly(), {**files, **self._join(in_pieces)}
-        if replaces and total:  # an upload that is never completed shows, unseen, that the switch's copies are allowed
-            name = max(whole, key=lambda name: whole[name][0].size)
-            first = whole[name][0]
-            self.home.uploads.start(self._key / name).copy(1, first._replace(stop=min(first.stop, SMALLEST_PART)))
-        assembly.prepare({self._key / name: ranges for name, ranges in whole.items()}, copies=replaces)
+        assembly.prepare({self._key / name: ranges for name, ranges in whole.items()}, copies=joins)
         return assembly
 
     def _join(self, files: Mapping[str, Sequence[Range]]) -> dict[str, list[Range]]:
@@ -128,7 +143,9 @@ class BucketDestination(Destination):
 
     def _assembly(self) -> Assembly:
         job = self._job
-        return Assembly(job.storage.outputs, self.home.uploads, job.memory, partial(job.advance, "upload"))
+        return Assembly(
+            job.storage.outputs, self.home.uploads, self._abilities, job.memory, partial(job.advance, "upload")
+        )
 
     def write_record(self, record: Record) -> None:
         self._put_record(self._client, self._stamped(record, {}))

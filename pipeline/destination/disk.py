@@ -132,11 +132,11 @@ class DiskDestination(Destination):
                 return []
         return [(self.home.root, sum(sizes.values()))]
 
-    def prepare(self, staging: Staging, reused: Collection[str]) -> None:
+    def prepare(self, staging: Staging, sizes: Mapping[str, int]) -> None:
         with disk_errors("write to", self.home.root):
             remove(self.home.aside)
             if staging is self.home:
-                self._gather({name: [self.range_of(name)] for name in reused})
+                self._gather({name: [self.range_of(name)] for name in self._planned if name not in sizes})
 
     def publish(self, record: Record, staging: Staging, staged: Mapping[str, list[Range]]) -> None:
         with disk_errors("publish to", self.path):

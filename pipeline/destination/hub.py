@@ -84,7 +84,7 @@ class HubDestination(Destination):
     def require_access(self) -> None:
         self._repository.require_write_access()
 
-    def prepare(self, staging: Staging, reused: Collection[str]) -> None:
+    def prepare(self, staging: Staging, sizes: Mapping[str, int]) -> None:
         """Only creating the repository shows that the token may."""
         self._repository.require_valid_card(self._card)
         wanted = self._job.recipe.public

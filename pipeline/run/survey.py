@@ -70,7 +70,7 @@ def _survey(job: Job, work: Workload) -> None:
         work.lock()
         destination.require_unchanged()
         work.staging.lay_out(plan, work.units, work.finished.values())
-        destination.prepare(work.staging, work.reused)
+        destination.prepare(work.staging, work.new_files())
         job.storage.retain(work.copy_ranges())
         job.progress.begin("download", work.bytes_to_download)
         job.progress.begin("write", sum(unit.size for unit in work.pending()))

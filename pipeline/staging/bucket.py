@@ -6,6 +6,7 @@ units/      the objects, under their unit's fingerprint and a name that no other
 manifest/   an entry per finished unit, named by its fingerprint
 uploads/    the keys at which multipart uploads were started
 whole/      the output's files as one object each, where they replace others
+rehearsal/  small objects that show what the store can do
 """
 
 import threading
@@ -21,14 +22,16 @@ from ...storage.retries import Retrier
 from ...storage.s3 import s3_origin
 from ...storage.s3.lease import Lease
 from ...storage.s3.s3_client import CONNECTIONS, Key, S3Client, Stat
-from ...storage.s3.s3_upload import ObjectWriter, PartSender, Uploads
+from ...storage.s3.s3_upload import SMALLEST_PART, ObjectWriter, PartSender, Uploads
 from ...storage.threads import map_in_threads
+from ...storage.uploads.s3_rehearsal import rehearse_parts
 from ..manifest import Entry, StagedObject
 from ..plan.units import Plan, Unit
 from .base import JOURNAL, Sink, Staging, parse_entry
 
 LOCK = "lock"
 WHOLE = "whole"
+REHEARSAL = "rehearsal"
 HASTY_SECONDS = 5
 
 
@@ -43,7 +46,9 @@ class BucketStaging(Staging):
         return any(self._client.list(self.root, deep=False))
 
     def lock(self) -> None:
-        self._lease = self._lease or Lease(self._client, self.root / LOCK, self._guarded)
+        if not self._lease:
+            self._lease = Lease(self._client, self.root / LOCK, self._guarded)
+            self.confirm_lock()  # shows that it can be renewed
 
     def confirm_lock(self, client: S3Client | None = None) -> None:
         if self._lease:
@@ -113,6 +118,8 @@ class BucketStaging(Staging):
     def lay_out(self, plan: Plan, units: Sequence[Unit], finished: Collection[Entry]) -> None:
         self._client.put(self.root / "plan", plan.fingerprint.encode())
         self.uploads.abort_all()
+        if any(size > SMALLEST_PART for unit in units for size in unit.sizes.values()):
+            rehearse_parts(self.uploads, self.root / REHEARSAL)
         entries = {self._entry_key(entry.fingerprint) for entry in finished}
         present, _ = self._client.list(self.root / "manifest", deep=True)
         self._client.delete({self.root / "manifest" / name for name in present} - entries)

@@ -1,12 +1,17 @@
-"""A lock on S3: an object that its holder rewrites every few seconds, and that anyone may take once it stops."""
+"""A lock on S3: an object that its holder rewrites every few seconds, and that anyone may take once it stops.
+
+Each write follows a look, so that on a store without conditional writes the loser of a race still learns of it.
+"""
 
 import os
 import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 
 from ...errors import BadInputError, CkptflowError, DestinationBusyError
 from ..retries import Retrier
-from .s3_client import ConditionError, Key, MissingError, S3Client
+from .s3_client import ConditionError, Key, MissingError, RejectedError, S3Client
 
 LEASE_SECONDS = 30.0
 RENEWALS_PER_LEASE = 6
@@ -57,7 +62,7 @@ class Lease:
             token=uuid.uuid4().hex,
             seconds=LEASE_SECONDS,
         )
-        self._etag = ""
+        self._spellings: list[Callable[[str], str]] = [str, lambda etag: etag.strip('"')]  # Ceph wants no quotes
         self._is_lost = False
         self._writing = threading.Lock()
         self._acquire(client)
@@ -83,18 +88,18 @@ class Lease:
     def _acquire(self, client: S3Client) -> None:
         first: _Seen | None = None
         since = time.monotonic()
-        condition: dict[str, str] | None = {"IfNoneMatch": "*"}
-        while not (condition and self._write(client, condition)):
-            if not (seen := self._look(client)):
-                condition = {"IfNoneMatch": "*"}
-                continue
-            holder = seen.holder
+        while True:
+            seen = self._look(client)
+            if first and seen and seen.etag != first.etag:
+                raise self._held_by(seen.holder)
+            holder = seen.holder if seen else None
             is_here = holder is not None and holder.machine == self._me.machine
-            left = (holder.seconds if holder else LEASE_SECONDS) - max(seen.age, time.monotonic() - since)
-            if first and seen.etag != first.etag:
-                raise self._held_by(holder)
+            left = (
+                (holder.seconds if holder else LEASE_SECONDS) - max(seen.age, time.monotonic() - since) if seen else 0
+            )
             if left <= 0 or (holder and is_here and _start_of(holder.process) not in (holder.started, UNKNOWN)):
-                condition = {"IfMatch": seen.etag}
+                if self._write(client, seen):
+                    return
                 continue
             if is_here:
                 raise self._held_by(holder)
@@ -102,7 +107,7 @@ class Lease:
                 client.retry.say(
                     f"{self._guarded} is locked by {holder}. Waiting up to {left:.0f} s to see if it lives."
                 )
-            first, condition = seen, None
+            first = seen
             client.retry.sleep(POLL_SECONDS)
 
     def _held_by(self, holder: Holder | None) -> DestinationBusyError:
@@ -117,25 +122,32 @@ class Lease:
         while not self._writing.acquire(timeout=POLL_SECONDS):
             client.retry.sleep(0)
         try:
-            self._is_lost = self._is_lost or not self._write(client, {"IfMatch": self._etag})
+            self._is_lost = self._is_lost or not (
+                self._is_mine(seen := self._look(client)) and self._write(client, seen)
+            )
         finally:
             self._writing.release()
 
-    def _write(self, client: S3Client, condition: dict[str, str]) -> bool:
+    def _is_mine(self, seen: _Seen | None) -> bool:
+        return bool(seen and seen.holder and seen.holder.token == self._me.token)
+
+    def _write(self, client: S3Client, seen: _Seen | None) -> bool:
+        """Replace the version that was just seen. A store that refuses a condition which holds gets a plainer one."""
         self._me.count += 1
-        body = self._me.model_dump_json().encode()
-
-        def attempt() -> Any:
-            return client.call_once("put_object", self._key, Body=body, **condition)
-
-        try:
-            self._etag = client.retry(attempt, LEASE_SECONDS / 3)["ETag"]
-        except (ConditionError, MissingError):
-            seen = self._look(client)  # an attempt whose answer was lost may have been taken
-            if not (seen and seen.holder and seen.holder.token == self._me.token):
-                return False
-            self._etag = seen.etag
-            return seen.holder.count == self._me.count or self._write(client, {"IfMatch": seen.etag})
+        put = partial(client.call_once, "put_object", self._key, Body=self._me.model_dump_json().encode())
+        conditions = [{"IfNoneMatch": "*"}] * 2  # twice, since a lock may have come and gone meanwhile
+        if seen:
+            conditions = [{"IfMatch": spell(seen.etag)} for spell in self._spellings]
+        for condition in conditions:
+            try:
+                client.retry(partial(put, **condition), LEASE_SECONDS / 3)
+                return True
+            except (ConditionError, MissingError, RejectedError):
+                now = self._look(client)
+                if (now and now.etag) != (seen and seen.etag):
+                    return self._is_mine(now)  # an attempt whose answer was lost may have been taken
+                self._spellings = self._spellings[1:] if seen else self._spellings
+        client.retry(put, LEASE_SECONDS / 3)
         return True
 
     def _look(self, client: S3Client) -> _Seen | None:
@@ -148,7 +160,7 @@ class Lease:
             return _Seen(holder, response["ETag"], _age(response))
 
         try:
-            return client.retry(attempt)
+            return client.retry(attempt, LEASE_SECONDS / 3)
         except MissingError:
             return None
 

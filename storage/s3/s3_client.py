@@ -9,19 +9,26 @@ from typing import Any, NamedTuple
 import aiohttp
 from botocore import exceptions as boto
 from fsspec.asyn import sync
-from fsspec.config import apply_config
-from s3fs import S3FileSystem
 
 from ...errors import BadInputError, CkptflowError, TransientError
-from ..retries import BusyError, Retrier, silence_limit
+from ..retries import BusyError, Retrier
 from ..threads import map_in_threads
+from .connection import Connection
 
 BUCKET = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 CHUNK = 1 << 20
 CONNECTIONS = 8
-POOL = 64
-REFUSED = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
-THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "TooManyRequests", "RequestLimitExceeded"}
+REOPENINGS = 2  # an instance that is slow to name its role looks like one that has none
+EXPIRED = {"ExpiredToken", "TokenRefreshRequired"}
+REFUSED = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", *EXPIRED}
+THROTTLED = {
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "KMS.ThrottlingException",
+    "TooManyRequests",
+    "RequestLimitExceeded",
+}
 PASSING = {
     "InternalError",
     "RequestTimeout",
@@ -30,8 +37,14 @@ PASSING = {
     "XAmzContentSHA256Mismatch",
     "ConditionalRequestConflict",
     "OperationAborted",
+    "IDPCommunicationError",
 }
 FULL = {"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"}
+ADVICE = {
+    "requesttimetooskewed": "Set this machine's clock.",
+    "invalidobjectstate": "The object is archived: restore it, and run the job again.",
+    "kms": "The credentials need kms:Decrypt on its KMS key and, to write, kms:GenerateDataKey.",
+}
 BROKEN_CONNECTION = (boto.HTTPClientError, boto.ConnectionError, boto.IncompleteReadError, aiohttp.ClientError)
 
 
@@ -41,6 +54,10 @@ class MissingError(BadInputError):
 
 class ConditionError(BadInputError):
     """The object is not the version that the request was tied to."""
+
+
+class RejectedError(BadInputError):
+    """The store does not take such a request, whoever sends it."""
 
 
 class Key(NamedTuple):
@@ -69,15 +86,12 @@ class Stat(NamedTuple):
 
 
 class S3Client:
-    """Endpoints, profiles and keys come from where s3fs looks. Retries are ours, so that a stop ends them."""
-
     def __init__(self, retry: Retrier) -> None:
         self.retry = retry
-        configured = apply_config(S3FileSystem, {}).get("config_kwargs") or {}
-        limits = {"read_timeout": silence_limit(), "connect_timeout": silence_limit(), "max_pool_connections": POOL}
-        options = limits | configured | {"retries": {"total_max_attempts": 1, "mode": "standard"}}
-        self._fs = S3FileSystem(config_kwargs=options, use_listings_cache=False, skip_instance_cache=True)
-        self._fs.retries = 1
+        try:
+            self._connection = Connection()
+        except boto.BotoCoreError as error:
+            raise BadInputError(f"Cannot use S3: {error}") from None
 
     def using(self, retry: Retrier) -> "S3Client":
         """The same connections under another stop flag."""
@@ -89,19 +103,20 @@ class S3Client:
         return self.retry(lambda: self.call_once(method, key, **arguments))
 
     def call_once(self, method: str, key: Key, **arguments: Any) -> Any:
-        with _s3_errors(method, key):
-            return self._fs.call_s3(method, Bucket=key.bucket, **({"Key": key.path} if key.path else {}), **arguments)
+        place = {"Bucket": key.bucket} | ({"Key": key.path} if key.path else {})
+        with _s3_errors(self._connection, method, key):
+            return self._connection.request(method, place | arguments)
 
     def body(self, key: Key, response: Any) -> Iterator[bytes]:
         """The content of a response, or an error if it ends early."""
         stream, left = response["Body"], response["ContentLength"]
         try:
-            with _s3_errors("get_object", key):
-                while chunk := sync(self._fs.loop, _read_chunk, stream):
+            with _s3_errors(self._connection, "get_object", key):
+                while chunk := sync(self._connection.loop, _read_chunk, stream):
                     left -= len(chunk)
                     yield chunk
         finally:
-            self._fs.loop.call_soon_threadsafe(stream.close)
+            self._connection.loop.call_soon_threadsafe(stream.close)
         if left:
             raise TransientError(f"S3 sent an answer of the wrong length for {key}.")
 
@@ -151,7 +166,7 @@ async def _read_chunk(stream: Any) -> bytes:
 
 
 @contextmanager
-def _s3_errors(method: str, key: Key) -> Iterator[None]:
+def _s3_errors(connection: Connection, method: str, key: Key) -> Iterator[None]:
     # The libraries' own messages are left out where they can hold an endpoint's user and password.
     try:
         yield
@@ -159,6 +174,7 @@ def _s3_errors(method: str, key: Key) -> Iterator[None]:
         raise
     except Exception as wrapped:
         error = wrapped.__cause__ if isinstance(wrapped.__cause__, boto.ClientError) else wrapped
+        _retry_credentials(connection, error, key)
         if isinstance(error, boto.ClientError):
             raise _explain(error.response, method, key) from None
         if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
@@ -174,17 +190,37 @@ def _s3_errors(method: str, key: Key) -> Iterator[None]:
         raise TransientError(f"The connection to S3 failed ({type(error).__name__}) for {key}.") from None
 
 
+def _retry_credentials(connection: Connection, error: Exception, key: Key) -> None:
+    """Raise a `TransientError` where a role's credentials may come at the next request."""
+    code = error.response.get("Error", {}).get("Code") if isinstance(error, boto.ClientError) else None
+    if isinstance(error, boto.CredentialRetrievalError):
+        if connection.has_answered or error.kwargs["provider"] == "container-role":
+            raise TransientError(
+                f"The credentials for {key} could not be fetched ({error.kwargs['provider']})."
+            ) from None
+    elif isinstance(error, boto.NoCredentialsError) and connection.reopenings < REOPENINGS:
+        connection.reopen()
+        raise TransientError(f"No credentials were found for {key}.") from None
+    elif code in EXPIRED and connection.has_answered and not connection.has_fixed_keys:
+        connection.reopen()  # botocore goes on with old ones while the instance gives no others
+        raise TransientError(f"The credentials for {key} have expired, and no new ones have come.") from None
+
+
 def _explain(response: Any, method: str, key: Key) -> CkptflowError:
     metadata, code = response.get("ResponseMetadata", {}), str(response.get("Error", {}).get("Code") or "")
     status = metadata.get("HTTPStatusCode", 500)
+    said = " ".join(str(response.get("Error", {}).get("Message") or "").split())
+    reason = f"{code}: {said:.500}".rstrip(":. ")
     if code == "NoSuchBucket":
         return BadInputError(f"The bucket {key.bucket} does not exist. Create it, or check the name and the endpoint.")
     if code in FULL or status == 507:
         return BadInputError(f"The storage behind {key} is full ({code}). Free some, and run the same command again.")
     if code in REFUSED:
-        return BadInputError(f"S3 refused the credentials for {key} ({code}). Check the AWS_* variables or profile.")
-    if status in (401, 403):
-        return BadInputError(f"S3 refused access to {key} ({code}): the credentials in use may not {method} there.")
+        return BadInputError(f"S3 refused the credentials for {key} ({reason}). Check the AWS_* variables or profile.")
+    if status in (401, 403) and code not in THROTTLED:
+        advice = next((text for sign, text in ADVICE.items() if sign in reason.lower()), None)
+        advice = advice or f"The credentials in use may not {method} there."
+        return BadInputError(f"S3 refused access to {key} ({reason}). {advice}")
     if status == 404:
         return MissingError(f"{key} does not exist.")
     if status == 412:
@@ -193,4 +229,4 @@ def _explain(response: Any, method: str, key: Key) -> CkptflowError:
         wait = metadata.get("HTTPHeaders", {}).get("retry-after", "")
         message = f"S3 answered HTTP {status} ({code}) for {key}."
         return BusyError(message, int(wait) if wait.isdigit() else 0, is_rate_limit=status == 429 or code in THROTTLED)
-    return BadInputError(f"S3 refused to {method} {key} ({code}): {response.get('Error', {}).get('Message')}")
+    return RejectedError(f"S3 refused to {method} {key} ({reason}).")

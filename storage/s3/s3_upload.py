@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import xxhash
 
@@ -26,9 +25,15 @@ def smallest_part(size: int) -> int:
     return max(SMALLEST_PART, -(-size // (MOST_PARTS - 1)))
 
 
-def copy_source(file: File) -> dict[str, Any]:
+def copy_source(file: File) -> dict[str, str]:
     source = Key.parse(file.location)
-    return {"CopySource": {"Bucket": source.bucket, "Key": source.path}, "CopySourceIfMatch": etag_of(file)}
+    return {"Bucket": source.bucket, "Key": source.path}
+
+
+def copy_object(client: S3Client, file: File, key: Key) -> str:
+    """Returns the ETag."""
+    answer = client.call("copy_object", key, CopySource=copy_source(file), CopySourceIfMatch=etag_of(file))
+    return str(answer["CopyObjectResult"]["ETag"])
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,7 @@ class Uploads:
             listing = self.client.call("list_multipart_uploads", Key(key.bucket, ""), Prefix=key.path)
             for upload in listing.get("Uploads", []):
                 if upload["Key"] == key.path:
-                    with suppress(MissingError):
-                        self.client.call("abort_multipart_upload", key, UploadId=upload["UploadId"])
+                    Upload(self.client, key, upload["UploadId"]).abort()
         self.client.delete([self.notes / name])
 
 
@@ -75,7 +79,7 @@ class Upload:
         self._etags[number] = answer["ETag"]
 
     def copy(self, number: int, span: Range) -> None:
-        """The server copies the range, if that object is still the version that was read."""
+        """The server copies the range. R2 takes no condition here, so the caller checks the version afterwards."""
         part = {} if span.size == span.file.size else {"CopySourceRange": f"bytes={span.start}-{span.stop - 1}"}
         with self._while_open():
             answer = self._client.call(
@@ -83,7 +87,7 @@ class Upload:
                 self.key,
                 UploadId=self._id,
                 PartNumber=number,
-                **copy_source(span.file),
+                CopySource=copy_source(span.file),
                 **part,
             )
         self._etags[number] = answer["CopyPartResult"]["ETag"]
@@ -102,6 +106,10 @@ class Upload:
         if found["ContentLength"] != size:
             raise TransientError(f"{self.key} came out with {found['ContentLength']} bytes in place of {size}.")
         return str(found["ETag"])
+
+    def abort(self) -> None:
+        with suppress(BadInputError):  # it may be gone, and not all credentials may
+            self._client.call("abort_multipart_upload", self.key, UploadId=self._id)
 
     @contextmanager
     def _while_open(self) -> Iterator[None]:

@@ -10,21 +10,23 @@ from hypothesis import strategies as st
 from ckptflow.storage import File, Folder, Range, Storage, merge_ranges
 from ckptflow.storage.cache.read_ahead import ReadAhead
 from ckptflow.storage.uploads.s3_assembly import plan_parts
+from ckptflow.storage.uploads.s3_rehearsal import Abilities
 
 MIB = 1 << 20
 CONTENT = random.Random(0).randbytes(2 * MIB)
 REMOTE = File("s3://bucket/file", len(CONTENT), "")
 
 
-def check_parts(sizes, place="s3://bucket"):
+def check_parts(sizes, place="s3://bucket", copies=True, unequal=True):
     ranges = [File(f"{place}/{number:06}", size, "").whole for number, size in enumerate(sizes)]
-    parts = list(plan_parts(ranges))
+    parts = list(plan_parts(ranges, Abilities(copies, copies, unequal), 128 * 10**6))
     pieces = [item for part in parts for item in part.ranges]
     assert (pieces, merge_ranges(pieces), sum(item.size for item in pieces)) == (sorted(pieces), ranges, sum(sizes))
     assert len(parts) <= 10_000
     assert all(part.size >= 5 * MIB for part in parts[:-1])
     assert all(part.size <= 5 << 30 for part in parts)
     assert all(len(part.ranges) == 1 for part in parts if part.is_copied)
+    assert unequal or all(part.size == parts[0].size >= parts[-1].size for part in parts[:-1])
     return sum(part.size for part in parts if not part.is_copied) / sum(sizes)
 
 
@@ -33,6 +35,7 @@ def check_parts(sizes, place="s3://bucket"):
 )
 def test_any_objects_join_within_the_part_limits(sizes):
     check_parts(sizes)
+    check_parts([min(size, 99 * MIB) for size in sizes], unequal=False)
 
 
 def test_a_five_terabyte_file_fits_and_a_usual_one_is_copied_on_the_server():
@@ -40,6 +43,8 @@ def test_a_five_terabyte_file_fits_and_a_usual_one_is_copied_on_the_server():
     check_parts([16 * 10**6] * 20_000)
     assert check_parts([5 << 40], place="/disk") == 1
     assert check_parts([10**9, 30] * 20) < 0.01
+    assert check_parts([10**9, 30] * 5, unequal=False) < 0.02
+    assert check_parts([10**9, 30] * 5, copies=False, unequal=False) == 1
 
 
 class Source:

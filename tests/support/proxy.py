@@ -23,19 +23,28 @@ class Server(ThreadingHTTPServer):
 
 
 class Proxy:
-    """`fault(request)` returns None, one of `FAULTS`, or an HTTP status with an S3 error code, as a pair."""
+    """`fault(request)` returns None, one of `FAULTS`, or an HTTP status with an S3 error code and perhaps a message.
 
-    def __init__(self, port=None):
+    `store(request)` answers likewise, as a kind of store would; see `support.stores`. A request for which
+    `is_deaf(request)` has its headers read and nothing more; "after continue" asks for the body first.
+    """
+
+    def __init__(self, port=None, tls=None):
         self.port = port
         self.under_way = set()
         self._server = Server(("127.0.0.1", 0), type("Handler", (_Handler,), {"proxy": self}))
-        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
+        self.endpoint = f"{'https://localhost' if tls else 'http://127.0.0.1'}:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.awake = threading.Event()
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
         self.reset()
 
     def reset(self):
         self.requests, self.injected = [], Counter()
-        self.fault = lambda request: None
+        self.fault = self.store = self.is_deaf = lambda request: None
+        self.awake.set()
+        self.awake = threading.Event()
 
     def fail_at_random(self, share, seed):
         chance = random.Random(seed)
@@ -53,17 +62,29 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def handle_expect_100(self):
+        return True  # handle_request decides
+
     def handle_request(self):
         size = int(self.headers["Content-Length"] or 0)
+        request, awake = Request(self.command, unquote(self.path), self.headers, size), self.proxy.awake
+        deafness = self.proxy.is_deaf(request)
+        if self.headers["Expect"] and deafness in (None, False, "after continue"):
+            super().handle_expect_100()
+        if deafness:
+            self.proxy.injected["deafness"] += 1
+            awake.wait()
+            return self.hang_up()
+        self.close_connection |= "Transfer-Encoding" in self.headers  # such a body is never read
         if len(body := self.rfile.read(size)) < size:
             return self.hang_up()
-        request = Request(self.command, unquote(self.path), self.headers, size)
         self.proxy.requests.append(request)
         fault = self.proxy.fault(request) if self.proxy.port else (400, "NoServerWasStarted")
+        fault = fault or self.proxy.store(request)
         self.proxy.injected[fault] += 1
         if isinstance(fault, int | tuple):
-            status, code = fault if isinstance(fault, tuple) else (fault, "Injected")
-            error = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
+            status, code, message = (*fault, "injected")[:3] if isinstance(fault, tuple) else (fault, "Injected", "")
+            error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
             return self.reply(status, {}, error, len(error))
         if fault == "stall":
             self.rfile.read(1)  # until the client gives up
@@ -73,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(headers.get("content-length", 0)) if self.command == "HEAD" else len(content)
         if fault == "lost answer" or (fault == "short body" and not content):
             return self.hang_up()
-        self.close_connection = fault == "short body"
+        self.close_connection |= fault == "short body"
         return self.reply(status, headers, content[: len(content) // 2] if fault else content, length)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = handle_request  # noqa: N815

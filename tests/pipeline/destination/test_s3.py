@@ -39,6 +39,10 @@ def interrupted(source, destination, after=170_000, **options):
         run(source, destination, progress=After(after, interrupt), **options)
 
 
+def deletes_output(request):
+    return request.method == "DELETE" and "/out/" in request.path and "uploadId" not in request.path
+
+
 def staged_objects(s3):
     entries = [json.loads(s3.get(key)) for key in s3.list(".out.ckptflow/manifest/")]
     files = [file for entry in entries for file in entry["files"].values()]
@@ -197,7 +201,7 @@ def test_publishing_shows_no_false_model_at_any_step_and_can_be_finished(s3, lla
         if request.method != "GET" and "/out/" in request.path:
             with lock, contextlib.suppress(s3.client.exceptions.NoSuchKey):
                 states.append(s3.snapshot("out"))
-                if request.method == "DELETE" and not staged:
+                if deletes_output(request) and not staged:
                     staged.extend(s3.snapshot(".out.ckptflow").values())
                 if request.method == "PUT" and request.path.endswith(f"/out/{entry}"):
                     return 403, "AccessDenied"
@@ -356,6 +360,6 @@ def test_profiles_and_endpoints_work_as_in_s3fs(s3, llama, tmp_path, setting):
 def test_a_stop_during_the_switch_lets_it_end(s3, llama, tmp_path):
     s3.publish("out", make_llama(tmp_path / "old", seed=1))
     job = Job(Recipe(source=llama, destination=s3.url("out"), overwrite=True), tmp_path / "cache")
-    s3.proxy.fault = lambda request: job.stop.set() if request.method == "DELETE" and "/out/" in request.path else None
+    s3.proxy.fault = lambda request: job.stop.set() if deletes_output(request) else None
     direct.run(job)
     assert (job.stop.is_set(), s3.snapshot("out"), s3.leftovers()) == (True, snapshot(llama), [])
