@@ -79,7 +79,8 @@ def matches_checksum(
     file: File, chunks: Iterable[bytes | memoryview], advance: Callable[[int], None] = lambda _size: None
 ) -> bool:
     kind, _, expected = file.identity.partition(":")
-    digest = hashlib.sha256() if kind == "sha256" else hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
+    start = b"blob %d\0" % file.size if kind == "git" else b""
+    digest = hashlib.new("sha1" if len(expected) == 40 else "sha256", start, usedforsecurity=False)
     for chunk in chunks:
         digest.update(chunk)
         advance(len(chunk))

@@ -10,11 +10,11 @@ from .access import Storage
 from .files import HUB_SCHEME, S3_SCHEME
 from .folder import Folder
 from .local.disk import BLOBS, SNAPSHOTS
-from .spelling import REPOSITORY, hub_name, normalise, parse_hub_name
+from .spelling import COMMIT, REPOSITORY, hub_name, normalise, parse_hub_name
 
 PATH_FIRST = re.compile(rf"(?P<repository>{REPOSITORY})/(?P<path>[^@]+)(?P<revision>@.+)?")
-COMMIT_FIRST = re.compile(rf"(?P<repository>{REPOSITORY})(?P<revision>@[0-9a-f]{{40}})/(?P<path>.+)")
-COMMIT_LENGTH = 40
+COMMIT_FIRST = re.compile(rf"(?P<repository>{REPOSITORY})(?P<revision>@{COMMIT})/(?P<path>.+)")
+LONGEST_COMMIT = 64
 
 
 def open_location(storage: Storage, location: str) -> Folder:
@@ -79,7 +79,7 @@ def _snapshot(folder: Folder) -> Folder:
         return folder
     commits = sorted((folder / SNAPSHOTS).listing.folders)
     if main := folder.find("refs/main"):
-        commit = folder.storage.read(main, 0, min(main.size, COMMIT_LENGTH)).decode(errors="replace").strip()
+        commit = folder.storage.read(main, 0, min(main.size, LONGEST_COMMIT)).decode(errors="replace").strip()
         if commit not in commits:
             raise BadInputError(
                 f"{folder} has no snapshot of main, which is at {commit}. Download the model again, "

@@ -23,10 +23,12 @@ WAIT_WORTH_SAYING = 5.0
 class BusyError(TransientError):
     """A fault for which the server said how long to wait, or that is a rate limit, which always ends."""
 
-    def __init__(self, message: str, wait: float = 0, *, is_rate_limit: bool = False) -> None:
+    def __init__(
+        self, message: str, wait: float = 0, *, is_rate_limit: bool = False, patience: float = RATE_LIMIT_PATIENCE
+    ) -> None:
         super().__init__(message)
         self.wait = wait
-        self.is_rate_limit = is_rate_limit
+        self.patience = patience if is_rate_limit else 0
 
 
 def silence_limit() -> float:
@@ -63,7 +65,7 @@ class Retrier:
             nonlocal limited_for
             fault = state.outcome.exception()
             asked = min(fault.wait, RATE_LIMIT_PATIENCE) if isinstance(fault, BusyError) else 0
-            if isinstance(fault, BusyError) and fault.is_rate_limit and limited_for < RATE_LIMIT_PATIENCE:
+            if isinstance(fault, BusyError) and limited_for < fault.patience:
                 seconds = max(asked, min(max(limited_for, 0.25), LONGEST_GUESSED_WAIT))
                 limited_for += seconds
             else:

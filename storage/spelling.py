@@ -8,6 +8,7 @@ from ..errors import BadInputError
 from .files import HUB_SCHEME
 
 REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+COMMIT = r"(?:[0-9a-f]{64}|[0-9a-f]{40})"  # a repository's ids are SHA-256 or SHA-1
 HUB_NAME = re.compile(rf"{REPOSITORY}(@.+)?")
 HUB_HOST = r"(www\.)?(huggingface|hf)\.co"
 SCHEME = re.compile(r"\s*(hf|s3|https?):/{1,2}(.*?)\s*", re.IGNORECASE)  # pathlib leaves one slash of the two

@@ -75,6 +75,9 @@ class Destination(ABC):
     def require_access(self) -> None:  # noqa: B027
         """Refuse, without changing anything, what taking the lock would not."""
 
+    def require_fitting(self, sizes: Mapping[str, int]) -> None:  # noqa: B027
+        """Refuse a file that is too large for this kind of place."""
+
     def prepare(self, staging: Staging, sizes: Mapping[str, int]) -> None:  # noqa: B027
         """The last step before the first weight moves. `sizes` are those of the files to be written."""
 

@@ -9,7 +9,7 @@ from ...formats.files.side_files import RECORD
 from ...storage import File, Folder, Range
 from ...storage.files import HUB_SCHEME
 from ...storage.opening import open_location
-from ...storage.spelling import hub_name, parse_hub_name
+from ...storage.spelling import COMMIT, hub_name, parse_hub_name
 from ...storage.threads import map_in_threads
 from ...storage.uploads.hub_upload import Addition, BranchMovedError, Repository, sha256_of
 from ..job import Job
@@ -24,13 +24,12 @@ from .privacy import Privacy
 
 SENDERS = 4
 GIT_FILES = (".gitattributes", ".gitignore")
-COMMIT = re.compile(r"[0-9a-f]{40}")
 TITLE_END = "ckptflow"
 
 
 def canonical(location: str) -> str:
     repository, branch = parse_hub_name(location.removeprefix(HUB_SCHEME))
-    if branch and COMMIT.fullmatch(branch):
+    if branch and re.fullmatch(COMMIT, branch):
         raise BadInputError(f"The destination {location} names a commit. Name a branch.")
     name = repository if branch in (None, "main") else f"{repository}@{branch}"
     return HUB_SCHEME + name
@@ -84,6 +83,9 @@ class HubDestination(Destination):
     def require_access(self) -> None:
         self._repository.require_write_access()
 
+    def require_fitting(self, sizes: Mapping[str, int]) -> None:
+        self._repository.require_fitting(sizes)
+
     def prepare(self, staging: Staging, sizes: Mapping[str, int]) -> None:
         """Only creating the repository shows that the token may."""
         self._repository.require_valid_card(self._card)
@@ -96,7 +98,7 @@ class HubDestination(Destination):
                 self._repository.create_branch()
             self.look()
             if self._repository.branch and self._head and self.content:  # as after a squash
-                self._repository.commit([], {}, self.content, self._head, "Start the branch empty")
+                self._repository.commit([], self.content, self._head, "Start the branch empty")
                 self.look()
 
     def candidates(self, plan: Plan) -> dict[str, RecordedFile]:
@@ -126,7 +128,8 @@ class HubDestination(Destination):
         job, names = self._job, sorted(staged)
         job.progress.begin("upload", sum(record.files[name].size for name in names))
         files, advance = Folder(job.storage, job.storage.join(staged)).walk(), partial(job.advance, "upload")
-        sent = map_in_threads(lambda name: self._repository.send(name, files[name], advance), names, SENDERS, job.stop)
+        send = partial(self._repository.send, memory=job.memory, advance=advance)
+        sent = map_in_threads(lambda name: send(name, files[name]), names, SENDERS, job.stop)
         stamps = {addition.path_in_repo: f"sha256:{sha256_of(addition)}" for addition in sent}
         record = self._privacy.published(self._stamped(record, stamps))
         if not self._has_landed(record):
@@ -148,10 +151,12 @@ class HubDestination(Destination):
 
     def _commit(self, record: Record, sent: list[Addition], deleted: Collection[str], title: str) -> None:
         assert self._head
+        file = self._job.storage.hold(RECORD, record.render())
+        sent = [*sent, self._repository.send(RECORD, file, self._job.memory, lambda _size: None)]
         self.home.confirm_lock()
         self.is_publishing, self._attempted = True, record
         try:
-            self._repository.commit(sent, {RECORD: record.render()}, deleted, self._head, title)
+            self._repository.commit(sent, deleted, self._head, title)
         except BadInputError as error:
             if self._read()[0] == record != self.record:
                 return

@@ -29,6 +29,14 @@ PLACE_FIELDS = ("base_model", "datasets")  # trainers write their own paths ther
 LONGEST_CARD = 1 << 20
 
 
+class _CardLoader(yaml.SafeLoader):
+    """The fields that are carried hold names. YAML 1.1 would take `no`, for Norwegian, as false, and `1.10` as 1.1."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return self.DEFAULT_SCALAR_TAG if tag.endswith((":bool", ":int", ":float", ":timestamp")) else tag
+
+
 def with_model_card(job: Job, blueprint: Blueprint, repository: str, privacy: Privacy) -> tuple[Blueprint, bytes]:
     """The blueprint with the card and the licence files at its top level, and the card itself."""
     draft, output = blueprint.draft, blueprint.plan.output
@@ -113,7 +121,7 @@ def _split(card: str) -> tuple[dict[str, Any], str]:
         return {}, card
     try:
         limits.require_bounded([yaml.compose(match[1], yaml.SafeLoader)], len(match[1]), CARD)
-        fields = yaml.safe_load(match[1])
+        fields = yaml.load(match[1], _CardLoader)
     except (BadInputError, yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}, card
     return (fields, card[match.end() :]) if isinstance(fields, dict) else ({}, card)

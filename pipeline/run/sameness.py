@@ -13,6 +13,7 @@ from ...storage import File
 from ...storage.files import S3_SCHEME
 from ...storage.local.disk import disk_errors, pin
 from ...storage.opening import open_location
+from ...storage.spelling import COMMIT
 from ...storage.threads import map_in_threads
 from ..destination.privacy import hashed
 from ..job import Job
@@ -28,7 +29,6 @@ NOT_COMPARED = (
     *("validate", "memory", "stream", "staging", "workers", "overwrite", "allow", "dry_run"),
 )
 PLACES = ("config", "tokenizer")
-COMMIT = re.compile(r"@[0-9a-f]{40}")
 SETTINGS = re.compile(r"\.(json|ya?ml)$|/(latest_[^/]*|common\.pt|\.metadata)$")
 ASKERS = 8
 
@@ -41,7 +41,7 @@ def inputs_of(job: Job, destination: str) -> dict[str, str]:
     for location, listing in job.storage.listings.items():
         entries = {name: file.identity for name, file in listing.files.items()} | dict.fromkeys(listing.folders, "")
         kept = [entry for entry in entries.items() if not _is_noise(f"{location}/{entry[0]}", destination)]
-        inputs[digest(COMMIT.sub("", location))] = digest(sorted(kept))
+        inputs[digest(re.sub(f"@{COMMIT}", "", location))] = digest(sorted(kept))
     return inputs
 
 

@@ -110,6 +110,7 @@ def _admit(job: Job, work: Workload) -> None:
 
 def _admit_size(job: Job, work: Workload) -> None:
     storage, sizes = job.storage, work.new_files()
+    work.destination.require_fitting(sizes)
     to_write = [*source_ranges(work.pending()), *work.copy_ranges()]
     to_validate = [] if job.recipe.validate == "none" else [*source_ranges(work.blueprint.plan.units)]
     with disk_errors("use", work.staging):

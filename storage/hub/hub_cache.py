@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from huggingface_hub import constants
+from huggingface_hub import constants, is_offline_mode
 
 from ...errors import BadInputError, StoppedError
 from ..files import Backend, File, Listing, Range, matches_checksum
@@ -29,7 +29,10 @@ class WithHubCache:
         return self._remote.list_folder(location)
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
-        if copy := self._verified(file) if file.size <= HASHED_FOR_A_HEADER else self._copies.get(file):
+        copy = self._verified(file) if file.size <= HASHED_FOR_A_HEADER else self._copies.get(file)
+        if not copy and is_offline_mode() and file not in self._copies:  # a header: `fetch` checks a file that is used
+            copy = _candidate(file)
+        if copy:
             try:
                 return self._disk.read_into(copy, offset, buffer)
             except BadInputError:  # it was deleted or changed meanwhile
@@ -47,7 +50,9 @@ class WithHubCache:
         return 0 if self._copies.get(file) else self._remote.bytes_to_confirm(file)
 
     def confirm(self, file: File, advance: Callable[[int], None]) -> bool:
-        return bool(self._copies.get(file)) or self._remote.confirm(file, advance)
+        return bool(self._verified(file) if is_offline_mode() else self._copies.get(file)) or self._remote.confirm(
+            file, advance
+        )
 
     def distrust(self) -> None:
         self._remote.distrust()
@@ -60,6 +65,11 @@ class WithHubCache:
                     self._copies[file] = copy if copy and matches_checksum(file, self._chunks(copy)) else None
                 except OSError:
                     self._copies[file] = None
+            if not self._copies[file] and is_offline_mode():
+                raise BadInputError(
+                    f"The cached copy of {file.location} does not match its checksum, and HF_HUB_OFFLINE is set. "
+                    "Unset it, or download the file again."
+                )
             return self._copies[file]
 
     def _chunks(self, copy: File) -> Iterator[bytes]:
@@ -70,10 +80,14 @@ class WithHubCache:
                 yield chunk
 
 
+def folder_of(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+
+
 def _candidate(file: File) -> File | None:
     """Blobs are named by checksum, so any revision's will do. Without symbolic links, there are only snapshots."""
     repository, _, rest = file.location.removeprefix("hf://").partition("@")
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    folder = folder_of(repository)
     for path in (folder / "blobs" / file.identity.partition(":")[2], folder / "snapshots" / rest):
         if os.path.isfile(path) and (status := path.stat()).st_size == file.size:
             return pin(str(path), status)

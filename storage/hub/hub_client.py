@@ -2,22 +2,30 @@
 
 import json
 import logging
+import os
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 
 import httpx2
 from huggingface_hub import HfApi, RepoFile, constants, errors, get_session, get_token, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
 from ...errors import BadInputError, CkptflowError, TransientError
+from ..credentials import require_clean
 from ..files import Range
 from ..retries import BusyError, silence_limit
-from .internals import RETRY_LOG
+from ..spelling import COMMIT
+from .internals import RETRY_LOG, hook_requests
 
 CHUNK = 1 << 20
-COMMIT = re.compile(r"[0-9a-f]{40}")
+COMMIT_SECONDS = 90  # the Hub gives up on a commit after 60
+COMMIT_ROUTE = re.compile(r"/api/models/[^/]+/[^/]+/commit/")
+MOST_RENAMES = 5
+TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+NOT_OF_A_TOKEN = re.compile(r"[^!-~]")
 QUERY = re.compile(r"(https?://[^\s?']+)\?[^\s']+")
 
 
@@ -37,12 +45,14 @@ class NoSuchRepositoryError(_NotFoundError):
 
 @dataclass
 class Address:
-    """`signed` is where the Hub last sent us. Going straight there spares the Hub's rate limit."""
+    """`url` is where the Hub said that a large file lies. Going straight there spares the Hub's rate limit."""
 
     repository: str
     commit: str
     path: str
-    signed: str | None = None
+    is_large: bool
+    url: str | None = None
+    asking: threading.Lock = field(default_factory=threading.Lock)
 
 
 def _without_signatures(record: logging.LogRecord) -> bool:
@@ -63,7 +73,7 @@ def resolve_commit(repository: str, revision: str | None) -> str:
 
 def list_revision(repository: str, revision: str | None) -> tuple[str, list[RepoFile]]:
     """The commit and its files. A mirror can name a new commit before it can list it, and is then asked again."""
-    if revision and COMMIT.fullmatch(revision):
+    if revision and re.fullmatch(COMMIT, revision):
         return revision, list_files(repository, revision)
     commit = resolve_commit(repository, revision)
     try:
@@ -92,20 +102,17 @@ def stream_range(address: Address, wanted: Range) -> Iterator[bytes]:
     """Exactly the wanted bytes of a file, or an error."""
     what = f"{address.path} of {address.repository}"
     span = f"{wanted.start}-{wanted.stop - 1}"
-    signed, resolver = address.signed, hf_hub_url(address.repository, address.path, revision=address.commit)
-    headers = {**({} if signed else build_hf_headers()), "Range": f"bytes={span}", "Accept-Encoding": "identity"}
-    with (
-        hub_errors(address.repository, what),
-        get_session().stream(
-            "GET", signed or resolver, headers=headers, timeout=silence_limit(), follow_redirects=True
-        ) as response,
-    ):
-        if signed and response.is_client_error and response.status_code != 429:
-            address.signed = None
-            raise TransientError(f"The address of {what} has expired. {describe(response)}")
+    with hub_errors(address.repository, what), ExitStack() as stack:
+        url = _locate(address)
+        headers = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} | (
+            build_hf_headers() if _is_hub(url) else {}
+        )
+        response = stack.enter_context(
+            get_session().stream("GET", url, headers=headers, timeout=silence_limit(), follow_redirects=True)
+        )
+        if response.is_client_error and response.status_code != 429 and address.url == url:
+            address.url = None
         hf_raise_for_status(response)
-        if response.url.netloc != httpx2.URL(resolver).netloc:
-            address.signed = str(response.url)
         right_range = response.status_code == 206 and f" {span}/" in response.headers.get("Content-Range", "")
         if not right_range and not (response.status_code == 200 and wanted.size == wanted.file.size):
             raise TransientError(f"The Hub did not honour a request for bytes {span} of {what}. {describe(response)}")
@@ -122,12 +129,65 @@ def stream_range(address: Address, wanted: Range) -> Iterator[bytes]:
             raise TransientError(f"The Hub sent {received} bytes {instead}")
 
 
+def _locate(address: Address) -> str:
+    """Asked without a range, since a signed address serves only the range that it was asked for with."""
+    resolver = hf_hub_url(address.repository, address.path, revision=address.commit)
+    with address.asking:
+        if address.is_large and not address.url:
+            session = get_session()
+            response = session.head(resolver, headers=build_hf_headers(), follow_redirects=False)
+            for _ in range(MOST_RENAMES):
+                if response.next_request and _is_hub(response.next_request.url):
+                    response = session.send(response.next_request, follow_redirects=False)
+            if response.status_code != 501 and _is_busy(response.status_code):
+                hf_raise_for_status(response)  # any other refusal is left to the GET, whose answer has a body
+            address.url = str(response.next_request.url) if response.next_request else resolver
+        return address.url or resolver
+
+
+def _is_hub(url: str | httpx2.URL) -> bool:
+    """Whether the token may go there."""
+    there, hub = httpx2.URL(url), httpx2.URL(constants.ENDPOINT)
+    return there.netloc == hub.netloc and there.scheme in (hub.scheme, "https")
+
+
+def is_from_cdn(response: httpx2.Response) -> bool:
+    """A mirror may send us on to the Hub itself, which gives a code."""
+    return not _is_hub(response.url) and "X-Error-Code" not in response.headers
+
+
+def _is_busy(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
+def token() -> str | None:
+    """The client itself drops line breaks, and blanks at the ends."""
+    setting = next(
+        (name for name in TOKEN_VARIABLES if os.environ.get(name)), f"The token in {constants.HF_TOKEN_PATH}"
+    )
+    try:
+        found = get_token()
+    except UnicodeDecodeError:
+        raise BadInputError(f"{setting} is not UTF-8 text. Run `hf auth login` again.") from None
+    require_clean(setting, found, NOT_OF_A_TOKEN)
+    return found
+
+
+def _set_timeout(request: httpx2.Request) -> None:
+    """As shipped, the client would wait for ever on a dead connection."""
+    given = request.extensions.get("timeout", {})
+    timeout = {phase: given.get(phase) or silence_limit() for phase in ("connect", "read", "write", "pool")}
+    if request.method == "POST" and COMMIT_ROUTE.search(request.url.path):
+        timeout["read"] = max(timeout["read"], COMMIT_SECONDS)
+    request.extensions["timeout"] = timeout
+
+
 @contextmanager
 def hub_errors(repository: str, what: str) -> Iterator[None]:
     # The library's own messages are left out: they can hold signed addresses.
-    session = get_session()
-    if session.timeout.read is None:  # as shipped, it would wait for ever on a dead connection
-        session.timeout = httpx2.Timeout(silence_limit())
+    require_clean("HF_ENDPOINT", constants.ENDPOINT)
+    token()
+    hook_requests(_set_timeout)
     try:
         yield
     except errors.HfHubHTTPError as error:
@@ -163,12 +223,16 @@ def _explain(error: errors.HfHubHTTPError, repository: str, what: str) -> Ckptfl
         return BadInputError(f"{repository} is gated. Accept its terms on the Hub, and set HF_TOKEN. {exchange}")
     if isinstance(error, errors.RevisionNotFoundError):
         return NoSuchRevisionError(f"The Hub has no such revision: {what}.", exchange)
-    if status in (408, 429) or status >= 500:
+    if _is_busy(status):
         limit, retry_after = parse_ratelimit_headers(headers), headers.get("Retry-After", "")
         wait = int(retry_after) if retry_after.isdigit() else 0
         if limit and not limit.remaining:
             wait = max(wait, limit.reset_in_seconds)
         return BusyError(f"The Hub answered HTTP {status} for {what}. {exchange}", wait, is_rate_limit=status == 429)
+    if is_from_cdn(error.response) and (status == 403 or error.response.request.method == "GET"):
+        return TransientError(f"The signed address for {what} was refused, as when it has expired. {exchange}")
+    if status == 403 and "gated" in (error.server_message or "").lower():
+        return BadInputError(f"{repository} is gated, and the token in use may not read gated repositories. {exchange}")
     if status not in (401, 403, 404) or isinstance(error, errors.RemoteEntryNotFoundError):
         return BadInputError(f"The Hub refused {what}. {exchange}")
     is_missing = headers.get("X-Error-Code") == "RepoNotFound"
@@ -178,7 +242,7 @@ def _explain(error: errors.HfHubHTTPError, repository: str, what: str) -> Ckptfl
 
 
 def _without_access(status: int, is_missing: bool, repository: str, exchange: str) -> CkptflowError:
-    if not get_token():
+    if not token():
         cause = f"The Hub has no {repository} that is public, and no token is set. If it is private, set HF_TOKEN."
         return NoSuchRepositoryError(cause, exchange)
     if status == 403:

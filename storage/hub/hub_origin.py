@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from huggingface_hub import is_offline_mode
+
 from ...errors import BadInputError
 from ..files import File, Listing, Range, is_inside
 from ..retries import Retrier
 from . import hub_client
+from .offline import cached_snapshot, describe_snapshot
 
 LISTING_SECONDS = 360  # the client may itself wait out a five-minute rate limit
 
@@ -21,10 +24,14 @@ class Hub:
     def pin(self, repository: str, revision: str | None) -> str:
         """The commit that a revision names. It is asked once, so that a retry keeps to it."""
         if (repository, revision) not in self._commits:
-            commit, entries = self._retry(lambda: hub_client.list_revision(repository, revision), LISTING_SECONDS)
-            for entry in entries:
-                identity = f"sha256:{entry.lfs.sha256}" if entry.lfs else f"git:{entry.blob_id}"
-                self._add(repository, commit, entry.path, entry.size, identity)
+            if is_offline_mode():
+                commit, files = cached_snapshot(repository, revision)
+                self._retry.say(describe_snapshot(repository, commit, [path for path, *_ in files]))
+            else:
+                commit, entries = self._retry(lambda: hub_client.list_revision(repository, revision), LISTING_SECONDS)
+                files = [(e.path, e.size, f"sha256:{e.lfs.sha256}" if e.lfs else f"git:{e.blob_id}") for e in entries]
+            for path, size, identity in files:
+                self._add(repository, commit, path, size, identity)
             self._commits[repository, revision] = commit
         return self._commits[repository, revision]
 
@@ -38,7 +45,7 @@ class Hub:
             location += f"/{folder}"
         file = File(f"{location}/{name}", size, identity)
         self._listings[location].files[name] = file
-        self._addresses[file] = hub_client.Address(repository, commit, path)
+        self._addresses[file] = hub_client.Address(repository, commit, path, identity.startswith("sha256:"))
 
     def list_folder(self, location: str) -> Listing:
         return self._listings[location]

@@ -2,20 +2,24 @@
 
 import io
 import re
-from collections.abc import Callable, Collection, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors
 
-from ...errors import BadInputError, CkptflowError, TransientError
+from ...errors import BadInputError, CkptflowError, TransientError, human_size, some
 from ..access import Storage
 from ..files import File
 from ..hub import hub_client, internals
 from ..hub.hub_client import NoSuchRepositoryError, NoSuchRevisionError, describe, hub_errors, resolve_commit
+from ..retries import BusyError
 
 BUFFER = 1 << 20
-REFUSED_STATUS = re.compile(r"\b(401 Unauthorized|403 Forbidden)\b")
+LARGEST_FILE, LARGEST_WITHOUT_XET = 500 * 10**9, 50 * 10**9
+STATUS = re.compile(r"\(([45]\d\d) [A-Z]")
+QUOTA = re.compile(r"quota|storage (limit|space)", re.IGNORECASE)
 
 
 Addition = CommitOperationAdd
@@ -36,6 +40,7 @@ class Repository:
         self.name, self.branch = name, branch
         self._storage = storage
         self._api = HfApi()
+        self._xet_turn = threading.Lock()  # each file under way would hold blocks of its own
 
     def head(self) -> str | None:
         """None if the repository or the branch is not there."""
@@ -61,7 +66,7 @@ class Repository:
 
     def require_write_access(self) -> None:
         """Changes nothing, and so passes a repository that is still to be created."""
-        if not get_token():
+        if not hub_client.token():
             raise BadInputError(f"Writing to {self.name} needs a token with write access. Set HF_TOKEN.")
         try:
             self._request(lambda: self._api.auth_check(self.name, write=True))
@@ -92,32 +97,53 @@ class Repository:
             first = None
         self._request(lambda: self._api.create_branch(self.name, branch=branch, revision=first, exist_ok=True))
 
-    def send(self, path: str, file: File, advance: Callable[[int], None]) -> CommitOperationAdd:
-        """Send a file's bytes, unless the Hub has them or takes them with the commit."""
-        raw = _Stream(self._storage, file, advance)
-        stream = io.BufferedReader(raw, BUFFER)
-        addition = CommitOperationAdd(path, stream)
-
-        def attempt() -> None:
-            stream.seek(0)
-            self._api.preupload_lfs_files(
-                self.name, [addition], revision=self.branch, free_memory=False, gitignore_content=""
+    def require_fitting(self, sizes: Mapping[str, int]) -> None:
+        has_xet = internals.uses_xet()
+        limit = LARGEST_FILE if has_xet else LARGEST_WITHOUT_XET
+        if large := [f"{name} ({human_size(size)})" for name, size in sizes.items() if size > limit]:
+            xet = (
+                ""
+                if has_xet or max(sizes.values()) > LARGEST_FILE
+                else " Or install hf_xet, and unset HF_HUB_DISABLE_XET."
+            )
+            raise BadInputError(
+                f"The Hub takes no file above {human_size(limit)}{'' if has_xet else ' without Xet'}, and the output "
+                f"has {some(large)}. Make smaller files, with --max-shard-size, more ranks or another format.{xet}"
             )
 
-        raw.count_from_here()
-        self._request(attempt)
-        raw.count_all()
+    def send(self, path: str, file: File, memory: int, advance: Callable[[int], None]) -> CommitOperationAdd:
+        """Send a file's bytes, unless the Hub has them or takes them with the commit."""
+        raw, branch = _Stream(self._storage, file, advance), self.branch or "main"
+        stream = io.BufferedReader(raw, BUFFER)
+        addition = CommitOperationAdd(path, stream)
+        self._request(lambda: internals.ask_how_to_send(addition, self.name, branch))
         if internals.is_ignored(addition):
             raise BadInputError(f"The .gitignore of {self.name} excludes {path}. Change it, and run the job again.")
+
+        def over_lfs() -> None:
+            stream.seek(0)
+            self._api.preupload_lfs_files(self.name, [addition], revision=self.branch, free_memory=False)
+
+        def over_xet() -> None:
+            from . import xet  # hf_xet is not built for every machine
+
+            stream.seek(0)
+            xet.send(self.name, branch, stream, sha256_of(addition), memory, self._storage.stop)
+            internals.mark_sent(addition)
+
+        raw.count_from_here()
+        if internals.goes_ahead(addition) and internals.uses_xet():
+            with self._xet_turn:
+                self._request(over_xet)
+        else:
+            self._request(over_lfs)
+        raw.count_all()
         return addition
 
-    def commit(
-        self, sent: list[CommitOperationAdd], added: dict[str, bytes], deleted: Collection[str], parent: str, title: str
-    ) -> None:
+    def commit(self, sent: list[CommitOperationAdd], deleted: Collection[str], parent: str, title: str) -> None:
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(path, is_folder=False) for path in sorted(deleted)),
             *sent,
-            *(CommitOperationAdd(path, content) for path, content in added.items()),
         ]
 
         def attempt() -> None:
@@ -153,22 +179,36 @@ class Repository:
         except errors.OfflineModeIsEnabled:
             raise
         except OSError as error:  # from Xet, whose message holds an address and the only sign of the status
-            if REFUSED_STATUS.search(str(error)):
-                raise BadInputError(f"The token in use may not write to {self.name}. Check HF_TOKEN.") from None
-            raise TransientError(f"The transfer to {self.name} failed ({type(error).__name__}).") from None
+            if (status := STATUS.search(str(error))) and status[1] in ("403", "413"):
+                raise BadInputError(
+                    f"The Hub let the token write to {self.name}, but its Xet storage answered HTTP {status[1]}, and "
+                    "no reason is passed on. The account's storage quota may be full. With HF_HUB_DISABLE_XET=1, "
+                    "the Hub's own words are shown."
+                ) from None
+            cause = f"HTTP {status[1]}" if status else type(error).__name__
+            raise TransientError(f"The transfer to {self.name} failed ({cause}).") from None
         except ValueError as error:
             if type(error) is not ValueError:
                 raise
             raise BadInputError(f"The Hub refused the upload to {self.name}: {error!s:.300}") from None
 
     def _refusal(self, error: errors.HfHubHTTPError) -> CkptflowError | None:
-        status = error.response.status_code
+        status, exchange = error.response.status_code, describe(error.response, error.server_message)
+        if hub_client.is_from_cdn(error.response):
+            return None
         if status == 412:
             return BranchMovedError(f"Something else committed to {self.name} meanwhile.")
+        if status == 409:
+            message = f"Another commit to {self.name} is under way. {exchange}"
+            return BusyError(message, is_rate_limit=True, patience=2 * hub_client.COMMIT_SECONDS)
+        if status in (402, 403, 413, 507) and QUOTA.search(error.server_message or ""):
+            return BadInputError(
+                f"The Hub has no room for {self.name}. Free some of the account's storage or raise its quota, "
+                f"and run the same command again. {exchange}"
+            )
         if status in (401, 403) and error.response.headers.get("X-Error-Code") != "RepoNotFound":
             return BadInputError(
-                f"The token in use may not write to {self.name}. Set HF_TOKEN to one with write access. "
-                f"{describe(error.response, error.server_message)}"
+                f"The token in use may not write to {self.name}. Set HF_TOKEN to one with write access. {exchange}"
             )
         return None
 

@@ -6,12 +6,13 @@ from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler
 
 import pytest
+from huggingface_hub import constants
 
 from ckptflow import BadInputError, TransientError
 from ckptflow.storage.retries import Retrier
 from ckptflow.storage.s3.s3_client import Key, S3Client
 from support.environment import S3_KEY, S3_SECRET
-from support.jobs import run
+from support.jobs import refuses, run
 from support.proxy import Server
 
 PASTED = {
@@ -44,6 +45,26 @@ def test_so_is_a_pasted_key_in_a_profile_or_for_s3fs(out, tmp_path, monkeypatch)
     assert "aws_secret_access_key in the AWS profile has a line break" in refusal("s3://bucket/model", out)
     monkeypatch.setattr("fsspec.config.conf", {"s3": {"key": "a", "secret": "SECRET\r"}})
     assert "s3fs setting secret" in refusal("s3://bucket/model", out)
+
+
+def test_a_pasted_hub_token_is_named_and_not_shown(hub, llama, out, tmp_path, monkeypatch):
+    for value, character in (PASTED | {"Bearer SECRET": "a space"}).items():
+        monkeypatch.setenv("HF_TOKEN", value)
+        assert refusal("hf://org/model", out).startswith(f"HF_TOKEN has {character}")
+    assert "HF_TOKEN has a space" in refusal(llama, "hf://org/model")
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(path := tmp_path / "token"))
+    path.write_text("SECRET", "utf-8-sig")
+    assert refusal("hf://org/model", out).startswith(f"The token in {path} has")
+    path.write_text("SECRET", "utf-16")
+    refuses("token is not UTF-8 text", "hf://org/model", out)
+
+
+def test_a_hub_token_that_is_only_broken_over_lines_works(hub, llama, out, monkeypatch):
+    hub.publish("org/model", llama)
+    monkeypatch.setenv("HF_TOKEN", " hf_first\r\nsecond\n")
+    run("org/model", out, dry_run=True)
+    assert {read.token for read in hub.reads} == {None, "Bearer hf_firstsecond"}
 
 
 class Role(BaseHTTPRequestHandler):

@@ -1,6 +1,7 @@
 """Reading from the Hub, with the real client and a stand-in server."""
 
 import itertools
+import re
 import shutil
 import threading
 
@@ -205,6 +206,24 @@ def test_the_hub_is_asked_once_where_a_file_lies_until_that_address_expires(hub,
     assert snapshot(made(REPO, out, unit_size=50_000)) == snapshot(llama)
     assert sum(map(is_weights, hub.reads)) > 5
     assert sum(path.endswith(".safetensors") for path in asked) == 2
+
+
+@pytest.mark.parametrize("sends_on", [True, False], ids=["the Hub", "a mirror"])
+def test_each_large_file_is_resolved_once_without_a_range(hub, llama, out, monkeypatch, sends_on):
+    monkeypatch.setattr(retries, "DELAYS", ())
+    monkeypatch.setattr(remote, "SMALLEST_SHARE", 1000)
+    hub.publish(REPO, llama)
+    hub.sends_on, asked = sends_on, []
+    hub.refuse = lambda method, path: asked.append(method) if re.search("/resolve/.*safetensors", path) else None
+    assert snapshot(made(REPO, out)) == snapshot(llama)
+    assert (asked[0], set(asked[1:])) == ("HEAD", set() if sends_on else {"GET"})
+
+
+def test_a_token_without_the_right_to_gated_repositories_is_named(hub, llama, out):
+    hub.publish(REPO, llama)
+    hub.refuse = lambda _method, path: 403 if "/resolve/" in path else None
+    hub.reason = "Please enable access to public gated repositories in your fine-grained token settings"
+    refuses("may not read gated repositories", REPO, out)
 
 
 def test_missing_private_and_refused_each_have_their_message(hub, llama, out, monkeypatch):

@@ -2,19 +2,49 @@
 
 import re
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, HfApi, close_session, constants, get_session
 from huggingface_hub.utils import http_backoff
 
 from ckptflow.storage.hub import hub_client, internals
 from support.environment import ROOT
 
 
-def test_an_ignored_file_is_marked(hub):
+def test_the_hub_s_answer_is_noted_on_each_file(hub):
     hub.commit("org/model", {})
+    hub.commit("org/model", {}, "a/b")
     hub.ignored = {"left.bin"}
-    additions = [CommitOperationAdd(name, b"1") for name in ("left.bin", "taken.bin")]
-    HfApi().preupload_lfs_files("org/model", additions)
-    assert [*map(internals.is_ignored, additions)] == [True, False]
+    additions = [CommitOperationAdd(name, b"1") for name in ("left.bin", "large.bin", "small.txt")]
+    for addition in additions:
+        internals.ask_how_to_send(addition, "org/model", "a/b")
+    assert [*map(internals.is_ignored, additions)] == [True, False, False]
+    assert [*map(internals.goes_ahead, additions)] == [True, True, False]
+
+
+def test_a_file_that_is_marked_as_sent_is_only_named_in_the_commit(hub):
+    hub.commit("org/model", {})
+    hub.keep(b"1")
+    internals.ask_how_to_send(addition := CommitOperationAdd("large.bin", b"1"), "org/model", "main")
+    internals.mark_sent(addition)
+    paths = []
+    hub.refuse = lambda _method, path: paths.append(path)
+    HfApi().create_commit("org/model", [addition], commit_message="Add")
+    assert (paths, hub.files("org/model")) == (["/api/models/org/model/commit/main"], {"large.bin": b"1"})
+
+
+def test_xet_is_used_unless_it_is_turned_off(monkeypatch):
+    assert not internals.uses_xet()
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    assert internals.uses_xet()
+
+
+def test_the_client_that_follows_a_failed_connection_has_timeouts_too(hub):
+    with hub_client.hub_errors("org/model", ""):
+        close_session()
+        requests = [
+            get_session().post(f"{hub.endpoint}/api/models/a/b/{to}/main").request for to in ("preupload", "commit")
+        ]
+    assert [request.extensions["timeout"]["read"] for request in requests] == [30, 90]
+    assert requests[1].extensions["timeout"]["write"] == 30
 
 
 def test_the_log_of_a_retry_has_no_signature(hub, caplog):

@@ -14,7 +14,7 @@ from ckptflow.tests.support.proxy import Server
 
 Read = namedtuple("Read", "commit path start stop token")
 API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?")
-WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(auth-check|preupload|commit|commits|branch)/(.+)")
+WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(auth-check|xet-write-token|preupload|commit|commits|branch)/(.+)")
 FILE = re.compile(r"/([^/]+/[^/]+)/(resolve|cdn)/([^/]+)/(.+)")
 
 
@@ -27,7 +27,7 @@ class StandInHub:
 
     `fault(read, body)` can return another body, an HTTP status, or None for a normal answer. `refuse(method, path)` can
     return an HTTP status for any request. `uploads` lists the checksums of large files that were sent, and `history`
-    the commits of each repository.
+    the commits of each repository. A signed address serves only the range that it was asked for with, if any.
     """
 
     def __init__(self):
@@ -43,7 +43,7 @@ class StandInHub:
         self.fault = lambda read, body: None
         self.refuse = lambda method, path: None
         self.reason = "The test refuses"
-        self.lfs_part = 100_000
+        self.lfs_part, self.algorithm, self.xet, self.sends_on = 100_000, "sha1", None, True
         self.private, self.may_write, self.ignored = set(), True, set()
         self.history, self.times, self.stored, self.parts, self.uploads = {}, {}, {}, {}, []
 
@@ -57,12 +57,16 @@ class StandInHub:
         return self.commit(repository, files, branch)
 
     def commit(self, repository, files, branch="main"):
-        commit = hashlib.sha1(f"{repository}{len(self.commits)}".encode()).hexdigest()
+        commit = hashlib.new(self.algorithm, f"{repository}{len(self.commits)}".encode()).hexdigest()
         self.commits[commit] = files
         self.times[commit] = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         self.history.setdefault(repository, []).append(commit)
         self.branches[repository, branch] = self.branches[repository, commit] = commit
         return commit
+
+    def keep(self, content):
+        self.stored[oid := hashlib.sha256(content).hexdigest()] = content
+        self.uploads.append(oid)
 
     def files(self, repository, branch="main"):
         return self.commits[self.branches[repository, branch]]
@@ -80,7 +84,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = urlsplit(self.path).path
-        if status := self.hub.refuse("GET", path):
+        if status := self.hub.refuse(self.command, path):
             return self.reply(status, json.dumps({"error": self.hub.reason}).encode())
         if path == "/api/models":
             return self.list_models(parse_qs(urlsplit(self.path).query))
@@ -94,12 +98,23 @@ class _Handler(BaseHTTPRequestHandler):
         if match[2] in (None, "revision"):
             return self.answer(self.describe(match[1], commit))
         if match[2] == "tree":
-            return self.answer([listed(*item) for item in self.hub.commits[commit].items()])
+            return self.answer([listed(*item, self.hub.algorithm) for item in self.hub.commits[commit].items()])
         if match[1] in self.hub.gated:
             return self.reply(403, headers={"X-Error-Code": "GatedRepo"})
-        if match[2] == "resolve" and is_large(path):
-            return self.reply(302, headers={"Location": self.hub.cdn + path.replace("/resolve/", "/cdn/")})
-        return self.send_range(commit, unquote(match[4]))
+        return self.serve(match[2], path, commit, unquote(match[4]))
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def serve(self, route, path, commit, name):
+        content = self.hub.commits[commit][name]
+        entry = {} if self.headers["Range"] else listed(name, content, self.hub.algorithm)
+        about = {"X-Repo-Commit": commit, "ETag": entry.get("lfs", entry).get("oid"), "X-Linked-Size": len(content)}
+        if route == "resolve" and is_large(path) and self.hub.sends_on:
+            signed = f"{self.hub.cdn}{path.replace('/resolve/', '/cdn/')}?for={self.headers['Range'] or 'all'}"
+            return self.reply(302, headers={"Location": signed, **about})
+        if route == "cdn" and self.path.partition("?for=")[2] not in ("all", self.headers["Range"]):
+            return self.reply(403)
+        return self.send_range(commit, name) if self.headers["Range"] else self.reply(200, content, about)
 
     def describe(self, repository, commit):
         times = {"createdAt": self.hub.times[self.hub.history[repository][0]], "lastModified": self.hub.times[commit]}
@@ -115,7 +130,7 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < int(self.headers["Content-Length"] or 0):
             return None
         if status := self.hub.refuse(self.command, path):
-            return self.reply(status, b"{}")
+            return self.reply(status, json.dumps({"error": self.hub.reason}).encode())
         if path.startswith("/lfs/"):
             return self.receive(body, *path.split("/")[2:])
         if path == "/api/validate-yaml":
@@ -143,6 +158,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
         if action == "auth-check":
             return self.reply(200 if hub.may_write else 403)
+        if action == "xet-write-token":
+            return self.answer({"casUrl": hub.xet.endpoint, "accessToken": "xet-secret", "exp": 2**32})
         if action == "commits":
             fixed = {"authors": [], "title": "", "message": ""}
             return self.answer([{"id": id, "date": hub.times[id], **fixed} for id in hub.history[repository][::-1]])
@@ -159,7 +176,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self.take_commit(repository, branch, [json.loads(line) for line in body.splitlines()])
 
     def mode(self, path, files):
-        entry = listed(path, files[path]) if path in files else {}
+        entry = listed(path, files[path], self.hub.algorithm) if path in files else {}
         mode, ignored = "lfs" if is_large(path) else "regular", path in self.hub.ignored
         return {"path": path, "uploadMode": mode, "shouldIgnore": ignored, "oid": entry.get("lfs", entry).get("oid")}
 
@@ -181,8 +198,7 @@ class _Handler(BaseHTTPRequestHandler):
             body = b"".join(self.hub.parts[oid, part["partNumber"]] for part in json.loads(body)["parts"])
         if hashlib.sha256(body).hexdigest() != oid:
             return self.reply(400)
-        self.hub.stored[oid] = body
-        self.hub.uploads.append(oid)
+        self.hub.keep(body)
         return self.reply(200)
 
     def take_commit(self, repository, branch, lines):
@@ -219,11 +235,11 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
 
-def listed(path, content):
-    blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+def listed(path, content, algorithm="sha1"):
+    blob = hashlib.new(algorithm, b"blob %d\0" % len(content) + content).hexdigest()
     entry = {"type": "file", "path": path, "size": len(content), "oid": blob}
     if is_large(path):
         entry["lfs"] = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}

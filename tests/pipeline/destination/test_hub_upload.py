@@ -5,8 +5,11 @@ import json
 
 import pytest
 import yaml
+from huggingface_hub import constants
 
-from ckptflow import BadInputError, TransientError
+from ckptflow import BadInputError
+from ckptflow.storage import retries
+from ckptflow.storage.uploads import hub_upload
 from support.environment import TOKEN
 from support.jobs import After, interrupt, made, run, snapshot
 from support.models import make_llama
@@ -184,13 +187,49 @@ def test_a_card_that_the_hub_refuses_is_found_before_converting(hub, llama):
     assert hub.history == {}
 
 
-@pytest.mark.parametrize(
-    ("message", "kind"), [("503 Service Unavailable", TransientError), ("403 Forbidden", BadInputError)]
-)
-def test_a_fault_in_xet_is_sorted_and_its_address_left_out(hub, llama, monkeypatch, message, kind):
-    def fail(*_arguments, **_options):
-        raise ConnectionError(f"HTTP status error ({message}), domain: http://127.0.0.1/?signature=secret")
+def test_a_card_keeps_norwegian(hub, llama):
+    (llama / "README.md").write_text("---\nlanguage: no\ndatasets: [on, 1.10, 2024-01-02]\nlicense:\n---\n")
+    run(llama, TARGET)
+    header = yaml.safe_load(hub.files(REPO)["README.md"].decode().split("---\n")[1])
+    assert [header[name] for name in ("language", "datasets", "license")] == ["no", ["on", "1.10", "2024-01-02"], None]
 
-    monkeypatch.setattr("huggingface_hub._commit_api._upload_files", fail)
-    with pytest.raises(kind, match=r"^(?!.*secret).*org/converted"):
+
+@pytest.mark.parametrize(("part", "status", "times"), [("/commit/", 409, 9), ("/lfs/", 403, 2)])
+def test_a_commit_under_way_and_a_cdn_s_403_are_waited_out(hub, llama, monkeypatch, part, status, times):
+    monkeypatch.setattr(retries, "LONGEST_GUESSED_WAIT", 0.001)
+    refusals = [status] * times
+    hub.refuse = lambda _method, path: refusals.pop() if refusals and part in path and "batch" not in path else None
+    run(llama, TARGET)
+    assert (refusals, uploaded(hub), len(hub.history[REPO])) == ([], without_added(snapshot(llama)), 2)
+
+
+@pytest.mark.parametrize("part", ["/batch", "/commit/"])
+def test_a_full_quota_is_not_taken_for_a_bad_token(hub, llama, part):
+    hub.refuse = lambda _method, path: 403 if part in path else None
+    hub.reason = "Private repository storage limit reached"
+    with pytest.raises(BadInputError, match=r"^The Hub has no room.*storage limit reached"):
         run(llama, TARGET)
+
+
+def test_a_file_that_is_too_large_for_the_hub_is_refused_when_planning(hub, llama, monkeypatch):
+    monkeypatch.setattr(hub_upload, "LARGEST_WITHOUT_XET", 200_000)
+    for dry_run in (True, False):
+        with pytest.raises(BadInputError, match=r"above 200.0 kB without Xet.*model.safetensors.*HF_HUB_DISABLE_XET"):
+            run(llama, TARGET, dry_run=dry_run)
+    assert hub.history == {}
+    assert run(llama, TARGET, max_shard_size="150KB", dry_run=True).files
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    assert run(llama, TARGET, dry_run=True).files
+
+
+def test_a_sha256_repository_is_written_and_read(hub, llama, out):
+    hub.algorithm = "sha256"
+    hub.publish("org/model", llama)
+    run("org/model", TARGET)
+    assert run("org/model", TARGET).up_to_date
+    commit = hub.branches[REPO, "main"]
+    assert len(commit) == 64
+    assert run(f"{TARGET}@{commit}/config.json", out).revision == commit
+    assert without_added(snapshot(out)) == without_added(snapshot(llama))
+    with pytest.raises(BadInputError, match="names a commit"):
+        run(llama, f"{TARGET}@{commit}")
