@@ -23,7 +23,7 @@ from .internals import RETRY_LOG, hook_requests
 CHUNK = 1 << 20
 COMMIT_SECONDS = 90  # the Hub gives up on a commit after 60
 COMMIT_ROUTE = re.compile(r"/api/models/[^/]+/[^/]+/commit/")
-MOST_RENAMES = 5
+MOST_HOPS = 5
 TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 NOT_OF_A_TOKEN = re.compile(r"[^!-~]")
 QUERY = re.compile(r"(https?://[^\s?']+)\?[^\s']+")
@@ -104,9 +104,8 @@ def stream_range(address: Address, wanted: Range) -> Iterator[bytes]:
     span = f"{wanted.start}-{wanted.stop - 1}"
     with hub_errors(address.repository, what), ExitStack() as stack:
         url = _locate(address)
-        headers = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} | (
-            build_hf_headers() if _is_hub(url) else {}
-        )
+        headers = build_hf_headers() if _is_hub(url) else {}
+        headers |= {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
         response = stack.enter_context(
             get_session().stream("GET", url, headers=headers, timeout=silence_limit(), follow_redirects=True)
         )
@@ -136,12 +135,12 @@ def _locate(address: Address) -> str:
         if address.is_large and not address.url:
             session = get_session()
             response = session.head(resolver, headers=build_hf_headers(), follow_redirects=False)
-            for _ in range(MOST_RENAMES):
-                if response.next_request and _is_hub(response.next_request.url):
-                    response = session.send(response.next_request, follow_redirects=False)
+            for _ in range(MOST_HOPS):  # to a repository's new name, or from a mirror to the Hub
+                if (hop := response.next_request) and (_is_hub(hop.url) or "/resolve/" in hop.url.path):
+                    response = session.send(hop, follow_redirects=False)
             if response.status_code != 501 and _is_busy(response.status_code):
                 hf_raise_for_status(response)  # any other refusal is left to the GET, whose answer has a body
-            address.url = str(response.next_request.url) if response.next_request else resolver
+            address.url = str((response.next_request or response).url)
         return address.url or resolver
 
 

@@ -3,6 +3,7 @@
 Each write follows a look, so that on a store without conditional writes the loser of a race still learns of it.
 """
 
+import math
 import os
 import socket
 import threading
@@ -94,9 +95,8 @@ class Lease:
                 raise self._held_by(seen.holder)
             holder = seen.holder if seen else None
             is_here = holder is not None and holder.machine == self._me.machine
-            left = (
-                (holder.seconds if holder else LEASE_SECONDS) - max(seen.age, time.monotonic() - since) if seen else 0
-            )
+            silent_for = max(seen.age, time.monotonic() - since) if seen else math.inf
+            left = (holder.seconds if holder else LEASE_SECONDS) - silent_for
             if left <= 0 or (holder and is_here and _start_of(holder.process) not in (holder.started, UNKNOWN)):
                 if self._write(client, seen):
                     return
@@ -122,9 +122,9 @@ class Lease:
         while not self._writing.acquire(timeout=POLL_SECONDS):
             client.retry.sleep(0)
         try:
-            self._is_lost = self._is_lost or not (
-                self._is_mine(seen := self._look(client)) and self._write(client, seen)
-            )
+            if not self._is_lost:
+                seen = self._look(client)
+                self._is_lost = not (self._is_mine(seen) and self._write(client, seen))
         finally:
             self._writing.release()
 
