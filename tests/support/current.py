@@ -1,4 +1,4 @@
-"""The cases of fixtures/current.tar.xz: current models, as transformers and Megatron-Bridge saved them."""
+"""The cases of fixtures/current*.tar.xz: current models, as transformers and Megatron-Bridge saved them."""
 
 import functools
 import tempfile
@@ -11,14 +11,19 @@ from safetensors.torch import load_file
 from support.llama_formats import unpack
 from support.models import IDS, load_strictly, read_json
 
-CASES = ["llama", "qwen3_moe", "gpt_oss", "nemotron_h", "qwen3_5_moe", "gemma4", "gemma4_moe", "gemma4_vl"]
+TEXT_CASES = ["llama", "qwen3_moe", "gpt_oss", "nemotron_h", "gemma4", "gemma4_moe", "qwen3_5_text"]
+
+TOWER_CASES = ["qwen3_5_moe", "gemma4_vl"]
+
+CASES = TEXT_CASES + TOWER_CASES
 TEXT_PARTS = {"qwen3_5_moe_text"}  # families that are tested as the language model of another
 
 
 @functools.cache
 def _unpacked():
     folder = tempfile.TemporaryDirectory()
-    unpack("current", folder.name)
+    for archive in (Path(__file__).parents[1] / "fixtures").glob("current*.tar.xz"):
+        unpack(archive.name.removesuffix(".tar.xz"), folder.name)
     return folder
 
 

@@ -160,8 +160,10 @@ def _from_settings(folder: Folder, statement: StatedSettings, wanted: Family | N
 def _choose_family(facts: Facts, statement: StatedSettings, among: Collection[str]) -> Family:
     """The one that the checkpoint's classes are for, or else the plainest that computes the same."""
     named = family(statement.family) if statement.family else None
-    if named and not _misfits(facts, named, among):
-        return named
+    kin = [each for each in all_families() if named and each.megatron.own_classes == named.megatron.own_classes != ""]
+    for each in filter(None, (named, *kin)):
+        if not _misfits(facts, each, among):
+            return each
     if (not named or named.plainness is not None) and (found := plainest(facts)):
         return found
     near = [
