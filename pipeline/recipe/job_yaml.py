@@ -33,9 +33,9 @@ class JobLoader(Loader):
 
     def peek(self, index: int = 0) -> Any:
         character = super().peek(index)
-        return (
-            "_" if self._letters.fullmatch(character) else " " if character == "\t" and self.flow_level else character
-        )
+        if character == "\t" and self.flow_level:  # as in JSON that is indented with tabs
+            return " "
+        return "_" if self._letters.fullmatch(character) else character
 
     def scan_plain(self) -> Any:
         self._letters = re.compile(r"\?")  # as in [model-?.bin]
