@@ -83,7 +83,11 @@ class Paths:
         yield self._row("bf16 to fp16", model, "--dtype fp16")
         remove(self._other)
         yield self._row("FP8 to bf16", synthetic(self._other, "fp8", self._layers), "--dtype bf16")
-        remove(self._other, self._output)
+        remove(self._other)
+        packed = synthetic(self._other, "mxfp4", self._layers)
+        measure(convert(packed, plain := self._folder / "plain", f"--dtype bf16 {UNCHECKED}"))
+        yield self._row("MXFP4 to bf16", packed, "--dtype bf16", plain)
+        remove(self._other, self._output, plain)
 
     def s3_rows(self) -> Iterator[Row]:
         cache, scratch = self._folder / "cache", self._folder / "scratch"
@@ -170,7 +174,7 @@ def _findings(rows: list[Row]) -> Iterator[Finding]:
     for what, chosen, level, limit in (
         ("Byte-moving rows, `--validate none`", moving, PLAIN, 1.15),
         ("The same, validated", moving, VALIDATED, 1.7),
-        ("Cast and FP8 rows, `--validate none`", computing, PLAIN, 1.5),
+        ("Cast and dequantising rows, `--validate none`", computing, PLAIN, 1.5),
     ):
         medians = [(statistics.median(row.ratios(cache, level)), row.name) for row in chosen for cache in CACHES]
         if medians:

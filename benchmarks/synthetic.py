@@ -16,6 +16,7 @@ BLOCK = 128
 POOL = 1 << 24  # weights are stretches of this many random values
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
 KINDS = {"F32": (np.float32, 1e-4), "BF16": (ml_dtypes.bfloat16, 0.02), "F8_E4M3": (ml_dtypes.float8_e4m3fn, 70.0)}
+KINDS["U8"] = (np.uint8, 0.0)
 WIDE = {  # Llama-3-8B, but with a vocabulary that does not outweigh a few layers
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -32,6 +33,19 @@ WIDE = {  # Llama-3-8B, but with a vocabulary that does not outweigh a few layer
 }
 NARROW = WIDE | {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 1024}
 THIN = WIDE | {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 1024}
+GPT_OSS = {  # gpt-oss-20b, with a quarter of its experts
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 8,
+    "vocab_size": 32000,
+    "torch_dtype": "bfloat16",
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
@@ -74,6 +88,9 @@ def entries(config: Config) -> Iterator[Entry]:
     yield Entry("model.embed_tokens.weight", "BF16", table)
     for layer in range(layers + config.get("num_nextn_predict_layers", 0)):
         prefix = f"model.layers.{layer}."
+        if config["model_type"] == "gpt_oss":
+            yield from _gpt_oss_layer(config, prefix)
+            continue
         plain, linear = _deepseek_layer(config, layer) if "kv_lora_rank" in config else ({}, _llama_layer(config))
         plain |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
         if layer == layers:
@@ -101,6 +118,21 @@ def _llama_layer(config: Config) -> Config:
     rows = {"q": hidden, "k": grouped, "v": grouped, "o": hidden}
     attention = {f"self_attn.{name}_proj": (count, hidden) for name, count in rows.items()}
     return attention | _mlp("mlp", hidden, config["intermediate_size"])
+
+
+def _gpt_oss_layer(config: Config, prefix: str) -> Iterator[Entry]:
+    hidden, width, experts = config["hidden_size"], config["intermediate_size"], config["num_local_experts"]
+    queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
+    shapes = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+    linear = {f"self_attn.{name}_proj": shape for name, shape in shapes.items()} | {"mlp.router": (experts, hidden)}
+    for name, shape in linear.items():
+        yield from (Entry(f"{prefix}{name}.weight", "BF16", shape), Entry(f"{prefix}{name}.bias", "BF16", shape[:1]))
+    yield from (Entry(f"{prefix}{name}_layernorm.weight", "BF16", (hidden,)) for name in ("input", "post_attention"))
+    yield Entry(f"{prefix}self_attn.sinks", "BF16", (config["num_attention_heads"],))
+    for name, (rows, columns) in {"gate_up": (2 * width, hidden), "down": (hidden, width)}.items():
+        yield Entry(f"{prefix}mlp.experts.{name}_proj_bias", "BF16", (experts, rows))
+        yield Entry(f"{prefix}mlp.experts.{name}_proj_blocks", "U8", (experts, rows, columns // 32, 16))
+        yield Entry(f"{prefix}mlp.experts.{name}_proj_scales", "U8", (experts, rows, columns // 32))
 
 
 def _deepseek_layer(config: Config, layer: int) -> tuple[Config, Config]:
@@ -159,10 +191,12 @@ def _write_file(path: Path, own: list[Entry], sparse: bool) -> None:
         noise = chance.standard_normal(POOL, np.float32).clip(-6, 6)
         pools = {name: (noise * spread).astype(kind) for name, (kind, spread) in KINDS.items()}
         pools["F32"] = abs(pools["F32"]) + 1e-4  # scales
+        pools["U8"], exponents = chance.integers(256, size=POOL, dtype="u1"), chance.integers(118, 124, POOL, "u1")
         for entry in own:
             left = math.prod(entry.shape)
             while left:
-                stretch = pools[entry.dtype][chance.integers(POOL // 2) :][:left]
+                pool = exponents if entry.name.endswith("_scales") else pools[entry.dtype]
+                stretch = pool[chance.integers(POOL // 2) :][:left]
                 stream.write(stretch.view(np.uint8).data)
                 left -= len(stretch)
 
@@ -172,6 +206,7 @@ def main(folder: str, kind: str, layers: str) -> None:
         write_checkpoint(Path(folder), DEEPSEEK_V3, 163, sparse=True)
         return
     widths = {"wide": WIDE, "fp8": WIDE | {"quantization_config": FP8}, "narrow": NARROW, "thin": THIN}
+    widths["mxfp4"] = GPT_OSS
     write_checkpoint(Path(folder), widths[kind] | {"num_hidden_layers": int(layers)})
 
 

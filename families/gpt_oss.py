@@ -72,5 +72,7 @@ FAMILY = Family(
         BridgeClasses("gpt.model_config.BridgeGPTModelConfig", "gpt.gpt_builder.GPTModelBuilder"),
         plain_classes="GPTOSS",
     ),
+    float32="",
+    float32_in_fp16=r"norm\.weight$",
     plainness=16,
 )

@@ -14,7 +14,8 @@ def kept_in_float32(config: Config, dtype: DType) -> Callable[[str], bool]:
 
     @cache
     def find_test() -> Callable[[str], object]:
-        if config.get("model_type") in MODEL_TYPES and (pattern := family_of(config).float32) is not None:
+        if config.get("model_type") in MODEL_TYPES and (own := family_of(config)).float32 is not None:
+            pattern = "|".join(filter(None, (own.float32, own.float32_in_fp16 * (dtype == DType.F16))))
             return re.compile(pattern or "(?!)").search  # so that the job need not wait for transformers
         from .in_transformers import loaded_names  # it imports torch and transformers
 

@@ -38,8 +38,6 @@ def cast_rule(config: Config, dtype: DType, *, for_transformers: bool = False) -
     is_spared = kept_in_float32(config, dtype) if for_transformers else lambda _name: False
 
     def dtype_of(name: str, tensor: Tensor) -> DType:
-        if tensor.dtype.is_fp8:
-            return DType.F32 if is_spared(name) else dtype
         return dtype if tensor.dtype != dtype and _is_cast(name, tensor) and not is_spared(name) else tensor.dtype
 
     return dtype_of

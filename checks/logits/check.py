@@ -62,9 +62,7 @@ class Reference:
 def rehearse(source: Checkpoint, setting: Setting) -> Runnable:
     """Raise unless transformers can run the model. It does so on zeros, so that no weight is read."""
     if source.config.get("quantization_config") or any(tensor.dtype.is_fp8 for tensor in source.tensors.values()):
-        raise RunError(
-            "It is quantised (see quantization_config), and only plain floats can be run. For FP8, give --dtype."
-        )
+        raise RunError("It is quantised (see quantization_config), and only plain floats can be run. Give --dtype.")
     model = Runnable(source, Weights(None), setting)
     if model.missing:
         raise RunError(f"transformers finds {some(model.missing)} missing or misshapen, and would make them up.")

@@ -11,13 +11,14 @@ from ...tensors import DType, Operation, Region, Tensor, computed
 from ...tensors.expressions import Shape
 from ...tensors.floats import Array
 from ...tensors.operations.low_rank import Merged, Rescaled, RowLengths, Shifted
+from ...tensors.operations.nibbles import Nibbles
 from ...tensors.operations.scaled import Scaled
 
 SLACK = 2.0**-20  # of the largest term in a sum: some steps of float32
 
 
 def by_torch(operation: Operation, dtype: DType, shape: Shape) -> Tensor:
-    twin = _Dequantised(operation) if isinstance(operation, Scaled) else _Confirmed(operation)
+    twin = _Dequantised(operation) if isinstance(operation, Scaled | Nibbles) else _Confirmed(operation)
     return computed(twin, dtype, shape)
 
 
@@ -25,7 +26,7 @@ def by_torch(operation: Operation, dtype: DType, shape: Shape) -> Tensor:
 class _Dequantised(Operation):
     """Has to give the same bits."""
 
-    ours: Scaled
+    ours: Scaled | Nibbles
 
     scratch = 4
 
@@ -36,13 +37,27 @@ class _Dequantised(Operation):
         return ["by torch", self.ours.describe()]
 
     def write(self, region: Region, inputs: Sequence[Array], dtype: DType, out: Array) -> None:
-        weight, scale = _torch(inputs[0], self.ours.weight.dtype), _torch(inputs[1], self.ours.scale.dtype)
+        if isinstance(ours := self.ours, Scaled):
+            weight, sizes = _torch(inputs[0], ours.weight.dtype), ours.blocks
+        else:
+            weight, sizes = _unpacked(ours, region, inputs[0]), (*[1] * len(region[1:]), ours.group)
+        scale = _torch(inputs[1], ours.scale.dtype)
         scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
         scale = scale.reshape(*scale.shape, *[1] * (weight.dim() - scale.dim()))
-        for axis, (positions, block) in enumerate(zip(region, self.ours.blocks, strict=True)):
+        for axis, (positions, block) in enumerate(zip(region, sizes, strict=True)):
             blocks = torch.arange(positions.start, positions.stop, positions.step) // block
             scale = scale.index_select(axis, blocks - blocks[0])
         out[...] = _bits(weight.float() * scale, dtype)
+
+
+def _unpacked(ours: Nibbles, region: Region, packed: Array) -> torch.Tensor:
+    pairs, columns = _torch(packed, ours.packed.dtype).view(torch.uint8).flatten(len(region) - 1), region[-1]
+    codes = torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)
+    codes = codes[..., columns.start % ours.per_entry :: columns.step][..., : len(columns)].float()
+    if ours.code == "int4":
+        return codes - 8
+    exponent, mantissa = codes % 8 // 2, codes % 2 / 2
+    return torch.where(codes < 8, 1, -1) * torch.where(exponent > 0, (1 + mantissa) * 2 ** (exponent - 1), mantissa)
 
 
 @dataclass(frozen=True)

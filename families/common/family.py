@@ -45,6 +45,7 @@ class Family:
     text: "Family | None" = None  # that of its `text_config`
     megatron: Megatron = field(default_factory=Megatron)
     float32: str | None = None  # a pattern for what transformers keeps in float32; with None, transformers is asked
+    float32_in_fp16: str = ""  # and for what it keeps so only beside float16
     plainness: int | None = None  # of the families that fit settings which name none, the lowest is taken
     aliases: tuple[str, ...] = ()  # for --model-type
     ships_code: bool = False  # its releases come with model code, which computes what this declaration says

@@ -16,7 +16,7 @@ from .family import Family
 
 MODEL_TYPES = tuple(module.name for module in iter_modules(families.__path__) if not module.ispkg)
 QUANTISATION = ("quantization_config", "compression_config", "quantization_bit")
-DEQUANTISE = "Dequantise an FP8 source with --dtype, or start from an unquantised release."
+DEQUANTISE = "Dequantise it with --dtype, or start from an unquantised release."
 
 
 @cache

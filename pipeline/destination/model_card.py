@@ -89,9 +89,8 @@ def _facts(job: Job, blueprint: Blueprint, privacy: Privacy) -> list[str]:
     if draft.target.has_ranks:
         facts.append(f"Parallel layout: TP {layout.tp}, PP {layout.pp}, EP {layout.ep}")
     before, after = (main_dtype(side.tensors.values()) for side in (draft.source.checkpoint, draft.converted))
-    facts.append(
-        f"Dtype: {after}" + (f", {'dequantised' if before.is_fp8 else 'cast'} from {before}" if before != after else "")
-    )
+    how = "cast" if before.is_plain_float else "dequantised"
+    facts.append(f"Dtype: {after}" + (f", {how} from {before}" if before != after else ""))
     if adapter := draft.adapter:
         name = _named(adapter.location, adapter.revision, privacy)
         facts.append(f"**Merged with** the LoRA adapter {name}, whose licence applies too")

@@ -1,4 +1,4 @@
-"""The two rewrites that change values, for a job: dequantising FP8, and merging --lora."""
+"""The two rewrites that change values, for a job: dequantising, and merging --lora."""
 
 from dataclasses import replace
 
@@ -16,8 +16,8 @@ from ...tensors import computed
 from ...tensors.computed import Compute
 from ...tensors.operations.computed_once import remembered
 from ...transforms.encodings import DTypeOf
-from ...transforms.encodings.fp8 import dequantise
-from ...transforms.encodings.quantisation import fp8_scheme
+from ...transforms.encodings.decoding import dequantise
+from ...transforms.encodings.schemes import encodings_of, titles
 from ...transforms.merge.adapter import Adapter
 from ...transforms.merge.lora import Arithmetic, merge
 from ...transforms.merge.lora_config import held_to_trained_sizes, unties, with_trained_config
@@ -50,14 +50,14 @@ def open_adapter(job: Job, source: Source) -> Adapter | None:
 
 
 def dequantised(job: Job, target: Writer, checkpoint: Checkpoint, compute: Compute = computed) -> Checkpoint:
-    """The checkpoint in plain floats. One that is quantised must be FP8, and the recipe must say what it becomes."""
+    """The checkpoint in plain floats. If it is quantised, the recipe must say what it becomes."""
     if job.recipe.dtype:
         return dequantise(checkpoint, _dtype_rule(job, target, checkpoint), job.storage, compute)
-    if fp8_scheme(checkpoint, job.storage):
+    if encodings := encodings_of(checkpoint, job.storage):
         needer = "--lora" if job.recipe.lora else f"the format {target.name}"
         raise BadInputError(
-            f"The source is quantised to FP8 (see its quantization_config), and {needer} needs plain floats. "
-            "Dequantise it with --dtype bf16."
+            f"The source is quantised to {titles(encodings)} (see its quantization_config), and {needer} needs plain "
+            "floats. Dequantise it with --dtype bf16."
         )
     return checkpoint
 

@@ -148,7 +148,7 @@ class Recipe(BaseModel):
     first_stage_layers: Count | None = _option(None, "Layers in the first pipeline stage, for an uneven split.")
     last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")
     vocab_multiple: Count | None = _option(None, "Megatron pads the vocabulary to this times TP. Default: 128.")
-    dtype: DTypeName | None = _option(None, "Cast the weights, and dequantise an FP8 source. Default: unchanged.")
+    dtype: DTypeName | None = _option(None, "Cast the weights, and dequantise FP8, MXFP4 or INT4. Default: unchanged.")
     lora: Location | None = _option(None, "A PEFT LoRA adapter to merge: a folder, s3://bucket/key or org/name.")
     fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
     max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
