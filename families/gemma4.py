@@ -1,25 +1,37 @@
 """Gemma 4 with its towers, which Megatron keeps as transformers has them."""
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
+from ..errors import BadInputError
 from ..model import Facts, Model, Rule
+from ..model.facts import WRAPPER
 from ..model.structure import VISION
+from ..model.typed import SETTINGS, typed
 from . import gemma4_text as text
-from .common.family import Family
-from .common.frameworks import BridgeClasses, Dialect, Fields, OwnSettings, Writing
+from .common.family import TEXT_CONFIG, Family
+from .common.frameworks import BridgeClasses, Dialect, Fields, Megatron, OwnSettings, Writing, without
 from .common.settings import Settings
-from .common.towers import OPAQUE, as_saved, beside, kept, language_model, nested, stated_wrapper, wrapping
+from .common.towers import (
+    IN_MEMORY,
+    OPAQUE,
+    Around,
+    as_saved,
+    beside,
+    kept,
+    language_model,
+    nested,
+    same,
+    vision_language,
+)
 
-TOKENS = ("image_token_id", "video_token_id", "audio_token_id")
-CONFIGS = {
-    "vision_config": "Gemma4VisionConfig",
-    "audio_config": "Gemma4AudioConfig",
-    "text_config": "Gemma4TextConfig",
-}
-TOWERS = {VISION: ("vision_tower.", "embed_vision."), "audio": ("audio_tower.", "embed_audio.")}
+TOWERS = (VISION, "audio")
+AROUND = Around(
+    {"vision_config": "gemma4.Gemma4VisionConfig", "audio_config": "gemma4.Gemma4AudioConfig"},
+    same("image_token_id", "video_token_id", "audio_token_id"),
+)
+ABOUT_IMAGES = ("use_bidirectional_attention", "pad_token_id")  # in the text config, but they act on an image's tokens
 
 
 class Gemma4Config(Settings):
@@ -35,26 +47,20 @@ def describe(config: Gemma4Config) -> Model:
 
 
 def _towers(prefix: str) -> dict[str, list[Rule]]:
-    return {
-        name: kept(tower=prefix + tower, projector=prefix + projector) for name, (tower, projector) in TOWERS.items()
-    }
+    return {name: kept(prefix, tower=f"{name}_tower", projector=f"embed_{name}") for name in TOWERS}
 
 
 def _write(writing: Writing) -> Fields:
-    config = writing.config
-    saved = {
-        name: as_saved(config[name], f"gemma4.configuration_gemma4.{kind}")
-        for name, kind in CONFIGS.items()
-        if config.get(name)
-    }
-    tokens = {name: config[name] for name in TOKENS if name in config}
-    return text.write_fields(writing) | saved | tokens | {"scatter_embedding_sequence_parallel": False}
+    fields, _, config, _ = writing
+    if config.get("vision_config") is None:
+        raise BadInputError("The config has no vision_config, and Bridge's Gemma 4 with towers needs one.")
+    fields = without(fields, "audio_config") if config.get("audio_config") is None else fields
+    return fields | {TEXT_CONFIG: as_saved(config.get(TEXT_CONFIG) or {}, "gemma4.Gemma4TextConfig")}
 
 
-def _read(fields: Fields, dialect: Dialect) -> OwnSettings:
-    reading = text.read_fields(fields, dialect)
-    facts = {**reading.facts, **stated_wrapper(fields, ["vision_config", "audio_config"], TOKENS)}
-    return reading._replace(facts=facts)
+def _read(fields: Fields, _dialect: Dialect) -> OwnSettings:
+    saved = typed(fields, TEXT_CONFIG, dict, {}, SETTINGS)
+    return OwnSettings(facts={WRAPPER: {TEXT_CONFIG: {name: saved[name] for name in ABOUT_IMAGES if name in saved}}})
 
 
 def _classes(facts: Facts) -> BridgeClasses:
@@ -63,23 +69,22 @@ def _classes(facts: Facts) -> BridgeClasses:
     return BridgeClasses(f"{config}ModelConfig", builder, f"{config}TransformerConfig", ("video_token_id",))
 
 
-FAMILY = Family(
-    "gemma4",
-    "Gemma 4",
-    ("Gemma4ForConditionalGeneration",),
-    Gemma4Config,
-    describe,
-    nested(text.FAMILY, [], "model.language_model.") | _towers("model."),
-    constants={},
-    write_rest=lambda facts: wrapping(text.FAMILY, facts),
-    text=text.FAMILY,
-    megatron=replace(
-        text.FAMILY.megatron,
-        bridge=_classes,
-        own_classes="Gemma4(Dense)?VLModel",
-        prefix="language_model.",
-        rules=lambda model: text.core_rules(model) | _towers(""),
-        write=_write,
-        read=_read,
+FAMILY = vision_language(
+    Family(
+        "gemma4",
+        "Gemma 4",
+        ("Gemma4ForConditionalGeneration",),
+        Gemma4Config,
+        describe,
+        nested(text.FAMILY, IN_MEMORY, **_towers("model.")),
+        text=text.FAMILY,
+        megatron=Megatron(
+            bridge=_classes,
+            own_classes="Gemma4(Dense)?VLModel",
+            rules=lambda model: text.core_rules(model) | _towers(""),
+            write=_write,
+            read=_read,
+        ),
     ),
+    AROUND,
 )

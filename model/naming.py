@@ -123,6 +123,7 @@ class Naming:
         """With all that is stored under their prefixes as the parts of its opaque blocks."""
         for place in [place for place in model.places() if isinstance(place.block, Opaque)]:
             prefixes = [(rule.parts[0], rule.name.format(parameter="")) for rule in self._rules(model, place)]
+            prefixes.sort(key=lambda pair: -len(pair[1]))  # the longest that a name has counts
             found = [
                 (module, name, prefix) for module, prefix in prefixes for name in stored if name.startswith(prefix)
             ]

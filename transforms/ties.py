@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..errors import BadInputError
 from ..families.common.hugging_face import HUGGING_FACE
-from ..families.common.registry import follows_family, model_of
+from ..families.common.registry import follows_family, leaves_tie_open, model_of
 from ..model import EMBEDDING, HEAD
 from ..model.checkpoint import TIED_RULE, Checkpoint, Copy, Dropped
 from ..storage import Storage
@@ -58,6 +58,8 @@ def settle_stored_head(checkpoint: Checkpoint, storage: Storage, *, may_keep_bot
 def _tied_pair(checkpoint: Checkpoint) -> tuple[str, str] | None:
     with suppress(BadInputError):
         if follows_family(checkpoint.config) and (model := model_of(checkpoint.config)).facts.tie_word_embeddings:
+            if leaves_tie_open(checkpoint.config):  # a stored head then shows that it is not tied
+                return None
             embedding, head = (HUGGING_FACE.name_of(role, model) for role in (EMBEDDING, HEAD))
             return (embedding, head) if {embedding, head} <= checkpoint.tensors.keys() else None
     return None

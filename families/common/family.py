@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...model import Config, Facts, Model, Rule
+from ...model import Checkpoint, Config, Facts, Model, Rule
 from ...model.blocks.base import NEUTRAL
 from ...model.naming import Repeat
 from ...model.rope import NEW, THETA, new_spelling, write_rope_scaling
-from ...model.typed import refusing
+from ...model.typed import refusing, typed
 from .frameworks import Megatron
 from .settings import Settings
 
@@ -22,6 +22,7 @@ FOREIGN: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("quantization_config", "compression_config"), ()),
 }
 OMITTED: Any = object()  # for `write_rest`: a fact that the config states elsewhere
+TEXT_CONFIG, TIED = "text_config", "tie_word_embeddings"
 SILU = {"hidden_act": ("silu", "swish")}
 
 
@@ -43,6 +44,8 @@ class Family:
     rope_kinds: tuple[str, ...] = ("linear", "llama3", "yarn", "dynamic")  # the scalings that its config can be given
     repeats: Callable[[Model], Iterable[Repeat]] = lambda _model: ()
     text: "Family | None" = None  # that of its `text_config`
+    may_be_flat: bool = False  # without a `text_config`, its fields are the config's own
+    settle: Callable[[Checkpoint, Model], Checkpoint] = lambda checkpoint, _model: checkpoint  # other stored forms
     megatron: Megatron = field(default_factory=Megatron)
     float32: str | None = None  # a pattern for what transformers keeps in float32; with None, transformers is asked
     float32_in_fp16: str = ""  # and for what it keeps so only beside float16
@@ -59,10 +62,17 @@ class Family:
         return settings.keys(fact)[0] if fact in settings.model_fields else None
 
     def understood(self) -> dict[str, tuple[Any, ...]]:
+        """A field of a tower's config has that config's name and a dot before its own."""
         own = {key for name in self.settings.model_fields for key in self.settings.keys(name)}
+        own |= FOREIGN.keys() - {"quantization_config", "compression_config"} if self.text else set()
         return {name: values for name, values in FOREIGN.items() if name not in own} | dict(self.fixed)
 
+    def language_config(self, config: Config) -> Config:
+        return typed(config, TEXT_CONFIG, dict, config if self.may_be_flat else {}) if self.text else config
+
     def read(self, config: Config) -> Model:
+        if self.text and (inner := self.language_config(config)):
+            config = config | {TEXT_CONFIG: inner} | ({TIED: inner.get(TIED)} if config.get(TIED) is None else {})
         with refusing():
             settings = self.settings.model_validate(config)
         return replace(self.describe(settings), family=self.model_type)
@@ -84,7 +94,7 @@ class Family:
 
     def misfits(self, facts: Facts, among: Collection[str] | None = None) -> list[str]:
         """The facts that no config of this family can express."""
-        if facts.layer_blocks and not self.megatron.is_hybrid:
+        if bool(facts.layer_blocks) != bool(self.megatron.is_hybrid and self.read({}).facts.layer_blocks):
             return ["layer_blocks"]
         kinds = [name for name in ("num_experts", "kv_lora_rank") if self.key(name) and not self.text]
         if not facts.layer_blocks and (

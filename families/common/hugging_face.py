@@ -13,7 +13,7 @@ from ...model.structure import PREDICTOR, TEXT
 from ...model.tensor_names import DERIVED_BUFFER
 from ...tensors import Tensor
 from ...tensors.expressions import Shape
-from .registry import family, model_of, portable_model
+from .registry import family, model_of, portable_model, tied_as
 
 UNUSED_RULE = "weight that the model does not use"
 LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
@@ -24,7 +24,7 @@ def _with_base_prefix(tensors: Stored, model: Model) -> Stored:
     prefixes = [
         rule.name.partition(".")[0] + "." for rule in family(model.family).names[TEXT] if rule.block == "embedding"
     ]
-    if any(name.startswith(tuple(prefixes)) for name in tensors):
+    if family(model.family).text or any(name.startswith(tuple(prefixes)) for name in tensors):
         return tensors
     head = HUGGING_FACE.name_of(HEAD, model)
     return {name if name == head else prefixes[0] + name: tensor for name, tensor in tensors.items()}
@@ -42,6 +42,10 @@ def settled(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
     """With each tensor once, and the model as far as only the tensors show it: its prediction layers and its towers."""
     naming = checkpoint.naming
     checkpoint = replace(checkpoint, tensors=dict(naming.respell(checkpoint.tensors, model)))
+    if naming is HUGGING_FACE and family(model.family).text:
+        checkpoint = family(model.family).settle(checkpoint, model)
+        config = tied_as(checkpoint.config, naming.name_of(HEAD, model) not in checkpoint.tensors)
+        checkpoint, model = replace(checkpoint, config=config), model_of(config)
     checkpoint, model = _with_predictor_or_without(checkpoint, model)
     tied = [Repeat(naming.name_of(HEAD, model), EMBEDDING, TIED_RULE)] if model.facts.tie_word_embeddings else []
     for name, role, why, _ in (*naming.repeats(model), *tied):

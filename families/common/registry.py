@@ -12,7 +12,7 @@ from ...model import Config, Facts, Model
 from ...model.config_parts import language_parts
 from ...model.rope import FULL, NEW, SLIDING, THETA, new_spelling, rope_fields, with_old_spelling
 from ...model.typed import typed
-from .family import Family
+from .family import TEXT_CONFIG, TIED, Family
 
 MODEL_TYPES = tuple(module.name for module in iter_modules(families.__path__) if not module.ispkg)
 QUANTISATION = ("quantization_config", "compression_config", "quantization_bit")
@@ -41,10 +41,11 @@ def family_of(config: Config) -> Family:
     return family(model_type)
 
 
-def family_named(name: str) -> Family:
-    """The family that a user names with --model-type."""
+def family_named(name: str, *stated: object) -> Family:
+    """The family that a user names with --model-type. A name that is also an alias is that, unless it is `stated`."""
     if (spelled := name.strip().lower().replace("-", "_")) in MODEL_TYPES:
-        return family(spelled)
+        text = family(spelled).text
+        return text if text and spelled in text.aliases and spelled not in stated else family(spelled)
     if found := [each for each in all_families() if spelled in each.aliases]:
         return found[0]
     raise BadInputError(f"--model-type {name} is no family that ckptflow knows. It knows {', '.join(MODEL_TYPES)}.")
@@ -94,7 +95,7 @@ def portable_model(config: Config) -> Model:
     if reason := own.impostor(config):
         raise BadInputError(f"The config has {reason}. Of this model_type, only {own.title} can change its format.")
     unsupported = {name: config[name] for name in _foreign_fields(config)} | _unsupported(own, config)
-    text = typed(config, "text_config", dict, {}) if own.text else config
+    text = own.language_config(config)
     unsupported |= _unsupported(own.text, text) if own.text else {}
     if not unsupported:
         if _follows_layer_types((model := model_of(config)).facts, text):
@@ -117,7 +118,24 @@ def with_facts(config: Config, **facts: object) -> Config:
     """The config with other values for those of the facts that it can state."""
     own = family_of(config)
     stated = {key: value for name, value in facts.items() if (key := own.key(name))}
-    return config | ({"text_config": config.get("text_config", {}) | stated} if own.text else stated)
+    inner = own.language_config(config)
+    return config | (stated if inner is config else {TEXT_CONFIG: inner | stated})
+
+
+def leaves_tie_open(config: Config) -> bool:
+    """transformers 5 ties the head by the outer config, and transformers 4 by the language model's. They may differ."""
+    if not (text := (own := family_of(config)).text) or (inner := own.language_config(config)) is config:
+        return False
+    if (outer := config.get(TIED)) is not None:
+        return inner.get(TIED) not in (None, outer)
+    return bool(inner.get(TIED, text.settings.model_fields[TIED].default) != own.settings.model_fields[TIED].default)
+
+
+def tied_as(config: Config, is_tied: bool | None) -> Config:
+    """With what the tensors or a framework's settings show, where the config leaves that open."""
+    if is_tied in (None, config.get(TIED)) or not leaves_tie_open(config):
+        return config
+    return with_facts(config, tie_word_embeddings=is_tied) | {TIED: is_tied}
 
 
 def in_both_spellings(config: Config) -> Config:
@@ -130,6 +148,9 @@ def in_both_spellings(config: Config) -> Config:
 
 def _unsupported(own: Family, config: Config) -> Config:
     stated = config | rope_fields(config)
+    for tower in {name.partition(".")[0] for name in own.fixed if "." in name}:
+        inner = typed(config, tower, dict, {})
+        stated |= {f"{tower}.{name}": value for name, value in (inner | rope_fields(inner)).items()}
     return {name: stated[name] for name, values in own.understood().items() if stated.get(name) not in (None, *values)}
 
 

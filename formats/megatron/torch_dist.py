@@ -28,9 +28,9 @@ BACKENDS = "metadata.json"
 COMMON = "common.pt"
 COMMON_ITEM = "common_state/shard_0_1"  # where newer versions of Core keep what was common.pt
 NEMO_PREFIX = "module."
-STACKED_LAYERS = re.compile(rf"(.*{re.escape(names.LAYERS)})(\D.*)")
+STACKED_LAYERS = re.compile(rf"(.*(?:{re.escape(names.LAYERS)}|decoder\.\w+_list\.))(\D.*)")
 STACKED_EXPERTS = re.compile(r"(.*\.mlp\.experts\.)experts\.(.+)")
-MODULE_WITH_STATE = re.compile(r"(.*\.)?(linear_\w+|\w*norm|\w+_proj)(?=\.weight(\.\w+)?$)")
+MODULE_WITH_STATE = re.compile(r"(.*\.)?(linear_\w+|\w*norm|\w*proj)(?=\.weight(\.\w+)?$)")
 ITERATION = re.compile(r"/(iter_\d+|release)$")
 TRAINING_KEY = re.compile(r"optimizer|opt_param_scheduler|lr_schedulers|chained_|rng_state|rerun_state")
 GATE_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_w")

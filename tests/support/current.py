@@ -13,7 +13,7 @@ from support.models import IDS, load_strictly, read_json
 
 TEXT_CASES = ["llama", "qwen3_moe", "gpt_oss", "nemotron_h", "gemma4", "gemma4_moe", "qwen3_5_text"]
 
-TOWER_CASES = ["qwen3_5_moe", "gemma4_vl"]
+TOWER_CASES = ["qwen3_5_moe", "gemma4_vl", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
 
 CASES = TEXT_CASES + TOWER_CASES
 TEXT_PARTS = {"qwen3_5_moe_text"}  # families that are tested as the language model of another

@@ -14,8 +14,10 @@ from ....families.common.registry import (
     in_both_spellings,
     plainest,
     portable_model,
+    tied_as,
     with_facts,
 )
+from ....families.common.towers import require_same_towers
 from ....model import Checkpoint, Config, Facts, Model
 from ....model.blocks.mlp import TANH_GELU
 from ....model.facts import SIZES
@@ -114,11 +116,13 @@ class Description:
 
 def describe(folder: Folder, statement: StatedSettings, options: SourceOptions) -> Description:
     """Settings that fit no family, and a config that contradicts the settings, are refused."""
-    wanted = family_named(options.model_type) if options.model_type else None
     (config, name), is_given = find_config(folder, CARRIED, options), options.config is not None
+    stated_types = statement.family, (config or {}).get("model_type")
+    wanted = family_named(options.model_type, *stated_types) if options.model_type else None
     if config is None:
         return _from_settings(folder, statement, wanted)
-    model = portable_model(config)
+    model = portable_model(config := tied_as(config, statement.facts.get("tie_word_embeddings")))
+    require_same_towers(statement.facts, config, name)
     warnings = _check_agreement(statement, model.facts, name)
     if wanted and wanted.model_type != model.family:
         if is_given and not model.facts.normalized_head:  # such a head may have been trained as a plain one
