@@ -89,3 +89,28 @@ def test_an_embedded_server_that_cannot_start_is_explained(llama, out):
     assert (done.returncode, "did not start" in done.stderr, "Traceback" in done.stderr) == (2, True, False), (
         done.stderr
     )
+
+
+IN_A_FINALISER = """
+import signal, time, weakref
+from prefect.exceptions import TerminationSignal
+from ckptflow import process
+
+def terminate(number, _frame):
+    raise TerminationSignal(number)
+
+process.tune()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGTERM, terminate)
+for number in (signal.SIGINT, signal.SIGTERM):
+    try:
+        weakref.finalize(set(), signal.raise_signal, number)
+        time.sleep(20)
+    except BaseException as error:
+        print(type(error).__name__)
+"""
+
+
+def test_a_signal_that_arrives_within_a_finaliser_is_not_lost():
+    done = subprocess.run([sys.executable, "-c", IN_A_FINALISER], capture_output=True, text=True, check=True)
+    assert (done.stdout.split(), done.stderr) == (["KeyboardInterrupt", "TerminationSignal"], "")
