@@ -23,6 +23,15 @@ DEEPEST = 4
 STEP = re.compile(r"(iter|checkpoint|ckpt|step|global_step|epoch|v)?[-_=]?\d[\d._-]*")
 ITERATION = re.compile(r"iter_(\d+)")
 UNFINISHED = re.compile(r"\..*|te?mp[-_].*|.*[-_.](te?mp|partial|incomplete|unfinished)")
+# Formats other than Hugging Face's say in these what their weights mean. No conversion carries them over.
+SETTINGS = (
+    "params.json",
+    "run_config.yaml",
+    "model_config.yaml",
+    "hparams.yaml",
+    "context/io.json",
+    "context/model.yaml",
+)
 MODEL_CARD = re.compile(r"(^|/)readme[^/]*$|\.(md|pdf|png|jpe?g|gif|svg|webp|mp4)$", re.IGNORECASE)
 
 
@@ -67,6 +76,8 @@ def read_release(job: Job) -> Release:
     files = {folder.path_of(file): _content(file) for file in (*weights, *checkpoint.side_files.values())}
     kept = {path: identity for path, identity in files.items() if not MODEL_CARD.search(path)}
     config_file = folder.find("config.json")
+    if not source.format.name.startswith("hf"):
+        kept |= {name: _content(file) for name in SETTINGS if (file := folder.find(name))}
     return Release(digest(kept, config_file and _content(config_file)), sum(file.size for file in weights))
 
 

@@ -1,8 +1,8 @@
 """One look at a watch's sources. What earlier looks found is a set of short marks, to which this one adds.
 
-A mark is `begun:SOURCE`, `seen:VERSION`, `known:RELEASE`, `made:DESTINATION` or `was:PLACE:COMMIT`. Destinations that
-are overwritten also get `owner:DESTINATION:MODEL` and, with no revision in their template,
-`put:DESTINATION:NUMBER:PLACE:IDENTITY` for each conversion. All parts but COMMIT and NUMBER are digests.
+A mark is `begun:SOURCE`, `seen:VERSION`, `known:RELEASE`, `made:DESTINATION`, `for:DESTINATION:RELEASE` or
+`was:PLACE:COMMIT`. Destinations that are overwritten also get `owner:DESTINATION:MODEL` and, with no revision in their
+template, `put:DESTINATION:NUMBER:PLACE:IDENTITY` for each conversion. All parts but COMMIT and NUMBER are digests.
 """
 
 import os
@@ -154,8 +154,7 @@ class Tick:
             self.findings.append(Finding(source=candidate.location, status="waiting", detail=str(error)))
             return None
         cap = parse_size(self._watch.max_size) if self._watch.max_size else release.size
-        facts = {"name": candidate.name, "org": candidate.org, "revision": candidate.revision or release.identity}
-        jobs = list(zip(self._watch.recipes, self._watch.recipes_for(candidate.location, facts), strict=True))
+        jobs = self._jobs(candidate, release)
         if _known(candidate, release) in self.marks or self._was_there(candidate, release):
             jobs = [(fields, recipe) for fields, recipe in jobs if self._is_revert(candidate, release, recipe)]
         if not jobs:
@@ -165,6 +164,23 @@ class Tick:
         else:
             return _Fresh(source, candidate, release, jobs)
         return None
+
+    def _jobs(self, candidate: Candidate, release: Release) -> list[tuple[dict[str, Any], Recipe]]:
+        """A checkpoint that is written again keeps its name, so its identity tells the new revision from the first."""
+
+        def recipes(revision: str) -> list[Recipe]:
+            facts = {"name": candidate.name, "org": candidate.org, "revision": revision}
+            return self._watch.recipes_for(candidate.location, facts)
+
+        def is_taken(recipe: Recipe) -> bool:
+            destination = _spelling(recipe.destination)
+            return _made(destination) in self.marks and _for(destination, candidate, release) not in self.marks
+
+        revision = candidate.revision or release.identity
+        choices = zip(
+            self._watch.recipes, recipes(revision), recipes(f"{revision}-{release.identity[:8]}"), strict=True
+        )
+        return [(fields, own if is_taken(first) and not first.overwrite else first) for fields, first, own in choices]
 
     def _is_revert(self, candidate: Candidate, release: Release, recipe: Recipe) -> bool:
         """Whether the destination holds what this very place has since withdrawn."""
@@ -237,7 +253,7 @@ class Tick:
         runs, puts = [], set()
         for fields, recipe in jobs:
             destination, number = _spelling(recipe.destination), self._last_put(recipe).number + 1
-            self.marks.add(_made(destination))
+            self.marks |= {_made(destination), _for(destination, candidate, item.release)}
             if self._submit:
                 runs.append(self._submit(recipe, digest(candidate.place, item.release.identity, fields, number)))
             if "revision" not in placeholders(fields["destination"]):
@@ -281,6 +297,10 @@ def _known(candidate: Candidate, release: Release) -> str:
 
 def _made(location: str) -> str:
     return f"made:{digest(location)}"
+
+
+def _for(destination: str, candidate: Candidate, release: Release) -> str:
+    return f"for:{digest(destination)}:{digest(candidate.place, release.identity)}"
 
 
 def _spelling(location: str) -> str:

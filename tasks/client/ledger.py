@@ -39,9 +39,10 @@ class Ledger:
         if not (new := marks.difference(*(page.marks for page in pages.values()))):
             return
         partial = {name: page for name, page in pages.items() if len(page.marks) < MARKS_PER_PAGE}
-        # `begun` goes last: it says that the whole back catalogue has been noted.
+        # `made` needs its `for`. `begun` goes last: it says that the whole back catalogue has been noted.
         merged = sorted(
-            new.union(*(page.marks for page in partial.values())), key=lambda mark: mark.startswith("begun")
+            new.union(*(page.marks for page in partial.values())),
+            key=lambda mark: (mark.startswith("begun"), not mark.startswith("for")),
         )
         for start in range(0, len(merged), MARKS_PER_PAGE):
             value = Page(marks=merged[start : start + MARKS_PER_PAGE]).model_dump()

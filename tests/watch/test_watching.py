@@ -1,6 +1,8 @@
 """What a watch takes for a new release. Schedules and stored marks are tested in tests/service."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,8 @@ from ckptflow.pipeline.job import find_cache_dir
 from ckptflow.watch import tick
 from ckptflow.watch.definition import Watch, make_watch
 from support.environment import STORED
-from support.jobs import made
+from support.jobs import made, snapshot
+from support.llama_formats import plain_llama
 from support.models import edit_json, make_llama, read_json
 
 
@@ -78,7 +81,8 @@ def test_the_back_catalogue_is_converted_only_when_asked(hub, llama):
     assert Watcher("hf://org/model-*", backfill=True).tick() == [f"/out/Model-7B/{commit}"]
 
 
-def test_an_unfinished_a_gated_and_a_large_release_stop_no_other(hub, llama, tmp_path):
+def test_an_unfinished_a_gated_and_a_large_release_stop_no_other(hub, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _seconds: None)  # the Hub's client backs off by itself
     watcher = Watcher("hf://org", "later/model", max_size="300KB")
     sharded = make_llama(tmp_path / "sharded", max_shard_size="80KB")
     shard = max(sharded.glob("*.safetensors")).rename(tmp_path / max(sharded.glob("*.safetensors")).name)
@@ -120,6 +124,44 @@ def test_a_training_run_gives_each_whole_checkpoint_once(llama, tmp_path, monkey
     assert (watcher.tick(), "still changing" in watcher.said("waiting")) == ([], True)
     monkeypatch.setattr(tick, "_pause", lambda _seconds: None)
     assert (watcher.tick(), watcher.tick()) == (["/out/run/checkpoint-100"], [])
+
+
+def test_a_checkpoint_that_is_written_again_gets_a_destination_of_its_own(llama, tmp_path):
+    folder = tmp_path / "run" / "checkpoint-10"
+    watcher = Watcher(folder.parent, destination=f"{tmp_path}/out/{{revision}}")
+    destinations = []
+    for seed in range(3):
+        make_llama(folder, seed=seed)
+        (destination,) = watcher.tick()
+        assert (snapshot(made(folder, Path(destination))), watcher.tick()) == (snapshot(folder), [])
+        destinations.append(Path(destination).name)
+    assert re.fullmatch(r"checkpoint-10( checkpoint-10-[0-9a-f]{8}){2}", " ".join(destinations))
+
+
+def test_a_job_that_could_not_be_started_keeps_its_destination(llama, tmp_path):
+    watcher = Watcher(tmp_path / "run")
+    shutil.copytree(llama, tmp_path / "run" / "checkpoint-10")
+    failed = tick.Tick(watcher.watch, watcher.marks, find_cache_dir(), lambda *_: 1 / 0)
+    failed.run()
+    watcher.marks = failed.marks
+    assert (failed.findings[0].status, watcher.tick()) == ("error", ["/out/run/checkpoint-10"])
+
+
+def test_version_1_marks_still_say_which_release_a_destination_is_for(hub):
+    watcher = Watcher("hf://a/n", destination="s3://models/{revision}")
+    commit = publish_by_hand(hub, "a/n", 1)
+    watcher.marks = set(read_json(STORED / "watch-ledger-v1-unstarted.json")["marks"])  # its job could not be started
+    assert watcher.tick() == [f"s3://models/{commit}"]
+
+
+def test_a_change_to_params_json_alone_is_a_new_revision(tmp_path):
+    folder = made(plain_llama(tmp_path / "hf"), tmp_path / "run" / "step-1", to="meta")
+    shutil.rmtree(folder / "huggingface")  # Meta's own releases have only params.json
+    watcher = Watcher(folder.parent)
+    (folder / "README.md").write_text("A card.")
+    assert watcher.tick() == []
+    edit_json(folder / "params.json", norm_eps=0.01)
+    assert (len(watcher.tick()), watcher.said("waiting"), watcher.tick()) == (1, "", [])
 
 
 def test_a_folder_that_only_the_worker_has_keeps_its_back_catalogue(llama, tmp_path, monkeypatch):
