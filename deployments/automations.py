@@ -1,63 +1,30 @@
-"""The automations that notice lost runs, have them retried, and send notifications."""
+"""The automation that sends notifications."""
 
-from datetime import timedelta
 from typing import Any
-from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import BlockDocument, StateType
-from prefect.events.actions import ChangeFlowRunState, RunDeployment, SendNotification
+from prefect.client.schemas.objects import BlockDocument
+from prefect.events.actions import SendNotification
 from prefect.events.schemas.automations import AutomationCore, EventTrigger
 from prefect.exceptions import ObjectNotFound
 
 from ..errors import BadInputError
 from ..tasks.client import events
-from ..tasks.client.runs import HEARTBEAT_SECONDS, TAG
 
 NOTIFY = "ckptflow-notify"
-SILENCE = timedelta(seconds=3 * HEARTBEAT_SECONDS)
-PROCESS_START = timedelta(minutes=3)
-CONTAINER_START = timedelta(minutes=30)  # a cluster may have to add a node and pull the image
-RUN_EVENT = "prefect.flow-run."
+# Release 0.1.0 wrote these. They would take runs for lost that send their heartbeats as labels.
+RETIRED = ("ckptflow-lost-runs", "ckptflow-unstarted-runs", "ckptflow-retry-crashes")
 
 
-def recover_crashes(client: SyncPrefectClient, job: UUID, recovery: UUID, *, starts_quickly: bool) -> None:
-    lost = f"No heartbeat came for {SILENCE.seconds} s: its worker was killed or cut off."
-    _crash_silent_runs(client, "ckptflow-lost-runs", ["Running", "heartbeat"], SILENCE, lost)
-    start = PROCESS_START if starts_quickly else CONTAINER_START
-    unstarted = f"A worker took the run, but had not started it after {start.seconds} s."
-    _crash_silent_runs(client, "ckptflow-unstarted-runs", ["Pending", "Submitting"], start, unstarted)
-    trigger = {
-        "expect": [f"{RUN_EVENT}Crashed"],
-        "match_related": {"prefect.resource.id": f"prefect.deployment.{job}"},
-        "for_each": ["prefect.resource.id"],
-    }
-    _put(
-        client,
-        "ckptflow-retry-crashes",
-        trigger,
-        RunDeployment(source="selected", deployment_id=recovery, parameters=None, job_variables=None),
-    )
-
-
-def _crash_silent_runs(client: SyncPrefectClient, name: str, after: list[str], within: timedelta, why: str) -> None:
-    """Only runs with our tag: others on the same server may send no heartbeats."""
-    trigger = {
-        "match": {"prefect.resource.id": f"{RUN_EVENT}*"},
-        "match_related": {"prefect.resource.id": f"prefect.tag.{TAG}"},
-        "for_each": ["prefect.resource.id"],
-        "after": [RUN_EVENT + event for event in after],
-        "expect": [f"{RUN_EVENT}*"],
-        "posture": "Proactive",
-        "within": within,
-    }
-    _put(client, name, trigger, ChangeFlowRunState(name=None, state=StateType.CRASHED, message=why, force=False))
+def remove(client: SyncPrefectClient, *names: str) -> None:
+    for name in names:
+        for automation in client.read_automations_by_name(name):
+            client.delete_automation(automation.id)
 
 
 def notify_through(client: SyncPrefectClient, block: str | None) -> None:
     if block is None:
-        for automation in client.read_automations_by_name(NOTIFY):
-            client.delete_automation(automation.id)
+        remove(client, NOTIFY)
         return
     document = find_block(client, block)
     if not document.block_schema or "notify" not in document.block_schema.capabilities:

@@ -1,4 +1,4 @@
-"""Registers the work pools, deployments and automations. What is not named again stays as it is."""
+"""Registers the work pools and deployments. What is not named again stays as it is."""
 
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -22,13 +22,12 @@ from ..flows.helpers import gpu_preflight, gpu_validate, write_share
 from ..flows.recover import recover
 from ..flows.watch import FLOW_NAME
 from ..tasks.client.policy import Policy
-from ..tasks.client.runs import HEARTBEAT_SECONDS, POOLS, TAG, Kind
+from ..tasks.client.runs import LOG_BATCH_SECONDS, POOLS, TAG, Kind
 from . import automations, form
 
 # Prefect's default command starts a supervisor first, which doubles the time until a run begins.
 COMMAND = "python -m prefect.engine"
 PRIORITY_QUEUE = "priority"  # short runs, and those that a running job waits for, go before new jobs
-SWEEP = {"slug": "sweep", "schedule": IntervalSchedule(interval=timedelta(hours=1))}  # for a crash whose event was lost
 NO_BLOCK = "none"
 
 
@@ -53,12 +52,21 @@ def register(client: SyncPrefectClient, changes: Changes) -> list[WorkPool]:
     policy.store()
 
     pools = [_register_pool(client, kind, changes.limits.get(kind)) for kind in POOLS]
-    job = apply(client, convert, "default", "cpu", policy, queue="default")
+    apply(client, convert, "default", "cpu", policy, queue="default")
     apply(client, write_share, "default", "cpu", policy)
     apply(client, gpu_preflight, "default", "gpu", policy)
     apply(client, gpu_validate, "default", "gpu", policy, queue="default")
-    recovery = apply(client, recover, "default", "cpu", policy, schedule=SWEEP)
-    automations.recover_crashes(client, job, recovery, starts_quickly=all(pool.type == "process" for pool in pools))
+    # A process pool's own workers recover its jobs. The flow is for Prefect's workers, which do not.
+    every = timedelta(hours=1) if pools[0].type == "process" else timedelta(minutes=1)
+    apply(
+        client,
+        recover,
+        "default",
+        "cpu",
+        policy,
+        schedule={"slug": "sweep", "schedule": IntervalSchedule(interval=every)},
+    )
+    automations.remove(client, *automations.RETIRED)
     for watch in watch_deployments(client):
         client.update_deployment(watch.id, DeploymentUpdate(job_variables=_job_variables(policy)))
     return pools
@@ -102,7 +110,7 @@ def apply(
 def _job_variables(policy: Policy) -> dict[str, Any]:
     """The worker fills in each block as it starts a run, so no secret is stored with a deployment or a run."""
     secrets = {name: f"{{{{ prefect.blocks.secret.{block} }}}}" for name, block in policy.secrets.items()}
-    return {"env": {"PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS), **secrets}}
+    return {"env": {"PREFECT_LOGGING_TO_API_BATCH_INTERVAL": str(LOG_BATCH_SECONDS), **secrets}}
 
 
 def _register_pool(client: SyncPrefectClient, kind: Kind, limit: int | None) -> WorkPool:

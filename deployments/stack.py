@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,21 +13,24 @@ from typing import IO
 
 from prefect import settings
 
-from ..errors import BadInputError, TransientError
+from ..errors import BadInputError
 from ..storage.local.disk import disk_errors
 from ..tasks.client import access, connection
 from ..tasks.client.runs import POOLS, Kind
 from ..tasks.client.server import child_processes
+from ..tasks.heartbeat import heartbeat_seconds
 from .gpus import NO_GPU, find_gpus
 from .register import Changes, register
 from .worker import HAND_BACK_SECONDS, default_name
 
 RESTART_SECONDS = 5
 POLL_SECONDS = "2"
+LARGEST_LOG = 10_000_000
 
 
 def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM."""
+    heartbeat_seconds()  # a bad setting is refused before the server starts
     current = settings.get_current_settings()
     given = current.server.api.auth_string or current.api.auth_string
     with ExitStack() as stack:
@@ -42,11 +46,15 @@ def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> N
 
         say("Starting the Prefect server. The first start takes a moment.")
         log = stack.enter_context(_log("server"))
-        variables = _server_variables(password)
-        server = child_processes.start_server(
-            f"{__package__}.server", listener, own.url, variables, log, f"See {log.name}.", [host, bound]
-        )
-        stack.callback(child_processes.stop, server)
+
+        def start_server(listener: socket.socket) -> "subprocess.Popen[bytes]":
+            variables, advice = _server_variables(password), f"See {log.name}."
+            return child_processes.start_server(
+                f"{__package__}.server", listener, own.url, variables, log, advice, [host, bound]
+            )
+
+        server = start_server(listener)
+        stack.callback(lambda: child_processes.stop(server))
         with connection.connect() as client:
             register(client, changes)
         access.publish(own, published)
@@ -67,11 +75,15 @@ def run(host: str, port: int, changes: Changes, say: Callable[[str], None]) -> N
             say("This is plain HTTP, which shows the password to the network. Put a TLS proxy before it.")
         say(f"ckptflow is up. The UI is at {_origin(socket.gethostname(), port) if address.is_unspecified else origin}")
         with suppress(KeyboardInterrupt):
-            while server.poll() is None:
+            while True:
                 time.sleep(1)
+                if server.poll() is not None:
+                    say(f"The Prefect server has ended, so it is started again. See {log.name}.")
+                    server = start_server(_listen(bound, port))
                 for worker in workers:
                     worker.keep_alive()
-            raise TransientError(f"The Prefect server has ended. See {log.name}.")
+                for each in (log, *(worker.log for worker in workers)):
+                    _turn_over(each, LARGEST_LOG)
         say("Stopping. Unfinished jobs continue at the next start.")
 
 
@@ -92,7 +104,17 @@ def _listen(host: str, port: int) -> socket.socket:
 def _log(name: str) -> IO[str]:
     path = access.stack_folder() / f"{name}.log"
     with disk_errors("write", path):
-        return path.open("w+", errors="replace")
+        log = path.open("a+", errors="replace")
+    _turn_over(log, 0)
+    return log
+
+
+def _turn_over(log: IO[str], largest: int) -> None:
+    """A log that is larger becomes NAME.log.1. It is copied, since its writers keep it open."""
+    if os.fstat(log.fileno()).st_size > largest:
+        with suppress(OSError):
+            shutil.copyfile(log.name, f"{log.name}.1")
+        os.ftruncate(log.fileno(), 0)
 
 
 def _server_variables(password: str) -> dict[str, str]:

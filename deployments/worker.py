@@ -1,13 +1,14 @@
-"""`ckptflow worker`: Prefect's process worker, with one GPU to each run, and a stop that loses nothing."""
+"""`ckptflow worker`: Prefect's process worker, with recovery, one GPU to each run, and a stop that loses nothing."""
 
+import logging
 import os
 import shlex
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from typing import Any, cast
 from uuid import UUID
@@ -19,7 +20,6 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import AwaitingRetry
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorkerResult
 
 from ..errors import BadInputError, TransientError
@@ -27,6 +27,8 @@ from ..tasks.client import connection
 from ..tasks.client.internals import ChoosingWorker
 from ..tasks.client.runs import CONVERT, POOLS, WORKER_LABEL, Kind, deployment
 from ..tasks.client.server import child_processes
+from ..tasks.heartbeat import heartbeat_seconds, repeating
+from ..tasks.recovery import Recovery, back_in_line
 from .gpus import NO_GPU, VISIBLE, find_gpus
 from .register import COMMAND
 
@@ -48,6 +50,7 @@ class Worker(ChoosingWorker):
         )
         self.active: dict[UUID, FlowRun] = {}
         self.is_stopping = False
+        self.recovery: Recovery | None = None
         self._gpu = gpu
         self._passed_over: dict[UUID, float] = {}
 
@@ -56,15 +59,24 @@ class Worker(ChoosingWorker):
     ) -> ProcessWorkerResult:
         configuration.env[VISIBLE] = self._gpu
         if configuration.command == COMMAND:
-            configuration.command = ENGINE
+            configuration.command = f"{ENGINE} {flow_run.id}"
         self.active[flow_run.id] = flow_run
         try:
-            return await super().run(flow_run, configuration, task_status)
+            result = await super().run(flow_run, configuration, task_status)
         finally:
             del self.active[flow_run.id]
+        if result.status_code and self.recovery:
+            self.recovery.doubt(flow_run.id)
+        # Prefect has reported a crash by now. It would do so again, when the run may be back in line.
+        return result.model_copy(update={"status_code": 0})
 
     def choose(self, offers: list[FlowRun]) -> list[FlowRun]:
-        """A share of a job that this worker has a part in is left to the other workers for two of their polls."""
+        """A new job waits while one that has died may need its place.
+
+        A share of a job that this worker has a part in is left to the other workers for two of their polls.
+        """
+        if self.recovery and self.recovery.is_in_doubt:
+            offers = [run for run in offers if run.state_name == "AwaitingRetry" or "parent" in run.parameters]
         now, courtesy = time.monotonic(), 3 * get_current_settings().worker.query_seconds
         self._passed_over = {run.id: self._passed_over.get(run.id, now) for run in offers}
         jobs, taken = {_job_of(run) for run in self.active.values()}, []
@@ -74,13 +86,32 @@ class Worker(ChoosingWorker):
                 taken.append(run)
         return [] if self.is_stopping else taken
 
+    async def get_and_submit_flow_runs(self) -> list[FlowRun]:
+        with self._outlasting_faults():
+            return await super().get_and_submit_flow_runs()
+        return []
+
+    async def sync_with_backend(self) -> None:
+        with self._outlasting_faults():
+            await super().sync_with_backend()
+
+    @contextmanager
+    def _outlasting_faults(self) -> Iterator[None]:
+        """Prefect's loops would end the worker, and its runs, after some minutes of an outage or a rate limit."""
+        try:
+            yield
+        except httpx.HTTPError as error:
+            if not isinstance(fault := connection.server_fault(error, self.client, ""), TransientError):
+                raise
+            logging.getLogger(__name__).warning("%s The worker waits for it.", fault)
+
     async def hand_back(self) -> None:
         """A run stops by itself when it finds that it has been scheduled again, and the next worker continues it."""
         for run_id in list(self.active):
             with suppress(httpx.HTTPError, ObjectNotFound):
                 run = await self.client.read_flow_run(run_id)
                 if run.state and run.state.is_running() and run.labels.get(WORKER_LABEL) == self.name:
-                    await self.client.set_flow_run_state(run_id, AwaitingRetry(message="Its worker was stopped."))
+                    await self.client.set_flow_run_state(run_id, back_in_line(run, "Its worker was stopped."))
 
 
 def _job_of(run: FlowRun) -> str:
@@ -91,8 +122,12 @@ def _job_of(run: FlowRun) -> str:
 def work(kind: Kind, name: str | None, limit: int | None, say: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM. Runs get this process's environment, and with it the machine's settings."""
     workers = make_workers(kind, name or default_name(kind), limit, say)
-    with connection.connect() as client:
+    seconds = heartbeat_seconds()
+    with connection.connect() as client, ExitStack() as stack:
         _check_pool(client, kind, say)
+        if kind == "cpu":
+            workers[0].recovery = recovery = Recovery(client, say)
+            stack.enter_context(repeating(recovery.look, seconds))
         anyio.run(_serve, workers, say)
 
 
@@ -124,17 +159,14 @@ def _check_pool(client: SyncPrefectClient, kind: Kind, say: Callable[[str], None
 
 
 async def _serve(workers: list[Worker], say: Callable[[str], None]) -> None:
-    try:
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            async with anyio.create_task_group() as group:
-                for worker in workers:
-                    group.start_soon(worker.start, False, False, say)
-                await anext(signals)
-                say("Stopping. Unfinished jobs go back to the pool, and keep their finished units.")
-                await _drain(workers)
-                group.cancel_scope.cancel()
-    except* (RuntimeError, httpx.HTTPError) as faults:  # Prefect's loops give up on a server that stays away
-        raise TransientError(f"The worker has lost the Prefect server ({faults.exceptions[0]!s:.200}).") from None
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with anyio.create_task_group() as group:
+            for worker in workers:
+                group.start_soon(worker.start, False, False, say)
+            await anext(signals)
+            say("Stopping. Unfinished jobs go back to the pool, and keep their finished units.")
+            await _drain(workers)
+            group.cancel_scope.cancel()
 
 
 async def _drain(workers: list[Worker]) -> None:

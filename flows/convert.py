@@ -1,6 +1,8 @@
 """The convert flow."""
 
+import math
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from prefect.client.schemas.objects import FlowRun, State
@@ -26,8 +28,19 @@ from ..tasks.writing import write_all
 
 LOCK_PATIENCE_SECONDS = 180  # longer than the lease of an attempt that died on another machine
 
-# Settings of the machine, and the terminal, reach the flow here: its only parameter is the recipe.
-local_job: ContextVar[Job | None] = ContextVar("local_job", default=None)
+
+@dataclass
+class Caller:
+    """The flow's only parameter is the recipe. So the machine's settings and the terminal come to it in `job`.
+
+    `result` is there even if the server then fails to record the run's end.
+    """
+
+    job: Job
+    result: Result | None = None
+
+
+caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 
 
 def _name() -> str:
@@ -48,14 +61,16 @@ def _announce(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
 )
 def convert(recipe: Recipe) -> Result:
     """Download, truncate, convert, reshard, validate and upload a model checkpoint."""
-    job = local_job.get() or Job(recipe, find_cache_dir())
-    with Attempt(job) as attempt:
+    called = caller.get() or Caller(Job(recipe, find_cache_dir()))
+    with Attempt(job := called.job) as attempt:
         with job:
             work = _plan(attempt)
             result = preview(job, work.value) if recipe.dry_run else _make(attempt, work)
-        attempt.keep(result)
-    if not recipe.dry_run:
-        publish_report(result)
+        called.result = result
+        if attempt.is_deployed:
+            attempt.keep(result)
+        if not recipe.dry_run:
+            publish_report(result)
     for warning in result.report.warnings:
         attempt.log.warning("%s", warning)
     attempt.log.info("Load it in %s", result.how_to_load)
@@ -82,7 +97,8 @@ def _plan(attempt: Attempt) -> Handle[Workload]:
     attempt.pin(asked, draft.value.source.folder.location, asked_lora, adapter.location if adapter else "")
     for step in (*([steps.merge] if adapter else []), steps.truncate, steps.convert):
         draft = call(step, job, draft)
-    patience = LOCK_PATIENCE_SECONDS if attempt.is_retry else 0
+    # An earlier attempt that was only cut off keeps the lock until it ends, and nobody is there to retry again.
+    patience = (math.inf if attempt.is_deployed else LOCK_PATIENCE_SECONDS) if attempt.is_retry else 0
     work: Handle[Workload] = call(steps.reshard, job, draft, patience)
     return work
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from ..errors import BadInputError
@@ -14,11 +13,12 @@ from ..pipeline.run.sharing import Ticket
 from ..pipeline.run.workload import Workload
 from ..tasks import steps
 from ..tasks.attempt import Attempt, Parent
+from ..tasks.client.guarded import guarded_flow
 from ..tasks.support import Handle, call
 from ..tasks.writing import write_units
 
 
-@flow(name="write-share", task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS), persist_result=False)
+@guarded_flow(name="write-share", task_runner=ThreadPoolTaskRunner(max_workers=PARALLEL_UNITS), persist_result=False)
 def write_share(recipe: Recipe, ticket: Ticket, parent: Parent, units: list[int]) -> None:
     """Write some of the units of a job with several workers. The job starts this itself."""
     with _joined(recipe, ticket, parent) as (attempt, work):
@@ -28,14 +28,14 @@ def write_share(recipe: Recipe, ticket: Ticket, parent: Parent, units: list[int]
         write_units(attempt.job, work, share)
 
 
-@flow(name="gpu-preflight", persist_result=False)
+@guarded_flow(name="gpu-preflight", persist_result=False)
 def gpu_preflight(recipe: Recipe, ticket: Ticket, parent: Parent) -> None:
     """Show that a GPU worker reaches a job's files and can validate them. The job starts this itself."""
     with _joined(recipe, ticket, parent) as (attempt, work):
         validation.admit(attempt.job, work.value.blueprint)
 
 
-@flow(name="gpu-validate", persist_result=False)
+@guarded_flow(name="gpu-validate", persist_result=False)
 def gpu_validate(recipe: Recipe, ticket: Ticket, parent: Parent) -> None:
     """Run the source and the output of a job, and compare them. The job starts this itself."""
     with _joined(recipe, ticket, parent) as (attempt, work):

@@ -11,7 +11,8 @@ from ..tasks.client import remote
 from ..tasks.client.guarded import guarded_flow
 from ..tasks.client.ledger import Ledger
 from ..tasks.client.runs import CONVERT, deployment, find_runs, in_state, recipe_fields
-from ..tasks.client.schedules import drop_overdue_runs
+from ..tasks.client.schedules import tidy_runs
+from ..tasks.heartbeat import beating
 from ..tasks.support import run_log
 from ..watch.definition import Watch
 from ..watch.tick import Finding, Tick
@@ -26,8 +27,8 @@ def _name() -> str:
 @guarded_flow(name=FLOW_NAME, flow_run_name=_name, persist_result=False)
 def watch_releases(watch: Watch) -> None:
     """Look for new releases, and start a job for each. ckptflow watch add writes its parameter."""
-    with get_client(sync_client=True) as client:
-        drop_overdue_runs(client)
+    with get_client(sync_client=True) as client, beating(client):
+        tidy_runs(client)
         findings = tick(client, watch)
     for finding in findings:
         run_log().info("%s is %s: %s", finding.source, finding.status, finding.detail)

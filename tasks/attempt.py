@@ -4,8 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import copy_context
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Self, cast
 from uuid import UUID
@@ -14,18 +13,19 @@ import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.objects import FlowRun, State
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TagsContext
 from prefect.exceptions import Abort, ObjectNotFound
-from prefect.states import Cancelled
+from prefect.states import Cancelled, Crashed
 from pydantic import BaseModel
 
-from ..errors import human_size, printable
+from ..errors import TransientError, human_size, printable
 from ..pipeline.job import Job, Phase, Progress
-from .client.runs import Notes, shorten, store_result
+from .client.artifacts import store_result
+from .client.connection import server_fault
+from .client.runs import TAG, Notes, find_runs, shorten
+from .heartbeat import heartbeat_seconds, repeating
 from .support import run_log
 
-TICK_SECONDS = 2.0
-LAST_WORD_SECONDS = 10
 SHOWN_PHASES = ("write", "validate", "logits", "native", "upload")
 
 
@@ -37,7 +37,10 @@ class Parent(BaseModel):
 
 
 class Attempt(Progress):
-    """Goes outside the `with` of its job. `watchers` are called at each tick, from the attempt's own thread."""
+    """Goes outside the `with` of its job. Its thread reads the server twice in a heartbeat, and writes to it once.
+
+    Each reading also shows the runs in `followed` to their functions, a deleted one as None, and calls `watchers`.
+    """
 
     def __init__(self, job: Job, parent: Parent | None = None) -> None:
         context = FlowRunContext.get()
@@ -48,8 +51,11 @@ class Attempt(Progress):
         self.client = cast(SyncPrefectClient, context.client)  # the flows are synchronous
         self.as_parent = Parent(run=self.run.id, state=context.flow_run.state.id)
         self.log = run_log()
+        self.followed: dict[UUID, Callable[[FlowRun | None], None]] = {}
         self.watchers: list[Callable[[], None]] = []
-        self.notes = Notes(host=socket.gethostname(), pid=os.getpid(), directory=os.getcwd())
+        self.notes = Notes(
+            host=socket.gethostname(), pid=os.getpid(), directory=os.getcwd(), heartbeat=heartbeat_seconds()
+        )
         earlier = Notes.of(self.run)
         if self.is_retry:
             self.notes.directory = earlier.directory or self.notes.directory
@@ -58,11 +64,10 @@ class Attempt(Progress):
         self._parent, self._terminal = parent, job.progress
         self._counts: dict[Phase, list[int]] = {}  # done and total
         self._bars: dict[Phase, tuple[UUID, str]] = {}
-        self._stored: Notes | None = None
         self._verdict: str | None = None
-        self._must_cancel = False
-        self._counting, self._telling, self._over = threading.Lock(), threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=copy_context().run, args=(self._keep_in_touch,), daemon=True)
+        self._last_state: State[Any] | None = None
+        self._is_beat_due = True
+        self._counting, self._telling, self._entered = threading.Lock(), threading.Lock(), ExitStack()
 
     @property
     def is_deployed(self) -> bool:
@@ -75,26 +80,34 @@ class Attempt(Progress):
     def __enter__(self) -> Self:
         self.job.progress = self
         if self._parent:
-            self._ask_whether_wanted()
+            with suppress(httpx.HTTPError):
+                self._listen()
             self._give_way()
-        self._thread.start()
+        # Tasks would inherit the run's tag, and ask the server for a slot under it.
+        self._entered.enter_context(TagsContext(current_tags=TagsContext.get().current_tags - {TAG}))
+        self._thread = self._entered.enter_context(repeating(self._keep_in_touch, self.notes.heartbeat / 2))
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
-        self._over.set()
-        self._thread.join(LAST_WORD_SECONDS)
+        self._entered.close()
         self.job.progress = self._terminal
-        if isinstance(error, Exception):
+        fault = server_fault(error, self.client, "") if error else None
+        if error is None or isinstance(error, Exception):
             with suppress(httpx.HTTPError):
-                self._ask_whether_wanted()
+                self._listen()
+            if isinstance(fault, TransientError) and self.is_deployed and not self._verdict:
+                self._stop(str(fault), Crashed)
             self._give_way()
-            self.notes.failed_with(error)
+        if isinstance(error, Exception):
+            self.notes.failed_with(fault or error)
         if not self._verdict and not self._thread.is_alive():
             with suppress(httpx.HTTPError, ObjectNotFound):
-                self._tell()
+                self._tell(is_last=True)
+        if fault:
+            raise fault from None
 
     def pin(self, asked: str, pinned: str, asked_lora: str = "", pinned_lora: str = "") -> None:
-        """Stored at once, since the process may be killed before the next tick."""
+        """Stored at once, since the process may be killed before the next heartbeat."""
         self.notes.asked, self.notes.pinned = asked, pinned
         self.notes.asked_lora, self.notes.pinned_lora = asked_lora, pinned_lora
         with suppress(httpx.HTTPError):
@@ -127,18 +140,16 @@ class Attempt(Progress):
         self._terminal.say(message)
 
     def _keep_in_touch(self) -> None:
-        while not self._verdict:
-            for duty in (self._tell, *self.watchers):
-                try:
-                    duty()
-                except Exception as error:  # a server that is away for a while must not fail the job
-                    self.log.debug("The Prefect server did not answer: %r", error)
-            if self._over.wait(TICK_SECONDS):
-                return
-            with suppress(Exception):
-                self._ask_whether_wanted()
+        self._listen()
+        if self._verdict:
+            return
+        for watcher in [*self.watchers]:
+            watcher()
+        if self._is_beat_due:
+            self._tell()
+        self._is_beat_due = not self._is_beat_due
 
-    def _tell(self) -> None:
+    def _tell(self, *, is_last: bool = False) -> None:
         with self._telling:
             with self._counting:
                 counts = {phase: (min(done, total), total) for phase, (done, total) in self._counts.items() if total}
@@ -146,14 +157,11 @@ class Attempt(Progress):
                     (count for phase, count in counts.items() if phase == self.notes.phase), (0, 0)
                 )
                 self.notes.downloaded = self.job.bytes_downloaded
-                notes = self.notes.model_copy()
-            if notes != self._stored:
-                notes.store(self.client, self.run.id)
-                self._stored = notes
+                notes = self.notes.beat().model_copy()
+            notes.store(self.client, self.run.id)
             for phase, (done, total) in counts.items():
-                if phase in SHOWN_PHASES:
-                    with suppress(httpx.HTTPError):
-                        self._draw(phase, 100 * done / total, f"{phase}: {human_size(done)} of {human_size(total)}")
+                if phase in SHOWN_PHASES and (is_last or notes.beats % 2 or phase not in self._bars):
+                    self._draw(phase, 100 * done / total, f"{phase}: {human_size(done)} of {human_size(total)}")
 
     def _draw(self, phase: Phase, percent: float, text: str) -> None:
         bar, drawn = self._bars.get(phase, (None, ""))
@@ -166,31 +174,29 @@ class Attempt(Progress):
             self.client.update_artifact(bar, ArtifactUpdate(data=percent, description=text))
         self._bars[phase] = bar, text
 
-    def _ask_whether_wanted(self) -> None:
-        state = self._state_of(self.run.id)
-        if state is None or state.is_cancelling() or state.is_cancelled():
-            self._stop("The run was cancelled.", cancel=True)
+    def _listen(self) -> None:
+        followed = dict(self.followed)
+        wanted = [self.run.id, *followed, *([self._parent.run] if self._parent else [])]
+        runs = {run.id: run for run in find_runs(self.client, id={"any_": wanted})}
+        states = {run.id: run.state for run in runs.values()}
+        if (state := states.get(self.run.id)) is None or state.is_cancelling() or state.is_cancelled():
+            self._stop("The run was cancelled.", Cancelled)
         elif self.is_deployed and state.id != self.as_parent.state:
-            self._stop(f"The server has moved the run on to {state.name}, so this attempt ends.", cancel=False)
-        elif self._parent and getattr(self._state_of(self._parent.run), "id", None) != self._parent.state:
-            self._stop("The job that this run helps is no longer running.", cancel=True)
+            self._stop(f"The server has moved the run on to {state.name}, so this attempt ends.")
+        elif self._parent and getattr(states.get(self._parent.run), "id", None) != self._parent.state:
+            self._stop("The job that this run helps is no longer running.", Cancelled)
+        for run, hear in followed.items():
+            hear(runs.get(run))
 
-    def _state_of(self, run_id: UUID) -> State[Any] | None:
-        try:
-            run: FlowRun = self.client.read_flow_run(run_id)
-        except ObjectNotFound:
-            return None
-        return run.state
-
-    def _stop(self, reason: str, *, cancel: bool) -> None:
-        self._verdict, self._must_cancel = reason, cancel
+    def _stop(self, reason: str, state: Callable[..., State[Any]] | None = None) -> None:
+        self._verdict, self._last_state = reason, state(message=reason) if state else None
         self.job.stop.set()
 
     def _give_way(self) -> None:
-        """`Abort` keeps Prefect from marking the run as failed, which would hit the attempt that has taken over."""
+        """`Abort` keeps Prefect from marking the run as failed, which would hit the attempt that takes over."""
         if not self._verdict:
             return
-        if self._must_cancel:
+        if self._last_state:
             with suppress(httpx.HTTPError, ObjectNotFound):
-                self.client.set_flow_run_state(self.run.id, Cancelled(message=self._verdict))
+                self.client.set_flow_run_state(self.run.id, self._last_state)
         raise Abort(self._verdict)

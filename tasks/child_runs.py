@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import TracebackType
 from typing import Any
 from uuid import uuid4
@@ -25,6 +26,7 @@ from .client.runs import WORKER_LABEL, Notes, deployment, failure_of, find_runs,
 from .support import Handle
 
 LOOK_SECONDS = 0.2
+ASK_SECONDS = 1
 LEAVING_SECONDS = 15  # a cancelled parent has 30 s in all
 
 
@@ -66,7 +68,6 @@ class Crew:
         self._work, self._client = work, attempt.client
         self._helpers: list[Helper] = []
         self._refusal: CkptflowError | None = None
-        attempt.watchers.append(self._listen)
         attempt.job.push(self._leave)
 
     def start(self, deployment_name: str, name: str, **parameters: Any) -> Helper:
@@ -94,8 +95,9 @@ class Crew:
             parent_task_run_id=stand_in.id,
             idempotency_key=str(stand_in.id),
         )
-        self._helpers.append(Helper(name, run))
-        return self._helpers[-1]
+        self._helpers.append(helper := Helper(name, run))
+        self.attempt.followed[run.id] = partial(self._hear, helper)
+        return helper
 
     @property
     def bytes_downloaded(self) -> int:
@@ -111,16 +113,15 @@ class Crew:
         dismiss(self._client, [helper.run])
         helper.run = self._client.read_flow_run(helper.run.id)
 
-    def _listen(self) -> None:
-        active = {helper.run.id: helper for helper in list(self._helpers) if not helper.state.is_final()}
-        for run in find_runs(self._client, id={"any_": list(active)}) if active else ():
-            helper = active[run.id]
-            if not helper.state.is_scheduled():
-                helper.waiting_since = time.monotonic()  # a worker that stops hands its runs back
-            helper.run = run
-            if refusal := helper.refusal:
-                self._refusal = self._refusal or refusal
-                self.attempt.job.stop.set()
+    def _hear(self, helper: Helper, run: FlowRun | None) -> None:
+        if helper.state.is_final():
+            return
+        if not helper.state.is_scheduled():
+            helper.waiting_since = time.monotonic()  # a worker that stops hands its runs back
+        helper.run = run or helper.run.model_copy(update={"state": Cancelled()})
+        if refusal := helper.refusal:
+            self._refusal = self._refusal or refusal
+            self.attempt.job.stop.set()
 
     def _leave(self, _kind: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
         with suppress(httpx.HTTPError):  # they also stop by themselves, once the job has ended
@@ -149,7 +150,7 @@ def dismiss(client: SyncPrefectClient, runs: list[FlowRun]) -> None:
                 asked.add(run.id)
         if late:
             return
-        time.sleep(LOOK_SECONDS)
+        time.sleep(ASK_SECONDS)
 
 
 def _unfinished(client: SyncPrefectClient, runs: list[FlowRun]) -> list[FlowRun]:

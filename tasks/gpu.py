@@ -12,9 +12,10 @@ from ..pipeline.job import Job
 from ..pipeline.run import validation
 from ..pipeline.run.workload import Workload
 from .child_runs import Crew, Helper
-from .client.runs import GPU_PREFLIGHT, GPU_VALIDATE, POOLS, NoWorkerError, failure_of, has_worker, read_result
+from .client.artifacts import read_result
+from .client.runs import GPU_PREFLIGHT, GPU_VALIDATE, POOLS, NoWorkerError, failure_of, has_worker
 
-ROLL_CALL_SECONDS = 2
+ROLL_CALL_SECONDS = 30  # as long as the server takes to miss a worker
 
 
 class GpuRoute:
@@ -73,7 +74,8 @@ class GpuRoute:
                 cause = f"No worker of the pool {POOLS['gpu']} came online within {wait:g} s."
                 self._do_without(cause, "Start one with ckptflow worker gpu")
                 return
-            self._crew.wait(lambda: helper.state.is_final(), ROLL_CALL_SECONDS)
+            left = patience - helper.seconds_waiting if absent_since is None else absent_since + wait - time.monotonic()
+            self._crew.wait(lambda: helper.state.is_final(), min(max(left, 1), ROLL_CALL_SECONDS))
         if refusal := helper.refusal:
             raise refusal
         if isinstance(failure := failure_of(helper.run), UnusableGpuError):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import count
 
 from prefect.states import State
 
@@ -14,6 +15,7 @@ from ..pipeline.run import execution, sharing, validation
 from ..pipeline.run.result import Result
 from ..pipeline.run.survey import survey
 from ..pipeline.run.workload import Workload
+from ..storage.retries import Retrier
 from .support import Handle, finished, step
 
 ModelRunner = Callable[[Job, Workload], Evidence]
@@ -48,14 +50,17 @@ def convert(job: Job, draft: Handle[Draft]) -> State[Handle[Draft]]:
 def reshard(job: Job, draft: Handle[Draft], patience: float = 0) -> State[Handle[Workload]]:
     """`patience` is how long to wait for the destination's lock, which an earlier attempt may still hold."""
     blueprint, deadline = planning.reshard(job, draft.value), time.monotonic() + patience
-    while True:
+    for tries in count():
         try:
             work = survey(job, blueprint)
-        except DestinationBusyError:
-            if time.monotonic() >= deadline or job.stop.wait(LOCK_POLL_SECONDS):
+            break
+        except DestinationBusyError as error:
+            if time.monotonic() >= deadline:
                 raise
-        else:
-            return finished(work, cached=work.is_up_to_date)
+            if not tries:
+                job.progress.say(f"Waiting for the lock. {error}")
+            Retrier(job.stop).sleep(LOCK_POLL_SECONDS)
+    return finished(work, cached=work.is_up_to_date)
 
 
 @step("write", run_name="write-{number}")

@@ -9,6 +9,7 @@ from hypothesis import settings
 from support import environment
 from support import s3 as s3_support
 from support.hub import StandInHub
+from support.prefect_proxy import PrefectProxy
 from support.proxy import Proxy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -88,12 +89,47 @@ def client(server):
 
 
 @pytest.fixture(scope="session")
+def deployed(server):
+    from ckptflow.deployments.register import Changes, register
+    from ckptflow.tasks.client import connection
+
+    with connection.using(server), connection.connect() as client:
+        register(client, Changes())
+
+
+@pytest.fixture(scope="session")
+def _prefect_proxy(server):
+    with PrefectProxy(server.url).running() as running:
+        yield running
+
+
+@pytest.fixture
+def prefect_proxy(server, client, _prefect_proxy):
+    """Before `server`, with a `client` that goes through it."""
+    from prefect.client.orchestration import SyncPrefectClient
+
+    _prefect_proxy.calls = []
+    with SyncPrefectClient(_prefect_proxy.url, auth_string=server.password) as _prefect_proxy.client:
+        yield _prefect_proxy
+    _prefect_proxy.fault = lambda _call: None
+
+
+@pytest.fixture(scope="session")
 def fixtures(tmp_path_factory):
     """The unpacked Megatron fixtures. Tests that change one work on a copy."""
     folder = tmp_path_factory.mktemp("fixtures")
     with tarfile.open(Path(__file__).parent / "fixtures" / "megatron.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture
+def show(capsys):
+    def write(title, counts):
+        with capsys.disabled():
+            print(f"\n{title}", *(f"  {count:6}  {what}" for what, count in counts.items()), sep="\n")
+
+    return write
 
 
 @pytest.fixture

@@ -1,13 +1,30 @@
-"""Shows a job's report in the Prefect UI."""
+"""What a run leaves on the server: its report for the UI, and its result for whoever waits for it."""
 
-from base64 import b64encode
+import json
+import re
+import zlib
+from base64 import b64decode, b64encode
+from typing import Any, TypeVar
+from uuid import UUID
 
 from prefect.artifacts import create_image_artifact, create_markdown_artifact
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.sorting import ArtifactSort
+from pydantic import BaseModel
 
 from ...checks.logits import plot
+from ...errors import BadInputError, printable
 from ...pipeline.report.report_pages import as_markdown
 from ...pipeline.run.result import Result
 from ..support import run_log
+
+Model = TypeVar("Model", bound=BaseModel)
+
+LARGEST_ARTIFACT = 1_000_000  # a request to Prefect Cloud may have 5 MiB
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def publish_report(result: Result) -> None:
@@ -20,3 +37,40 @@ def publish_report(result: Result) -> None:
             create_image_artifact(url, key="ckptflow-error-per-layer", description="Error per layer")
     except Exception as error:
         run_log().warning("The report could not be stored as an artifact: %s", error)
+
+
+def store_result(client: SyncPrefectClient, run: UUID, result: BaseModel) -> None:
+    """As JSON on the server. Prefect's own results are pickles on the disk of the worker that made them.
+
+    A large one is compressed and cut into parts, and the last artifact lists those.
+    """
+
+    def store(data: Any) -> str:
+        return str(client.create_artifact(ArtifactCreate(type="result", data=data, flow_run_id=run)).id)
+
+    data = _inert(result.model_dump(mode="json"))
+    if len(text := json.dumps(data)) > LARGEST_ARTIFACT:
+        packed = b64encode(zlib.compress(text.encode())).decode()
+        parts = [store({"part": packed[at : at + LARGEST_ARTIFACT]}) for at in range(0, len(packed), LARGEST_ARTIFACT)]
+        data = {"format_version": 2, "parts": parts}
+    store(data)
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_inert(key): _inert(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_inert(item) for item in value]
+    return CONTROL.sub(lambda found: printable(found[0]), value) if isinstance(value, str) else value
+
+
+def read_result(client: SyncPrefectClient, run: FlowRun, model: type[Model]) -> Model:
+    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run.id]}, "type": {"any_": ["result"]}})
+    found = client.read_artifacts(artifact_filter=wanted, sort=ArtifactSort.CREATED_DESC)
+    stored: dict[str, Any] = {str(artifact.id): artifact.data for artifact in found}
+    data = next((data for data in stored.values() if "part" not in data), None)
+    if data is None or not all(part in stored for part in data.get("parts", ())):
+        raise BadInputError(f"The run {run.name} is marked as completed, but it left no result.")
+    if "parts" in data:
+        data = json.loads(zlib.decompress(b64decode("".join(stored[part]["part"] for part in data["parts"]))))
+    return model.model_validate(data)

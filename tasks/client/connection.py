@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 from prefect import get_client, settings
-from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.orchestration import PrefectClient, SyncPrefectClient
 from prefect.logging.handlers import PrefectConsoleHandler
 
 from ...errors import BadInputError, CkptflowError, TransientError
@@ -48,7 +48,7 @@ def _bypass_proxies(host: str) -> None:
 
 
 @contextmanager
-def connect(*, or_embedded: bool = False) -> Iterator[SyncPrefectClient]:
+def connect(*, or_embedded: bool = False, advice: str = ADVICE) -> Iterator[SyncPrefectClient]:
     """A client whose faults become messages. Only what needs no workers can make do with the embedded server."""
     server = known_server()
     if not server and not or_embedded:
@@ -56,36 +56,50 @@ def connect(*, or_embedded: bool = False) -> Iterator[SyncPrefectClient]:
     with ExitStack() as stack:
         stack.enter_context(using(server or embedded.server()))
         client = stack.enter_context(get_client(sync_client=True))
-        require_server(client, ADVICE)
-        try:
+        with explaining(client, advice):
+            client.read_flow_runs(limit=1)
             yield client
-        except httpx.HTTPError as error:
-            raise explain(error, client, ADVICE) from None
 
 
-def require_server(client: SyncPrefectClient, advice: str) -> None:
+@contextmanager
+def explaining(client: SyncPrefectClient, advice: str = ADVICE) -> Iterator[None]:
     try:
-        client.read_flow_runs(limit=1)
-    except httpx.HTTPError as error:
-        raise explain(error, client, advice) from None
+        yield
+    except Exception as error:
+        if fault := server_fault(error, client, advice):
+            raise fault from None
+        raise
 
 
-def explain(error: httpx.HTTPError, client: SyncPrefectClient, advice: str) -> CkptflowError:
+def server_fault(
+    error: BaseException, client: SyncPrefectClient | PrefectClient, advice: str = ADVICE
+) -> CkptflowError | None:
+    """None for an error that the server had no part in. Prefect wraps some of its faults in errors of its own."""
     server = f"The Prefect server at {client.api_url.netloc.decode()}"
-    if not isinstance(error, httpx.HTTPStatusError):
-        return TransientError(f"{server} cannot be reached. {advice}")
-    status = error.response.status_code
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    for cause in () if isinstance(error, CkptflowError) else (error, error.__cause__):
+        if isinstance(cause, httpx.HTTPStatusError):
+            return _refusal(server, cause.response, advice)
+        if isinstance(cause, httpx.HTTPError):
+            return TransientError(f"{server} cannot be reached. {advice}".strip())
+    return None
+
+
+def _refusal(server: str, response: httpx.Response, advice: str) -> CkptflowError:
+    status, request = response.status_code, response.request
+    answer = f"{server} answered HTTP {status}: {' '.join(response.text.split()) or response.reason_phrase:.300}"
+    if response.is_server_error or status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS):
+        return TransientError(f"{answer} It is busy or failing.")
     if status == httpx.codes.UNAUTHORIZED:
         advice = f"It wants its password in PREFECT_API_AUTH_STRING, or on Cloud a PREFECT_API_KEY. {advice}"
-    if status == httpx.codes.BAD_REQUEST and HOSTS_VARIABLE in error.response.text:
-        advice = f"Add {client.api_url.host} to {HOSTS_VARIABLE} where it runs."
-    if status in (httpx.codes.CONFLICT, httpx.codes.UNPROCESSABLE_ENTITY):
-        return BadInputError(
-            f"{server} refused: {error.response.text:.300} If its deployments are older, run ckptflow deploy."
-        )
-    return (TransientError if error.response.is_server_error else BadInputError)(
-        f"{server} answered HTTP {status}. {advice}"
-    )
+    elif HOSTS_VARIABLE in response.text:
+        advice = f"Add {request.url.host} to {HOSTS_VARIABLE} where it runs."
+    elif request.url.path.endswith("/work_pools/"):
+        advice = "On Prefect Cloud, pools for workers of your own need a paid plan."
+    elif status in (httpx.codes.CONFLICT, httpx.codes.UNPROCESSABLE_ENTITY):
+        advice = "If its deployments are older, run ckptflow deploy."
+    return BadInputError(f"{answer} {advice}".strip())
 
 
 def silence_console() -> None:

@@ -42,7 +42,8 @@ def server_app(*, embedded: bool) -> ASGIApp:
     event.listen(Engine, "before_cursor_execute", _lock_first, retval=True)
 
     async def marked(scope: Scope, receive: Receive, send: Send) -> None:
-        _will_write.set(scope.get("method") in ("POST", "PATCH") and scope["path"].endswith(READ_THEN_WRITE))
+        method = scope.get("method")
+        _will_write.set(method == "DELETE" or (method in ("POST", "PATCH") and scope["path"].endswith(READ_THEN_WRITE)))
         await app(scope, receive, send)
 
     return marked

@@ -3,8 +3,8 @@
 import os
 import time
 from typing import Any, cast, get_args
+from uuid import uuid4
 
-import httpx
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import FlowRun
 from prefect.exceptions import ObjectNotFound
@@ -16,16 +16,18 @@ from ...pipeline.recipe import Recipe
 from ...pipeline.recipe.locations import absolute, run_name
 from ...pipeline.run.result import Result
 from ...storage.retries import Retrier
-from .connection import explain
-from .runs import CONVERT, WORKER_LABEL, Notes, deployment, failure_of, has_worker, read_result
+from .artifacts import read_result
+from .connection import explaining
+from .runs import CONVERT, WORKER_LABEL, Notes, deployment, failure_of, has_worker
 
-POLL_SECONDS = 1.0
+SHORTEST_PAUSE, LONGEST_PAUSE = 1.0, 12.0
 OUTAGE_DELAYS = (5.0,) * 5  # the client itself tries for a minute before each
 
 
 def submit(client: SyncPrefectClient, recipe: Recipe, **options: Any) -> FlowRun:
     """Options that are at their defaults are left out, so that workers of an earlier release take what they can."""
     recipe = absolute(recipe, os.getcwd())
+    options.setdefault("idempotency_key", str(uuid4()))  # the client sends again if the answer is lost
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_defaults=True)}
     return client.create_flow_run_from_deployment(
         deployment(client, CONVERT).id, parameters=parameters, name=run_name(recipe), **options
@@ -33,14 +35,15 @@ def submit(client: SyncPrefectClient, recipe: Recipe, **options: Any) -> FlowRun
 
 
 def follow(client: SyncPrefectClient, run: FlowRun, progress: Progress) -> Result:
-    """Returns when the job has ended for good, which a crash is not: the `recover` flow retries it or fails it."""
+    """Returns when the job has ended for good, which a crash is not: recovery retries it or fails it."""
     progress.say(f"Following {run.name}: {url_for(run) or run.id}")
     if not has_worker(client, "cpu"):
         progress.say("No CPU worker is online, so the job waits. Start one with ckptflow worker cpu.")
-    view = _View(progress)
+    view, began = _View(progress), time.monotonic()
     try:
         while not view.has_ended(run := _read(client, run)):
-            time.sleep(POLL_SECONDS)
+            pause = max(SHORTEST_PAUSE, (time.monotonic() - began) / 4)  # a long job is asked after seldom
+            time.sleep(min(pause, Notes.of(run).heartbeat or LONGEST_PAUSE))
     except KeyboardInterrupt:
         progress.say("The job goes on without this terminal. Cancel it in the UI.")
         raise
@@ -51,12 +54,11 @@ def follow(client: SyncPrefectClient, run: FlowRun, progress: Progress) -> Resul
 
 def _read(client: SyncPrefectClient, run: FlowRun) -> FlowRun:
     def read() -> FlowRun:
-        try:
-            return client.read_flow_run(run.id)
-        except ObjectNotFound:
-            raise StoppedError(f"The run {run.name} was deleted.") from None
-        except httpx.HTTPError as error:
-            raise explain(error, client, "The job goes on without this terminal.") from None
+        with explaining(client, "The job goes on without this terminal."):
+            try:
+                return client.read_flow_run(run.id)
+            except ObjectNotFound:
+                raise StoppedError(f"The run {run.name} was deleted.") from None
 
     return Retrier().repeat(read, OUTAGE_DELAYS)
 

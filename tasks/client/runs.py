@@ -1,16 +1,14 @@
 """What ckptflow keeps on a Prefect server: the names of its objects, and what it notes on a run."""
 
-import re
 from collections.abc import Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import ArtifactCreate
-from prefect.client.schemas.filters import ArtifactFilter, FlowFilter, FlowRunFilter
+from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, WorkerStatus
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.client.schemas.sorting import ArtifactSort, FlowRunSort
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectNotFound
 from pydantic import BaseModel
 
@@ -19,7 +17,6 @@ from ...errors import BadInputError, CkptflowError, StoppedError, TransientError
 from ...hazards import HazardError
 
 Kind = Literal["cpu", "gpu"]
-Model = TypeVar("Model", bound=BaseModel)
 
 POOLS: dict[Kind, str] = {"cpu": "ckptflow-cpu", "gpu": "ckptflow-gpu"}
 TAG = "ckptflow"
@@ -27,12 +24,11 @@ CONVERT = "convert/default"
 WRITE_SHARE = "write-share/default"
 GPU_PREFLIGHT = "gpu-preflight/default"
 GPU_VALIDATE = "gpu-validate/default"
-HEARTBEAT_SECONDS = 30  # the least that Prefect allows
+LOG_BATCH_SECONDS = 20  # each unit logs a line, and each batch is a request
 PAGE = 200  # the most that Prefect allows
 LONGEST_LABEL = 1500
 LABEL_PREFIX = "ckptflow."
 WORKER_LABEL = "prefect.worker.name"
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class NoWorkerError(CkptflowError):
@@ -52,6 +48,8 @@ class Notes(BaseModel):
     host: str = ""
     pid: int = 0
     directory: str = ""
+    heartbeat: float = 0  # the seconds after which `beats` grows
+    beats: int = 0
     phase: str = ""
     done: int = 0
     total: int = 0
@@ -64,6 +62,10 @@ class Notes(BaseModel):
     def of(cls, run: FlowRun) -> "Notes":
         own = {name: value for name, value in run.labels.items() if name.startswith(LABEL_PREFIX)}
         return cls.model_validate({name.removeprefix(LABEL_PREFIX): value for name, value in own.items()})
+
+    def beat(self) -> Self:
+        self.beats += 1
+        return self
 
     def store(self, client: SyncPrefectClient, run: UUID) -> None:
         client.update_flow_run_labels(run, {LABEL_PREFIX + name: value for name, value in self})
@@ -101,27 +103,6 @@ def failure_of(run: FlowRun) -> CkptflowError | None:
         return TransientError(run.state.message or "Its process ended.")
     notes = Notes.of(run)
     return _error_kinds().get(notes.error, BadInputError)(notes.cause or run.state.message or "It failed.")
-
-
-def store_result(client: SyncPrefectClient, run: UUID, result: BaseModel) -> None:
-    """As JSON on the server. Prefect's own results are pickles on the disk of the worker that made them."""
-    client.create_artifact(ArtifactCreate(type="result", data=_inert(result.model_dump(mode="json")), flow_run_id=run))
-
-
-def _inert(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_inert(key): _inert(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_inert(item) for item in value]
-    return CONTROL.sub(lambda found: printable(found[0]), value) if isinstance(value, str) else value
-
-
-def read_result(client: SyncPrefectClient, run: FlowRun, model: type[Model]) -> Model:
-    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run.id]}, "type": {"any_": ["result"]}})
-    found = client.read_artifacts(artifact_filter=wanted, sort=ArtifactSort.CREATED_DESC, limit=1)
-    if not found:
-        raise BadInputError(f"The run {run.name} is marked as completed, but it left no result.")
-    return model.model_validate(found[0].data)
 
 
 def find_runs(client: SyncPrefectClient, flow: str | None = None, **criteria: Any) -> Iterator[FlowRun]:

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import sqlite3
+import subprocess
+import sys
 import time
 
 import pytest
@@ -24,6 +26,17 @@ from support.ranks import rank_path
 
 STEPS = ["download", "truncate", "convert", "reshard", "write-1", "validate", "upload"]
 OPTIONS = {"to": "megatron-ranks", "tp": 2, "pp": 2, "layers": 2}
+BARE = """
+import sys, httpx
+from prefect import get_client
+from ckptflow.flows.convert import convert
+
+@convert.on_completion
+def knock(flow, flow_run, state):
+    print(httpx.post(f"{get_client().api_url}flows/filter", trust_env=False).status_code)
+
+convert({"source": sys.argv[1], "destination": sys.argv[2]})
+"""
 
 
 def last_run(until):
@@ -145,14 +158,20 @@ class TestOnAServer:
         assert states("truncate")["truncate"] == "Failed"
 
 
-def test_without_a_server_the_embedded_one_runs_and_records_every_task(llama, tmp_path, out):
+def test_two_first_runs_at_once_work_and_a_bare_flow_gets_a_server_with_a_password(llama, tmp_path, out):
     env = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")}
-    done = command("convert", llama, out, "--to", "megatron", "--layers", "2", "--json", env=env)
+    with subprocess.Popen(
+        [sys.executable, "-c", BARE, llama, tmp_path / "bare"], env=env, stdout=subprocess.PIPE
+    ) as bare:
+        done = command("convert", llama, out, "--to", "megatron", "--layers", "2", "--json", env=env)
+        assert bare.stdout.read().split() == [b"401"]
+    assert (bare.returncode, snapshot(tmp_path / "bare")) == (0, snapshot(llama))
     assert json.loads(done.stdout)["files_written"] == len(snapshot(out))
     assert "takes a moment" in done.stderr
     assert "Traceback" not in done.stderr
-    recorded = sqlite3.connect(tmp_path / "prefect" / "prefect.db").execute("select name, state_name from task_run")
-    assert dict(recorded) == dict.fromkeys(STEPS, "Completed")
+    database = sqlite3.connect(tmp_path / "prefect" / "prefect.db")
+    recorded = database.execute("select name from task_run where state_type = 'COMPLETED'")
+    assert sorted(name for (name,) in recorded) == sorted(STEPS * 2)
 
 
 def test_a_server_that_refuses_is_named(hub, llama, out):

@@ -115,8 +115,8 @@ def test_the_retry_button_continues_from_the_finished_units_of_the_same_commit(
 
 def test_cancel_stops_the_writes_and_retry_continues_them(stack, page, model, gate, out):
     run = stack.halfway(stack.submit("org/tiny-llama", out))
-    (bar,) = stack.artifacts(run, "progress")
-    assert 0 < bar["data"] < 100
+    (percent,) = eventually(lambda: [bar["data"] for bar in stack.artifacts(run, "progress") if bar["data"]])
+    assert percent < 100
     act_on(page, run, "Cancel", confirm="Cancel Flow Run")
     assert stack.wait(run)["state_name"] == "Cancelled"
     eventually(lambda: not os.path.exists(f"/proc/{process_of(run)}"))

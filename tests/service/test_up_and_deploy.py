@@ -3,13 +3,12 @@
 import json
 import os
 import signal
-import subprocess
 
 import httpx
 import pytest
 
 from support.jobs import command, snapshot
-from support.service import assert_keeps_strangers_out, eventually, group_is_alive
+from support.service import assert_keeps_strangers_out, eventually, group_is_alive, processes
 
 pytestmark = pytest.mark.service
 
@@ -67,9 +66,7 @@ def test_only_the_user_gets_in(stack):
 
 
 def children(stack):
-    listing = subprocess.run(["ps", "-A", "-ww", "-o", "ppid=,pid=,args="], capture_output=True, text=True, check=True)
-    rows = (line.split(maxsplit=2) for line in listing.stdout.splitlines())
-    return {int(pid): arguments for parent, pid, arguments in rows if int(parent) == stack.process.pid}
+    return {each.pid: each.command for each in processes() if each.parent == stack.process.pid}
 
 
 def test_up_replaces_a_killed_worker_whose_job_lives_on(stack, model, gate, out):
@@ -79,6 +76,17 @@ def test_up_replaces_a_killed_worker_whose_job_lives_on(stack, model, gate, out)
     gate.open()
     stack.result(run)
     assert snapshot(out) == snapshot(model)
+
+
+def test_up_replaces_a_killed_server_under_a_job_that_is_not_disturbed(stack, model, gate, out):
+    run = stack.halfway(stack.submit("org/tiny-llama", out))
+    os.kill(next(pid for pid, arguments in children(stack).items() if ".server" in arguments), signal.SIGKILL)
+    eventually(lambda: "server has ended" in stack.log.read_text())
+    eventually(stack.answers)
+    eventually(lambda: stack.read(run)["labels"]["ckptflow.beats"] > run["labels"]["ckptflow.beats"] + 1)
+    gate.open()
+    stack.result(run)
+    assert (stack.read(run)["run_count"], snapshot(out)) == (1, snapshot(model))
 
 
 def test_ctrl_c_stops_all_that_up_started_and_keeps_its_jobs_for_later(stack, gate, out):

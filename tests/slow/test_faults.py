@@ -49,15 +49,6 @@ def models(tmp_path_factory):
     return sources["new"], outputs
 
 
-@pytest.fixture
-def show(capsys):
-    def write(title, counts):
-        with capsys.disabled():
-            print(f"\n{title}", *(f"  {count:6}  {what}" for what, count in counts.items()), sep="\n")
-
-    return write
-
-
 class OnDisk:
     def __init__(self, folder):
         self.path, self.staging = folder / "out", folder / ".out.ckptflow"

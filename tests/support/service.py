@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections import namedtuple
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -18,6 +19,7 @@ from ckptflow.tests.support.jobs import COMMAND, command
 
 PATIENCE = 300
 UNIT_SIZE = "30KB"  # about eight units for the tiny Llama
+Process = namedtuple("Process", "pid parent group command")
 FINAL = ("COMPLETED", "FAILED", "CANCELLED")
 
 
@@ -29,9 +31,16 @@ def eventually(find, seconds=PATIENCE):
     return found
 
 
+def processes():
+    """Without those that have ended and wait to be reaped."""
+    arguments = ["ps", "-A", "-ww", "-o", "stat=,pid=,ppid=,pgid=,args="]
+    lines = subprocess.run(arguments, capture_output=True, text=True, errors="replace", check=True).stdout.splitlines()
+    rows = (line.split(maxsplit=4) for line in lines)
+    return [Process(*map(int, row[1:4]), row[-1]) for row in rows if "Z" not in row[0]]
+
+
 def group_is_alive(pid):
-    listing = subprocess.run(["ps", "-A", "-o", "pgid=,stat="], capture_output=True, text=True, check=True).stdout
-    return any(line.split()[0] == str(pid) and "Z" not in line.split()[1] for line in listing.splitlines())
+    return any(each.group == pid for each in processes())
 
 
 @contextmanager
@@ -45,31 +54,34 @@ def background(arguments, env, log, ready):
         assert process.poll() is None, log.read_text()
         yield process
     finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(90)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        if process.returncode is None:  # or its id may be another's by now
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(90)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 class Stack:
     """Commands find its server as a user's would: through PREFECT_HOME, with no address set."""
 
     def __init__(self, folder):
-        self.folder, self.log = folder, folder / "up.log"
+        self.folder, self.log, self.port = folder, folder / "up.log", "0"
         self.env = os.environ | {
             "PREFECT_HOME": str(folder / "prefect"),
             "PREFECT_WORKER_QUERY_SECONDS": "1",
             "CKPTFLOW_CACHE_DIR": str(folder / "cache"),
+            "CKPTFLOW_HEARTBEAT": "6",
             "CKPTFLOW_TIMEOUT": str(PATIENCE),  # a gate holds requests for minutes
             "CKPTFLOW_UNIT_SIZE": UNIT_SIZE,
         }
 
     @contextmanager
-    def running(self):
-        with background(["up", "--port", "0"], self.env, self.log, "is up") as self.process:
+    def running(self, *options):
+        with background(["up", "--port", self.port, *options], self.env, self.log, "is up") as self.process:
             self.url = self.log.read_text().split()[-1]
+            self.port = self.url.rpartition(":")[2]
             self.password = re.search(r"The password is (\S+)", self.log.read_text())[1]
             auth = tuple(self.password.split(":"))
             with httpx.Client(base_url=f"{self.url}/api", auth=auth, timeout=PATIENCE, trust_env=False) as self.http:
@@ -99,6 +111,10 @@ class Stack:
 
     def deployment(self, name="convert/default"):
         return self.api("GET", f"/deployments/name/{name}")
+
+    def answers(self):
+        with suppress(httpx.TransportError):
+            return self.deployment()
 
     def submit(self, source, destination, **options):
         recipe = {"source": str(source), "destination": str(destination), **options}
@@ -136,14 +152,15 @@ class Stack:
         return eventually(lambda: [message for message in messages() if text in message], 60)[0]
 
     def halfway(self, run):
-        """Once it has told the server of written bytes, and has then stood still for longer than a tick."""
+        """Once it has told the server of written bytes, and of no more by its next heartbeat."""
+        heard = {}
 
-        def done():
-            return self.read(run)["labels"].get("ckptflow.done")
+        def stands_still():
+            labels = (now := self.read(run))["labels"]
+            heard[labels.get("ckptflow.beats", 0)] = done = labels.get("ckptflow.done")
+            return done and heard.get(labels["ckptflow.beats"] - 1) == done and now
 
-        while (before := eventually(done)) and (time.sleep(2.5) or done() != before):
-            pass
-        return self.read(run)
+        return eventually(stands_still)
 
     def block(self, kind, name, /, **data):
         block_type = self.api("GET", f"/block_types/slug/{kind}")["id"]

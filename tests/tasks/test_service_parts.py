@@ -10,11 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from prefect.settings import PREFECT_HOME, temporary_settings
 from prefect.utilities.templating import apply_values, find_placeholders
 
 from ckptflow import BadInputError, CheckFailedError, Recipe
 from ckptflow.cli.app import app, run
-from ckptflow.deployments import form, worker
+from ckptflow.deployments import form, stack, worker
 from ckptflow.deployments.gpus import find_gpus
 from ckptflow.hazards import HazardError
 from ckptflow.pipeline.recipe.locations import absolute, require_absolute, run_name
@@ -41,14 +42,14 @@ def test_gpus_are_those_that_the_driver_lists_and_the_variable_allows(tmp_path, 
 
 def test_a_run_sees_only_the_gpu_of_its_worker(monkeypatch):
     async def visible(_worker, _run, configuration, _status):
-        return configuration.env["CUDA_VISIBLE_DEVICES"]
+        return worker.ProcessWorkerResult(identifier=configuration.env["CUDA_VISIBLE_DEVICES"], status_code=0)
 
     monkeypatch.setattr(worker.ChoosingWorker, "run", visible)
     monkeypatch.setattr(worker, "find_gpus", lambda: ["GPU-a", "GPU-b"])
     seen = {}
     for each in (*worker.make_workers("cpu", "c", None, print), *worker.make_workers("gpu", "g", None, print)):
         configuration = SimpleNamespace(env={"CUDA_VISIBLE_DEVICES": "0,1"}, command=None)
-        seen[each.name] = asyncio.run(each.run(SimpleNamespace(id=1), configuration)), each._limit
+        seen[each.name] = asyncio.run(each.run(SimpleNamespace(id=1), configuration)).identifier, each._limit
     assert seen == {"c": ("", 2), "g-0": ("GPU-a", 1), "g-1": ("GPU-b", 1)}
 
 
@@ -70,16 +71,35 @@ def test_paths_are_made_whole_for_a_worker(tmp_path):
         require_absolute(recipe)
 
 
-def test_a_version_1_policy_and_the_notes_of_a_run_open_whole():
+@pytest.mark.parametrize("sample", ["run-labels-v1.json", "run-labels-v1-heartbeat.json"])
+def test_a_version_1_policy_and_the_notes_of_a_run_open_whole(sample):
     from prefect.states import Failed
 
-    policy, labels = read_json(STORED / "policy-v1.json"), read_json(STORED / "run-labels-v1.json")
+    policy, labels = read_json(STORED / "policy-v1.json"), read_json(STORED / sample)
     assert Policy.model_validate(policy).model_dump(exclude_unset=True) == policy
     failed = SimpleNamespace(labels=labels, state=Failed())
     assert {
         f"ckptflow.{name}": value for name, value in Notes.of(failed).model_dump(exclude_unset=True).items()
     } == labels
     assert (type(failure_of(failed)), str(failure_of(failed))) == (CheckFailedError, labels["ckptflow.cause"])
+
+
+def test_a_log_is_kept_over_a_restart_and_turned_over_when_it_is_large(tmp_path):
+    with temporary_settings({PREFECT_HOME: tmp_path}):
+        (folder := tmp_path / "ckptflow").mkdir()
+        (folder / "server.log").write_text("why it died")
+        with stack._log("server") as log:
+            assert [path.read_text() for path in sorted(folder.iterdir())] == ["", "why it died"]
+            for line in ("one", "two", "three"):
+                os.write(log.fileno(), line.encode())
+                stack._turn_over(log, 5)
+    assert [path.read_text() for path in sorted(folder.iterdir())] == ["three", "onetwo"]
+
+
+@pytest.mark.parametrize("text", ["0.5", "soon", "inf", "nan"])
+def test_a_heartbeat_that_cannot_be_kept_is_refused(text, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", os.environ | {"CKPTFLOW_HEARTBEAT": text})
+    assert (run(["worker", "cpu"]), "at least 1" in capsys.readouterr().err) == (2, True)
 
 
 def test_a_long_cause_keeps_its_advice():

@@ -1,11 +1,13 @@
 """Servers and workers as child processes that outlive a Ctrl-C but never their parent."""
 
+import fcntl
 import os
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 import httpx
@@ -17,6 +19,18 @@ START_SECONDS = 240  # the first start migrates a database, which takes a minute
 STOP_SECONDS = 10
 
 
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Two servers that start at once in a new home would both create its database's tables."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the server will say what is wrong with the home, if it matters
+            home = get_current_settings().home
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((home / "ckptflow-start.lock").open("a")), fcntl.LOCK_EX)
+        yield
+
+
+@_in_turn()
 def start_server(
     module: str,
     listener: socket.socket,
