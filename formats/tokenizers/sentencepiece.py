@@ -1,15 +1,8 @@
-"""The pieces of a sentencepiece model, read without that library."""
+"""The pieces of a sentencepiece model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...containers import limits
-
-# A key is a field's number times eight, plus 2 if a length follows.
-PIECE = TEXT = 0x0A
-TRAINER, KIND = 0x12, 0x18
-CONTROL = b"\x03"
-NAMED_PIECES = {46 * 8 + 2: ("bos", "<s>"), 47 * 8 + 2: ("eos", "</s>"), 48 * 8 + 2: ("pad", "<pad>")}  # of the trainer
 
 
 @dataclass
@@ -28,47 +21,16 @@ class Tokens:
 
 def parse(content: bytes) -> Tokens | None:
     """None if this is no sentencepiece model."""
-    if len(content) > limits.SENTENCEPIECE.most:
-        return None
-    tokens, controls, trainer = Tokens({}, 0), set[str](), dict[int, bytes]()
+    from google.protobuf.message import DecodeError  # only jobs with such a tokenizer wait for these
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
     try:
-        for key, value in _fields(content):
-            if key == PIECE:
-                piece = dict(_fields(value))
-                text = piece[TEXT].decode(errors="replace")
-                tokens.ids[text], tokens.count = tokens.count, tokens.count + 1
-                if piece.get(KIND) == CONTROL:
-                    controls.add(text)
-            elif key == TRAINER:
-                trainer.update(_fields(value))
-    except LookupError:
+        model = ModelProto.FromString(content if len(content) <= limits.SENTENCEPIECE.most else b"")
+    except DecodeError:
         return None
-    for key, (role, default) in NAMED_PIECES.items():
-        if (text := trainer[key].decode(errors="replace") if key in trainer else default) in controls:
-            tokens.special[role] = tokens.ids[text]
-    return tokens if tokens.count else None
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """The keys and raw values of a protobuf message's fields. Raises `LookupError` if it is damaged."""
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        number = 0
-        for shift in range(0, 70, 7):
-            byte, position = message[position], position + 1
-            number |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return number
-        raise IndexError(position)
-
-    while position < len(message):
-        kind = (key := varint()) % 8
-        size = varint() if kind == 2 else {0: 0, 1: 8, 5: 4}[kind]
-        start, position = position, position + size
-        if kind == 0:
-            varint()
-        if position > len(message) or key < 8:
-            raise IndexError(position)
-        yield key, message[start:position]
+    if not model.pieces or not all(piece.HasField("piece") for piece in model.pieces):
+        return None
+    ids = {piece.piece: at for at, piece in enumerate(model.pieces)}
+    controls = {piece.piece for piece in model.pieces if piece.type == piece.CONTROL}
+    named = {role: getattr(model.trainer_spec, f"{role}_piece") for role in ("bos", "eos", "pad")}
+    return Tokens(ids, len(model.pieces), {role: ids[text] for role, text in named.items() if text in controls})
