@@ -65,12 +65,13 @@ def inspect(
 
 def _rows(found: Inspection) -> Rows:
     dtypes = ", ".join(f"{name} {human_count(count)}" for name, count in found.dtypes.items())
+    experts = (f", EP {found.ep}" if found.ep > 1 else "") + (f", ETP {found.etp}" if found.etp else "")
     rows = [
         ("Format", found.format),
         ("Family", found.family or "not stated"),
         ("Layers", str(found.layers or "not stated")),
         ("Parameters", f"{found.parameters:,} in {found.tensor_count} tensors ({dtypes})"),
-        ("Layout", f"TP {found.tp}, PP {found.pp}" + (f", EP {found.ep}" if found.ep > 1 else "")),
+        ("Layout", f"TP {found.tp}, PP {found.pp}{experts}"),
     ]
     for name, sizes in (found.allowed or {}).items():
         may_be_uneven = name == "pp" and found.format not in ("nemo", "lightning")

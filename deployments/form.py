@@ -29,6 +29,7 @@ TITLES = {
     "tp": "TP",
     "pp": "PP",
     "ep": "EP",
+    "etp": "ETP",
     "pp_split_rank": "PP split rank",
     "dtype": "Data type",
     "crc": "CRC",

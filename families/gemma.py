@@ -56,6 +56,7 @@ FAMILY = Family(
     megatron=Megatron(
         BridgeClasses("gemma.gemma_provider.GemmaModelProvider"),
         own_classes="(Code)?GemmaModel",
+        release="Bridge 0.6 or earlier: Bridge 0.7 removed Gemma",
         nemo2=Nemo2("gemma", "GemmaModel", "GemmaConfig2B", NEMO2_DEFAULTS),
         beyond_flags=BEYOND_FLAGS,
     ),

@@ -51,6 +51,7 @@ FAMILY = Family(
     constants={"hidden_act": "relu2"},
     megatron=Megatron(
         plain_classes="Nemotron[34]?Model",
+        release="any Bridge, but export it with ckptflow: Bridge 0.7 removed Nemotron-4, and builds it as a plain GPT",
         nemo2=Nemo2("nemotron", "NemotronModel", "Nemotron3Config4B", NEMO2_DEFAULTS),
     ),
     float32="",

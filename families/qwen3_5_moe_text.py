@@ -107,6 +107,8 @@ def write_rest(facts: Facts) -> Config:
 
 
 def write_fields(writing: Writing, spec: str = "qwen.modeling_qwen35.hybrid.qwen35_hybrid_stack_spec") -> Fields:
+    if writing.dialect == "args":  # Core's own spec computes the same
+        return writing.fields
     return writing.fields | {"hybrid_stack_spec": Symbol(f"megatron.bridge.models.{spec}")}
 
 
@@ -124,7 +126,6 @@ FAMILY = Family(
         own_classes="Qwen35HybridModel",
         specs=("qwen35_hybrid_stack_spec",),
         is_hybrid=True,
-        beyond_flags="its stack of layers",
         write=write_fields,
     ),
 )

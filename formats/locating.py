@@ -7,10 +7,11 @@ from ..errors import BadInputError
 from ..storage import Folder, Storage
 from ..storage.folder import FILE_SUFFIXES
 from ..storage.opening import open_location
-from . import megatron, mindspore
+from . import mindspore
 from .files import download_faults
 from .hf import hf_shards
 from .megatron.directory import ITERATION, RELEASE, iteration_folder
+from .megatron.ranks import grid
 from .nemo1 import archive
 from .nemo1.merging import RANK_FOLDER
 from .nemo1.model import WEIGHTS as UNPACKED_WEIGHTS
@@ -49,7 +50,7 @@ def _whole(folder: Folder) -> Folder:
     """Up from the folder of a rank, of the weights or of an iteration, as long as that is still the same save."""
     location, name = posixpath.split(folder.location)
     parent = Folder(folder.storage, location, folder.revision)
-    if RANK_FOLDER.fullmatch(name) or megatron.ranks.RANK_FOLDER.fullmatch(name):
+    if RANK_FOLDER.fullmatch(name) or grid.RANK_FOLDER.fullmatch(name):
         return _whole(parent)
     if name == RELEASE or ITERATION.fullmatch(name):
         try:

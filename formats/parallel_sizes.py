@@ -1,11 +1,16 @@
 """How layers are cut over pipeline stages, and which parallel sizes a model allows."""
 
-from itertools import accumulate, pairwise
+import math
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate, chain, pairwise
 
 from ..errors import BadInputError
-from ..families.common.registry import family
 from ..model import Layout, Model
-from ..model.blocks.base import Block
+from ..model.blocks.base import Block, Part
+
+NO_EXPERTS = "needs a model with experts"
+CUT_WITH_OTHERS = ("tokens", "key", "value")  # with their padding, or with the queries
 
 
 def padded_vocab(vocab_size: int, layout: Layout) -> int:
@@ -14,25 +19,62 @@ def padded_vocab(vocab_size: int, layout: Layout) -> int:
 
 
 def allowed_sizes(model: Model) -> dict[str, list[int]]:
-    """The values of `tp`, `pp` and `ep` that the model can be written at. `pp` is for stages of equal length."""
-    blocks = model.blocks()
+    """The parallel sizes that the model can be written at. `pp` is for stages of equal length."""
     return {
-        "tp": [size for size in _divisors(model.facts.num_attention_heads) if not _tp_obstacle(blocks, size)],
-        "pp": _divisors(family(model.family).megatron.layer_count(model)),
+        "tp": [size for size in _divisors(model.facts.num_attention_heads) if not _tp_obstacle(model, size)],
+        "pp": _divisors(len(model.text.layers)),
         "ep": _divisors(model.facts.num_experts or 1),
+        **({"etp": sizes} if (sizes := _expert_tps(model)) else {}),
     }
 
 
+def with_expert_tp(model: Model, layout: Layout) -> Layout:
+    """By default the experts are cut like the rest, as far as they allow it."""
+    if not (sizes := _expert_tps(model)):
+        return replace(layout, etp=None) if layout.etp == 1 else layout
+    return replace(layout, etp=layout.etp or max(size for size in sizes if layout.tp % size == 0))
+
+
 def check_layout(model: Model, layout: Layout) -> None:
-    if obstacle := _tp_obstacle(model.blocks(), layout.tp):
-        raise BadInputError(f"TP {layout.tp} {obstacle}. This model allows --tp {_listed(allowed_sizes(model)['tp'])}.")
-    if ((experts := model.facts.num_experts) or 1) % layout.ep:
-        obstacle = f"does not divide the {experts} experts" if experts else "needs a model with experts"
-        raise BadInputError(f"EP {layout.ep} {obstacle}. This model allows --ep {_listed(allowed_sizes(model)['ep'])}.")
+    experts, sizes = model.facts.num_experts, _expert_tps(model)
+    obstacles = {"tp": _tp_obstacle(model, layout.tp)}
+    if (experts or 1) % layout.ep:
+        obstacles["ep"] = f"does not divide the {experts} experts" if experts else NO_EXPERTS
+    if layout.etp and layout.etp not in sizes:
+        uneven = f"does not divide an expert's intermediate size, {model.facts.moe_intermediate_size}"
+        biased = "would cut experts with biases, which Megatron cannot"
+        obstacles["etp"] = NO_EXPERTS if not sizes else biased if model.facts.mlp_bias else uneven
+    for name, obstacle in obstacles.items():
+        if obstacle:
+            allowed = _listed(allowed_sizes(model).get(name, [1]))
+            raise BadInputError(
+                f"{name.upper()} {getattr(layout, name)} {obstacle}. This model allows --{name} {allowed}."
+            )
 
 
-def _tp_obstacle(blocks: list[Block], tp: int) -> str | None:
-    return next(filter(None, (block.tp_obstacle(tp) for block in blocks)), None)
+@lru_cache(8)
+def _cut_parts(model: Model) -> list[tuple[Block, Part, int]]:
+    """Each with the length of the axis that is cut."""
+    blocks = dict.fromkeys((place.block, model.components[place.component].stream) for place in model.places())
+    parts = ((block, part) for block, stream in blocks for part in block.parts(stream))
+    return [(block, part, part.shape[axis]) for block, part in parts if (axis := part.partition.axis) is not None]
+
+
+def _expert_tps(model: Model) -> list[int]:
+    if not model.facts.num_experts:
+        return []
+    width = math.gcd(model.facts.moe_intermediate_size, *(size for _, part, size in _cut_parts(model) if part.experts))
+    return [1] if model.facts.mlp_bias else _divisors(width)
+
+
+def _tp_obstacle(model: Model, tp: int) -> str | None:
+    stated = (block.tp_obstacle(tp) for block in model.blocks())
+    uneven = (
+        f"does not divide the {length} rows or columns of the {block.slot}'s {part.name}"
+        for block, part, length in _cut_parts(model)
+        if length % tp and not part.experts and part.name not in CUT_WITH_OTHERS
+    )
+    return next(filter(None, chain(stated, uneven)), None)
 
 
 def stage_layers(layers: int, layout: Layout) -> list[range]:

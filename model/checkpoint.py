@@ -27,6 +27,7 @@ class Layout:
     vocab_multiple: int = 128
     ep: int = 1
     pp_split_rank: int | None = None  # an encoder-decoder's first decoder stage
+    etp: int | None = None  # the experts' own TP; None where there are none
 
 
 @dataclass(frozen=True)

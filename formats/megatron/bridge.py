@@ -75,7 +75,7 @@ def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     groups += [{LATEST_STATE: torch_layout.layout(train_state)}, {TRACKER: [b"0"]}]
     how_to_load = f"Megatron-Bridge with checkpoint.pretrained_checkpoint={for_python()}"
     warnings = providers.warnings(target)
-    if target.facts.sliding_window and (releases := target.family.megatron.release):
+    if releases := target.family.megatron.release:
         warnings += (f"Load this in {releases}.",)
     return Output(groups, how_to_load, warnings)
 

@@ -3,6 +3,7 @@
 Megatron-LM's args, Bridge's run_config.yaml and NeMo's io.json are dialects of these.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from ...containers import limits
@@ -21,6 +22,7 @@ LAYOUT_FIELDS = {
     "last_stage_layers": "num_layers_in_last_pipeline_stage",
     "vocab_multiple": "make_vocab_size_divisible_by",
     "ep": "expert_model_parallel_size",
+    "etp": "expert_tensor_parallel_size",
 }
 # Each of these changes the model's output when it is set. It is refused unless some block reads it.
 UNSET = (
@@ -59,11 +61,19 @@ def read_layout(fields: Fields) -> Layout:
     short = [name for name, part in ends.items() if fields.get(f"account_for_{part}_in_pipeline_split")]
     if short and sizes.get("pp", 1) > 1 and (layers := stated(fields, "num_layers", int)):
         sizes |= dict.fromkeys(short, (layers + len(short)) // sizes["pp"] - 1 or None)
-    return Layout(**sizes)
+    if (layers := stated(fields, "num_layers", int)) and hybrid.as_plain(fields)[0]["num_layers"] * 2 == layers:
+        sizes |= {name: sizes[name] // 2 or None for name in ends if sizes.get(name)}
+    etp = sizes.pop("etp", sizes.get("tp", 1))
+    return Layout(**sizes, etp=etp if fields.get("num_moe_experts") else None)
 
 
-def write_layout(layout: Layout) -> Fields:
-    return {theirs: getattr(layout, ours) for ours, theirs in LAYOUT_FIELDS.items()}
+def write_layout(layout: Layout, blocks_per_layer: int) -> Fields:
+    """A hybrid's stages count blocks."""
+    first, last = (
+        count and count * blocks_per_layer for count in (layout.first_stage_layers, layout.last_stage_layers)
+    )
+    layout = replace(layout, first_stage_layers=first, last_stage_layers=last)
+    return {theirs: getattr(layout, ours) for ours, theirs in LAYOUT_FIELDS.items() if ours != "etp" or layout.etp}
 
 
 def spellings(fact: str) -> list[str]:

@@ -25,8 +25,12 @@ class LoadDirectory:
         self._has_tokenizer = side_files.has_hugging_face_tokenizer(checkpoint.side_files)
         is_portable = hf_tokenizer.portable_settings(storage, checkpoint.side_files) is None
         self._tokenizer = [] if is_portable else hf_tokenizer.copy(storage, checkpoint.side_files, f"{TOKENIZER}/")
-        self.args = args.write(target) | {
-            "ckpt_format": ckpt_format,
+        self._model_args = args.write(target) | {"ckpt_format": ckpt_format}
+        self._model_args |= {name: value for name, value in checkpoint.settings.items() if name in self._model_args}
+        self._beyond_flags = flags.beyond_flags(target, self._model_args)
+        # Bridge would build another model from args that leave something out, so it gets no help with those.
+        self.args = ({} if self._beyond_flags else args.FOR_BRIDGE) | {
+            **self._model_args,
             "tokenizer_type": "HuggingFaceTokenizer" if self._has_tokenizer else None,
             **checkpoint.settings,
         }
@@ -57,11 +61,11 @@ class LoadDirectory:
         return not plain or plain.write(facts) != stated or any(stated.get(name) for name in TOKEN_IDS)
 
     def _how_to_load(self) -> str:
-        if reason := flags.beyond_flags(self._target.family, self.args):
+        if reason := self._beyond_flags:
             others = "--to bridge and --to nemo2" if self._target.family.megatron.nemo2 else "--to bridge"
             return f"Megatron-Core with a model of your own. {reason}. {others} can."
         line = [f"--load {for_shell()}", "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
-        line += flags.model_flags(self.args)
+        line += flags.model_flags(self._model_args)
         if self._has_tokenizer:
             folder = TOKENIZER if self._tokenizer else CARRIED
             line.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {for_shell(f'/{folder}')}")

@@ -44,12 +44,18 @@ class Target:
         check_layout(self.model, layout)
         self.dtype = main_dtype(checkpoint.tensors.values())
         self.rows = padded_vocab(self.facts.vocab_size, layout)
-        self.local_experts = self.facts.num_experts // layout.ep
+        self.local_experts, self.etp = self.facts.num_experts // layout.ep, layout.etp or layout.tp
+        self.blocks_per_layer = self.family.megatron.layer_count(self.model) // len(
+            self.model.text.layers
+        )  # as Core counts
         self.tables: dict[Role, Placed] = {}
         self.stages = self._place(naming)
 
     def _place(self, naming: Naming) -> list[Stage]:
-        splits = stage_layers(self.family.megatron.layer_count(self.model), self.layout)
+        size = self.blocks_per_layer
+        splits = [
+            range(own.start * size, own.stop * size) for own in stage_layers(len(self.model.text.layers), self.layout)
+        ]
         stages = [Stage(layers, [], [[] for _ in range(self.layout.ep)]) for layers in splits]
         stage_of = {layer: stage for stage in stages for layer in stage.layers}
         sites = names.sites(self.model, naming is names.TORCH_DIST)

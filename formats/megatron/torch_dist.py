@@ -11,7 +11,7 @@ from ...containers import json_text, limits
 from ...containers.dcp import dcp_reader, dcp_writer
 from ...containers.torch import torch_layout, torch_save
 from ...errors import BadInputError, some
-from ...model import Checkpoint, Dropped
+from ...model import Checkpoint, Dropped, Layout
 from ...model.blocks.loose import Opaque
 from ...model.partition import COPY
 from ...storage import Folder
@@ -75,18 +75,18 @@ class DistWeights:
         tensors = names.unique(islice(unstacked, limits.TENSORS.most + 1))
         limits.TENSORS.require(len(tensors), folder)
         self.checkpoint = Checkpoint(names.TORCH_DIST, tensors, {}, dropped=tuple(dropped))
-        projections = [entry for key, entry in reader.tensors.items() if key.endswith("attention.linear_proj.weight")]
-        self._saved_tp = len({chunk.offsets[-1:] for chunk in projections[0].chunks}) if projections else 1
+        self._saved_tp = _column_ranks(reader, "attention.linear_proj.weight") or 1
+        self._saved_etp = _column_ranks(reader, ".experts.linear_fc2.weight")
 
     def described(
         self, folder: Folder, state: Callable[[], StatedSettings], options: SourceOptions, trained: bool | None = None
     ) -> Checkpoint[Any]:
         """With the config that `state` and the options settle, or else with the obstacle to that."""
-        checkpoint = replace(self.checkpoint, layout=replace(self.checkpoint.layout, tp=self._saved_tp))
+        checkpoint = replace(self.checkpoint, layout=Layout(self._saved_tp, etp=self._saved_etp))
         try:
-            statement = state()
-            if statement.layout.tp == 1:  # a trainer may set the size without telling the config
-                statement = replace(statement, layout=replace(statement.layout, tp=self._saved_tp))
+            layout = (statement := state()).layout
+            tp = self._saved_tp if layout.tp == 1 else layout.tp  # a trainer may set it without telling the config
+            statement = replace(statement, layout=replace(layout, tp=tp, etp=self._saved_etp or layout.etp))
             description = describe(folder, statement, options)
         except BadInputError as error:
             return replace(checkpoint, obstacle=str(error))
@@ -99,10 +99,17 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
     groups: list[Files] = []
     for number, stage in enumerate(target.stages):
         for expert_rank, experts in enumerate(stage.experts):
-            first = (number * layout.ep + expert_rank) * layout.tp
-            files = [f"__{first + rank}_0.distcp" for rank in range(layout.tp)]
-            writer.add(files, experts if expert_rank else stage.shared + experts)
-            groups += [{file: writer.builder.files[file] for file in files}] if experts or not expert_rank else []
+            first, dense = (number * layout.ep + expert_rank) * layout.tp, [] if expert_rank else stage.shared
+            shares = [([f"__{first + rank}_0.distcp" for rank in range(layout.tp)], dense + experts)]
+            if target.etp != layout.tp:  # files keep in step only with slices of the same tensors
+                first = (number * layout.ep + expert_rank) * target.etp
+                shares = [
+                    (shares[0][0], dense),
+                    ([f"__{first + rank}_1.distcp" for rank in range(target.etp)], experts),
+                ]
+            for files, tensors in shares:
+                writer.add(files, tensors)
+                groups += [{file: writer.builder.files[file] for file in files}] if tensors else []
 
     content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if names.has_key_per_layer(target.model) and not target.family.megatron.stacks:  # it would unstack a tower's too
@@ -165,6 +172,12 @@ class _ChunkWriter:
                 f"{other.bound.name} is {other.tensor.dtype} and {placed.bound.name} is {placed.tensor.dtype}, "
                 "but torch_dist stacks them in one tensor. Choose one with --dtype."
             )
+
+
+def _column_ranks(reader: dcp_reader.DcpFolder, ending: str) -> int | None:
+    """Over how many ranks the columns of such a matrix were cut."""
+    entry = next((entry for key, entry in reader.tensors.items() if key.endswith(ending)), None)
+    return len({chunk.offsets[-1:] for chunk in entry.chunks}) if entry else None
 
 
 def _check_backend(folder: Folder) -> None:

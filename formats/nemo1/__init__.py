@@ -30,7 +30,7 @@ WRITER = Writer(
     READER,
     target.plan,
     NEMO_NAMES,
-    takes=(*vars(Layout()),),
+    takes=tuple(name for name in vars(Layout()) if name != "etp"),
     implied_by=archive.SUFFIX,
     adopt=lambda checkpoint, storage, _source: equivalents.adopt(checkpoint, storage),
     require_tokenizer=lambda storage, files: tokenizer_files.pack(storage, files, {}),

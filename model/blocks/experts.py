@@ -39,9 +39,8 @@ class Experts(FeedForward):
             yield from stream.norm("output_norm")
 
     def tp_obstacle(self, tp: int) -> str | None:
-        widths = {"an": self.moe_intermediate_size, "the shared": self.shared_intermediate_size}
-        uneven = (f"{which} expert's intermediate size, {width}" for which, width in widths.items() if width % tp)
-        return next((f"does not divide {found}" for found in uneven), None)
+        width = self.shared_intermediate_size
+        return f"does not divide the shared expert's intermediate size, {width}" if width % tp else None
 
     @classmethod
     def idle(cls, facts: Stated) -> Iterable[str]:

@@ -87,7 +87,8 @@ def _facts(job: Job, blueprint: Blueprint, privacy: Privacy) -> list[str]:
     draft, layout, recipe = blueprint.draft, blueprint.layout, job.recipe
     facts = [f"Format: `{draft.target.name}`, from `{draft.source.format.name}`"]
     if draft.target.has_ranks:
-        facts.append(f"Parallel layout: TP {layout.tp}, PP {layout.pp}, EP {layout.ep}")
+        etp = f", ETP {layout.etp}" if layout.etp not in (None, layout.tp) else ""
+        facts.append(f"Parallel layout: TP {layout.tp}, PP {layout.pp}, EP {layout.ep}{etp}")
     before, after = (main_dtype(side.tensors.values()) for side in (draft.source.checkpoint, draft.converted))
     how = "cast" if before.is_plain_float else "dequantised"
     facts.append(f"Dtype: {after}" + (f", {how} from {before}" if before != after else ""))

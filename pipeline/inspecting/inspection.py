@@ -63,6 +63,7 @@ class Inspection(BaseModel):
     tp: int
     pp: int
     ep: int
+    etp: int | None
     allowed: dict[str, list[int]] | None
     tensor_count: int
     files: dict[str, int]
@@ -91,6 +92,7 @@ def inspect(source: Source, *, list_tensors: bool, verification: Verification | 
         tp=checkpoint.layout.tp,
         pp=checkpoint.layout.pp,
         ep=checkpoint.layout.ep,
+        etp=checkpoint.layout.etp,
         allowed=reader.allowed_sizes(checkpoint) if reader.allowed_sizes else by_family,
         tensor_count=len(tensors),
         files={source.folder.path_of(file): file.size for file in sorted(checkpoint.weight_files())},

@@ -4,20 +4,22 @@ from dataclasses import replace
 
 from ...errors import BadInputError
 from ...formats import WRITERS, TargetOptions, Writer
-from ...model import Layout
+from ...formats.parallel_sizes import with_expert_tp
+from ...model import Layout, Model
 from ..job import Job
 from ..recipe import Recipe, parse_size
 from .source import Source
 
 
-def choose_options(job: Job, source: Source, target: Writer) -> TargetOptions:
-    recipe, defaults = job.recipe, vars(Layout()) | {"crc": False}
+def choose_options(job: Job, source: Source, target: Writer, model: Model | None) -> TargetOptions:
+    recipe, defaults = job.recipe, vars(Layout()) | {"etp": 1, "crc": False}
     for name, default in defaults.items():
         if getattr(recipe, name) not in (None, default) and name not in target.takes:
             takers = ", ".join(each.name for each in WRITERS.values() if name in each.takes)
             raise BadInputError(f"--{name.replace('_', '-')} does not apply to {target.name}. It is for --to {takers}.")
     own = {"crc": recipe.crc, "max_shard_size": parse_size(recipe.max_shard_size)}
-    return TargetOptions(_layout(recipe, source, target) if target.has_ranks else Layout(), job.storage, own)
+    layout = _layout(recipe, source, target) if target.has_ranks else Layout()
+    return TargetOptions(with_expert_tp(model, layout) if model else layout, job.storage, own)
 
 
 def _layout(recipe: Recipe, source: Source, target: Writer) -> Layout:
@@ -28,4 +30,6 @@ def _layout(recipe: Recipe, source: Source, target: Writer) -> Layout:
         inherited = replace(inherited, first_stage_layers=None, last_stage_layers=None)
     if recipe.pp not in (None, inherited.pp):
         inherited = replace(inherited, pp_split_rank=None)
+    if recipe.tp not in (None, inherited.tp) and (inherited.etp == inherited.tp or recipe.tp % (inherited.etp or 1)):
+        inherited = replace(inherited, etp=None)
     return replace(inherited, **chosen)

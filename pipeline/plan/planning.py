@@ -88,7 +88,7 @@ def _made_usable(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
 @timed("reshard")
 def reshard(job: Job, draft: Draft) -> Blueprint:
     """Cut the model over ranks and files, and the files into units."""
-    options = choose_options(job, draft.source, draft.target)
+    options = choose_options(job, draft.source, draft.target, draft.converted.model)
     if "max_shard_size" not in draft.target.takes and job.recipe.max_shard_size != DEFAULT_SHARD_SIZE:
         files = "has a file per rank" if draft.target.has_ranks else "is one file"
         warning = f"--max-shard-size has no effect on {draft.target.name}, which {files}."

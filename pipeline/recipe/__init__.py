@@ -144,6 +144,7 @@ class Recipe(BaseModel):
     tp: Count | None = _option(None, "Tensor-parallel size. Default: the source's when the format stays, else 1.")
     pp: Count | None = _option(None, "Pipeline-parallel size. Default: the source's when the format stays, else 1.")
     ep: Count | None = _option(None, "Expert-parallel size. Default: the source's when the format stays, else 1.")
+    etp: Count | None = _option(None, "The experts' own tensor-parallel size. Default: the source's own, else TP.")
     pp_split_rank: Count | None = _option(None, "The pipeline stage at which the decoder of an encoder-decoder starts.")
     first_stage_layers: Count | None = _option(None, "Layers in the first pipeline stage, for an uneven split.")
     last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")

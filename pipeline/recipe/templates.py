@@ -12,7 +12,7 @@ from . import Recipe
 from .locations import FIELDS, require_no_password
 
 SOURCE_FACTS = ("name", "org", "revision")
-PARALLEL_SIZES = ("tp", "pp", "ep")
+PARALLEL_SIZES = ("tp", "pp", "ep", "etp")
 SYNONYMS = {"src": "source", "model": "source", "dst": "destination", "output": "destination", "format": "to"}
 LISTS = ("include", "exclude", "allow")
 MACHINE_SETTINGS = ("cache_dir", "native_python", "trust_remote_code")

@@ -22,6 +22,7 @@ def headline(result: Result) -> str:
 def overview(result: Result) -> Rows:
     layout = f", TP {result.tp}, PP {result.pp}" if WRITERS[result.format].has_ranks else ""
     layout += f", EP {result.ep}" if result.ep > 1 else ""
+    layout += f", ETP {result.etp}" if result.etp not in (None, result.tp) else ""
     layers = f"{counted(result.layers, 'layer')}, " if result.layers else ""
     rows = [
         ("Source", result.source),

@@ -29,6 +29,7 @@ class Result(BaseModel):
     tp: int
     pp: int
     ep: int
+    etp: int | None = None
     files: dict[str, int]
     removed: list[str] = []
     replaced: list[str] = []
@@ -66,6 +67,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         tp=layout.tp,
         pp=layout.pp,
         ep=layout.ep,
+        etp=layout.etp,
         files={name: file.size for name, file in sorted(plan.files.items())},
         removed=sorted(work.destination.removed),
         replaced=sorted(work.destination.replaced),

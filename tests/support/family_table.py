@@ -21,9 +21,10 @@ def render():
     for family in all_families():
         name, megatron = family.model_type, family.megatron
         cells = dict(CONFIRMED_BY) if name in MODELS else dict.fromkeys(CONFIRMED_BY, "unconfirmed")
-        cells |= {"bridge": "Bridge"} if name in map(current.model_type, current.CASES) else {}
+        if name not in MODELS and name in map(current.model_type, current.CASES):
+            cells |= CONFIRMED_BY | ({"megatron": "unconfirmed"} if megatron.beyond_flags or family.text else {})
         cells |= {} if megatron.nemo2 else {"nemo2": "no"}
-        if megatron.beyond_flags:
+        if megatron.beyond_flags or family.text:
             cells |= {to: f"{cells[to]} ¹" for to in ("megatron", "megatron-ranks")}
         if name == "gemma2":
             cells |= {to: f"{cells[to]} ²" for to in ("bridge", "nemo2")}

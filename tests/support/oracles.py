@@ -43,13 +43,17 @@ def batch_logits(name, lines, script="oracle.py"):
         return {key: load_file(path)["logits"].clone() for key, path in saved.items()}
 
 
-def bridge_failures(lines):
+def bridge_failures(lines, script="oracle.py"):
     """For a dict of command lines of the bridge oracle, why each failed, or None."""
     with tempfile.TemporaryDirectory() as folder:
-        (batch := Path(folder, "batch.json")).write_text(json.dumps([[*map(str, line)] for line in lines.values()]))
-        run_script("bridge/oracle.py", "--batch", batch)
+        (batch := Path(folder, "batch.json")).write_text(json.dumps([*map(_plain, lines.values())], default=str))
+        run_script(f"bridge/{script}", "--batch", batch)
         failures = json.loads(batch.read_text())
     return {key: failures.get(str(at)) for at, key in enumerate(lines)}
+
+
+def _plain(line):
+    return line | {"flags": _plain(line["flags"])} if isinstance(line, dict) else [*map(str, line)]
 
 
 def python_for(name):

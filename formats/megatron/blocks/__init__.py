@@ -14,6 +14,7 @@ from ....model.blocks.base import Block
 from ....model.typed import SETTINGS, typed
 
 Table = Mapping[str, tuple[str, type]]  # a fact, Core's field with the same value, and the type of that value
+Flag = Callable[[Any], Fields | None]  # Megatron-LM's flags for a field's value; None if it has none for that value
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,36 @@ class CoreBlock:
     write: Callable[[Facts], Fields] = lambda _facts: {}
     read: Callable[[Fields, Mapping[str, Any]], dict[str, Any]] = lambda _fields, _facts: {}
     order: int = 9  # of its settings, which decides the bytes of the files that hold them
+    flags: Mapping[str, Flag] = field(default_factory=dict)  # a field without one keeps a model from Megatron-LM
 
 
 @cache
 def entries() -> dict[type[Block], CoreBlock]:
     found = [entry for file in iter_modules(__path__) for entry in import_module(f"{__name__}.{file.name}").ENTRIES]
     return {entry.kind: entry for entry in sorted(found, key=lambda entry: entry.order)}
+
+
+def own_flags(*names: str, **renamed: str) -> dict[str, Flag]:
+    """For fields whose flag takes their value. A switch must be off by default."""
+
+    def flag(name: str) -> Flag:
+        return lambda value: {name: value}
+
+    return {name: flag(renamed.get(name, name)) for name in (*names, *renamed)}
+
+
+def negated(**switches: str) -> dict[str, Flag]:
+    """For fields that are true unless this switch is given."""
+
+    def flag(name: str) -> Flag:
+        return lambda value: {name: not value}
+
+    return {name: flag(switch) for name, switch in switches.items()}
+
+
+def implied(*names: str) -> dict[str, Flag]:
+    """For fields that follow from other flags."""
+    return dict.fromkeys(names, lambda _value: {})
 
 
 def stated(fields: Fields, name: str, kind: Any) -> Any:

@@ -8,7 +8,7 @@ from ....families.common.frameworks import Fields
 from ....model import Facts
 from ....model.blocks.attention import Attention
 from ....model.rules import fused, modules, plain
-from . import CoreBlock, marked, marks, numbers, stated
+from . import CoreBlock, marked, marks, numbers, own_flags, stated
 
 CAPS = ("attn_logit_softcapping", "final_logit_softcapping")  # as the frameworks' own classes call them
 
@@ -69,5 +69,8 @@ ENTRIES = [
         write=_write,
         read=_read,
         order=2,
+        flags=own_flags(
+            "window_size", "window_attn_skip_freq", "no_rope_freq", "attention_output_gate", "softmax_type"
+        ),
     )
 ]

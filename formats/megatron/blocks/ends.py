@@ -9,7 +9,7 @@ from ....model import Facts
 from ....model.blocks.ends import Embedding, Head, Predictor
 from ....model.blocks.mlp import TANH_GELU
 from ....model.rules import modules
-from . import CoreBlock, Table, read_same, stated, write_same
+from . import CoreBlock, Table, own_flags, read_same, stated, write_same
 
 SAME: Table = {
     "num_hidden_layers": ("num_layers", int),
@@ -87,6 +87,7 @@ ENTRIES = [
     CoreBlock(
         Predictor,
         modules("predictor", embedding_norm="enorm", hidden_norm="hnorm", projection="eh_proj", norm="final_layernorm"),
+        flags=own_flags("mtp_num_layers"),
         same=PREDICTION,
         write=lambda facts: write_same(facts, PREDICTION) if facts.num_nextn_predict_layers else {},
         read=lambda fields, _: read_same(fields, PREDICTION),

@@ -8,7 +8,7 @@ from ....families.common.frameworks import Fields
 from ....model import Facts
 from ....model.blocks.experts import Experts
 from ....model.rules import fused, modules, plain
-from . import CoreBlock, Table, marked, marks, read_same, write_same
+from . import CoreBlock, Table, marked, marks, own_flags, read_same, write_same
 
 SAME: Table = {
     "num_experts": ("num_moe_experts", int),
@@ -21,6 +21,13 @@ SAME: Table = {
     "topk_group": ("moe_router_group_topk", int),
     "routed_scaling_factor": ("moe_router_topk_scaling_factor", float),
 }
+FURTHER_FLAGS = (
+    "moe_layer_freq",
+    "moe_router_pre_softmax",
+    "moe_router_dtype",
+    "moe_shared_expert_gate",
+    "moe_latent_size",
+)
 
 
 def has_mixed_layers(facts: Facts) -> bool:
@@ -87,5 +94,6 @@ ENTRIES = [
         write=_write,
         read=_read,
         order=4,
+        flags=own_flags(*(name for name, _ in SAME.values()), *FURTHER_FLAGS),
     )
 ]

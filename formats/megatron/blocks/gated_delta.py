@@ -8,7 +8,7 @@ from ....families.common.frameworks import Fields
 from ....model import Facts, Rule
 from ....model.blocks.gated_delta import GatedDelta
 from ....model.rules import Offset, fused, modules, plain, under
-from . import CoreBlock, Table, marked, marks, read_same, write_same
+from . import CoreBlock, Table, implied, marked, marks, own_flags, read_same, write_same
 
 SAME: Table = {field.name: (field.name, int) for field in fields_of(GatedDelta)}
 VARIANTS = ("gated_delta_net", "gdn")
@@ -52,5 +52,7 @@ ENTRIES = [
         also_spelled={"linear_layers": ("linear_attention_freq",)},
         write=_write,
         read=_read,
+        flags=own_flags(*SAME, "experimental_attention_variant", "linear_attention_freq")
+        | implied("hetereogenous_dist_checkpoint"),
     )
 ]

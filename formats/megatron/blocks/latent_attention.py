@@ -7,9 +7,9 @@ from ....errors import BadInputError, some
 from ....families.common.frameworks import Fields
 from ....model import Facts
 from ....model.blocks.latent_attention import LatentAttention
-from ....model.rope import RopeScaling
+from ....model.rope import ORIGINAL_LENGTH, RopeScaling
 from ....model.rules import modules, plain
-from . import CoreBlock, Table, read_same, stated, write_same
+from . import CoreBlock, Flag, Table, own_flags, read_same, stated, write_same
 from .rotary import refusal
 
 SAME: Table = {
@@ -24,6 +24,15 @@ YARN_DEFAULTS = {
     "beta_slow": 1.0,
     "mscale": 1.0,
     "mscale_all_dim": 0.0,
+}
+FLAGS: dict[str, Flag] = {
+    **own_flags("multi_latent_attention", *(name for name, _ in SAME.values()), "qk_head_dim"),
+    **own_flags("rotary_scaling_factor", "mscale", "mscale_all_dim"),
+    "rope_type": lambda kind: {"rope_type": kind, "no_rope_fusion": kind == "rope"},
+    # Megatron-LM 0.16 has no flag for the first, and no release has one for the others.
+    ORIGINAL_LENGTH: lambda length: {} if length == YARN_DEFAULTS[ORIGINAL_LENGTH] else {ORIGINAL_LENGTH: length},
+    "beta_fast": lambda beta: {} if beta == YARN_DEFAULTS["beta_fast"] else None,
+    "beta_slow": lambda beta: {} if beta == YARN_DEFAULTS["beta_slow"] else None,
 }
 
 
@@ -72,5 +81,6 @@ ENTRIES = [
         write=_write,
         read=_read,
         order=3,
+        flags=FLAGS,
     )
 ]

@@ -5,7 +5,7 @@ from ....families.common.frameworks import Fields
 from ....model import Facts, Rule
 from ....model.blocks.mamba2 import Mamba2
 from ....model.rules import fused, modules, plain, under
-from . import CoreBlock, Table, read_same, write_same
+from . import CoreBlock, Table, own_flags, read_same, write_same
 
 SAME: Table = {
     "mamba_num_heads": ("mamba_num_heads", int),
@@ -40,6 +40,7 @@ ENTRIES = [
         under("mixer.", ON_DISK),
         letter="M",
         same=SAME,
+        flags=own_flags(*(name for name, _ in SAME.values())),
         write=_write,
         read=lambda fields, facts: read_same(fields, SAME) if Mamba2.slot in (facts.get("layer_blocks") or ()) else {},
     )

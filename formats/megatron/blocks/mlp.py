@@ -2,7 +2,7 @@
 
 from ....model.blocks.mlp import MLP
 from ....model.rules import fused, modules, plain
-from . import CoreBlock, Table, read_same
+from . import CoreBlock, Table, own_flags, read_same
 
 SAME: Table = {"swiglu_limit": ("activation_func_clamp_value", float), "swiglu_offset": ("glu_linear_offset", float)}
 ENTRIES = [
@@ -17,6 +17,7 @@ ENTRIES = [
         ],
         letter="-",
         same=SAME,
+        flags=own_flags(*(name for name, _ in SAME.values())),
         write=lambda facts: {name: facts[fact] for fact, (name, _) in SAME.items() if facts[fact]},
         read=lambda fields, _: {"swiglu_limit": None, "swiglu_offset": 0.0} | read_same(fields, SAME),
     )

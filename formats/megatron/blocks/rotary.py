@@ -11,7 +11,7 @@ from ....families.common.frameworks import Fields, whole
 from ....model import Config, Facts
 from ....model.blocks.attention import Rotary
 from ....model.rope import ORIGINAL_LENGTH, RopeScaling, read_rope_scaling, rope_fields
-from . import CoreBlock, numbers, stated
+from . import CoreBlock, negated, numbers, own_flags, stated
 
 LLAMA3_CONSTANTS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "old_context_len": 8192}  # only NeMo has others
 UNSCALED = {"rope_scaling": False, "rope_scaling_factor": 8.0, "seq_len_interpolation_factor": None}
@@ -24,6 +24,7 @@ LOOSE = {
     "truncate": ("yarn_correction_range_round_to_int",),
     **{name: (name,) for name in ("low_freq_factor", "high_freq_factor")},
 }
+YARN_FLAGS = {f"yarn_{name}": name for name in ("rotary_scaling_factor", "mscale", "mscale_all_dim")}
 
 
 def llama3_constants(scaling: RopeScaling) -> Fields:
@@ -121,5 +122,12 @@ ENTRIES = [
         write=_write,
         read=_read,
         order=1,
+        flags={
+            **own_flags(**YARN_FLAGS),
+            **own_flags(f"yarn_{ORIGINAL_LENGTH}", "yarn_beta_fast", "yarn_beta_slow"),
+            **negated(yarn_correction_range_round_to_int="no_yarn_correction_range_round_to_int"),
+            **negated(apply_rope_fusion="no_rope_fusion"),
+            "mrope_section": lambda sections: {"mrope_section": [*map(str, sections)]},
+        },
     )
 ]

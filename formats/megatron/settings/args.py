@@ -7,10 +7,12 @@ from ....containers.torch import torch_layout
 from ....families.common.frameworks import Fields, Symbol, Writing
 from ....families.common.registry import MODEL_TYPES
 from ....model.blocks.mlp import TANH_GELU
+from ....model.rope import ORIGINAL_LENGTH
 from ....tensors import DType
 from ...parallel_sizes import padded_vocab
 from .. import core
 from ..blocks import stated
+from ..blocks.rotary import YARN_FLAGS
 from ..target import Target
 from .stated_settings import StatedSettings, coded_facts
 
@@ -25,6 +27,20 @@ RENAMED = {
 EPSILONS = ("layernorm_epsilon", "norm_epsilon")
 SETTINGS = ("hidden_dropout", "seq_length", "tokenizer_type", "tokenizer_model")
 ROPE_DEFAULTS = {"rope_theta": 10000, "rope_scaling": None}
+HYBRID_SPEC = ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"]
+OLDER_SPECS = (
+    [module, "mamba_stack_spec"] for module in (HYBRID_SPEC[0], "megatron.core.models.mamba.mamba_layer_specs")
+)
+USUAL_SPECS = (None, ["local"], HYBRID_SPEC, *OLDER_SPECS)
+# Bridge reads these when it builds a model from args. Each has the value that leaves the model as it is.
+FOR_BRIDGE = {
+    "no_persist_layer_norm": True,
+    **dict.fromkeys(
+        ("overlap_p2p_comm", "bias_swiglu_fusion", "bias_gelu_fusion", "init_method_xavier_uniform"), False
+    ),
+    **dict.fromkeys(("moe_grouped_gemm", "multi_latent_attention", "qk_l2_norm", "fp16_lm_cross_entropy"), False),
+    **dict.fromkeys(("heterogeneous_layers_config_path", "mtp_num_layers")),
+}
 # Two fields of ckptflow's own, which Megatron-LM ignores.
 FAMILY = "hf_model_type"  # for a family that Megatron-LM cannot express
 SOURCE_ROWS = "source_vocab_rows"  # where the padding surely starts, if the vocabulary's size is unknown
@@ -43,6 +59,8 @@ def read(args: Fields) -> StatedSettings:
         fields["num_query_groups"] = None
     elif "group_query_attention" not in args and args.get("num_query_groups") == 1:  # the flag's old default
         del fields["num_query_groups"]
+    if args.get("position_embedding_type") == "yarn" and "yarn_rotary_scaling_factor" not in args:
+        fields |= _yarn(args) if "yarn_beta_fast" in args else {}
     if args.get("use_rotary_position_embeddings"):
         fields["position_embedding_type"] = "rope"
 
@@ -57,14 +75,14 @@ def read(args: Fields) -> StatedSettings:
     settings = {name: args[name] for name in SETTINGS if isinstance(args.get(name), str | int | float)}
     settings |= {"moe_grouped_gemm": True} if facts.get("num_experts") and args.get("moe_grouped_gemm") else {}
     spec = args.get("spec")
-    doubt = None if spec in (None, ["local"]) else f"its layers were built by --spec {spec!r:.80}"
+    doubt = None if spec in USUAL_SPECS else f"its layers were built by --spec {spec!r:.80}"
     return replace(statement, facts=facts, assumed={"gated_mlp": False}, doubt=doubt, settings=settings)
 
 
 def write(target: Target) -> Fields:
     """The order of the fields decides the bytes of the files, and so their fingerprints."""
     facts, layout, dtype, megatron = target.facts, target.layout, target.dtype, target.family.megatron
-    fields = core.write_fields(target.model) | core.write_layout(layout)
+    fields = core.write_fields(target.model) | core.write_layout(layout, target.blocks_per_layer)
     fields = megatron.write(Writing(fields, facts, target.checkpoint.config, "args"))
     fields = {RENAMED.get(name, name): _plain(value) for name, value in fields.items()}
 
@@ -75,7 +93,7 @@ def write(target: Target) -> Fields:
     args = take("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "kv_channels")
     args["vocab_size"] = facts.vocab_size
     args |= take("max_position_embeddings", "rotary_base", "add_bias_linear", "attention_dropout")
-    args |= take(*(RENAMED.get(name, name) for ours, name in core.LAYOUT_FIELDS.items() if ours != "ep"))
+    args |= take(*(RENAMED.get(name, name) for ours, name in core.LAYOUT_FIELDS.items() if ours not in ("ep", "etp")))
     args |= take("normalization") | {"swiglu": facts.hidden_act == "silu"} | take("position_embedding_type")
     args |= dict.fromkeys(EPSILONS, fields.pop("layernorm_epsilon"))
     args |= {"use_rope_scaling": fields.pop("use_rope_scaling", False)}
@@ -108,7 +126,9 @@ def write(target: Target) -> Fields:
     if not fields["window_size"]:
         del fields["window_size"]
     if facts.num_experts:
-        fields |= {"expert_tensor_parallel_size": layout.tp, "moe_grouped_gemm": False}
+        # The specs of hybrids have grouped experts, whatever the flag says.
+        fields |= take("expert_tensor_parallel_size") | {"moe_grouped_gemm": megatron.is_hybrid}
+    fields |= {"spec": HYBRID_SPEC} if megatron.is_hybrid and not megatron.beyond_flags else {}
     if megatron.beyond_flags:
         fields |= activation | {FAMILY: target.family.model_type}
     elif facts.hidden_act == "quick_gelu":
@@ -122,6 +142,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(member) for name, member in value.items()}
     return value.path if isinstance(value, Symbol) else value
+
+
+def _yarn(args: Fields) -> Fields:
+    """As Megatron-LM fills it in. `rope_scaling_factor` is Llama 3's, and `mscale` and the like have no prefix."""
+    given = {ours: args.get(theirs) for ours, theirs in YARN_FLAGS.items()}
+    return given | {f"yarn_{ORIGINAL_LENGTH}": args.get(f"yarn_{ORIGINAL_LENGTH}") or 4096}
 
 
 def _activation(args: Fields) -> Fields:

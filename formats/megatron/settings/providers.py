@@ -63,7 +63,7 @@ def _unknown_spec(spec: object, named: str | None) -> str | None:
 def write(target: Target, activations: dict[str, str], dialect: Dialect, own_scaling: Fields | None = None) -> Fields:
     """`activations` gives the framework's own functions, by their names in transformers."""
     facts, dtype = target.facts, Symbol(f"torch.{target.dtype.torch_name}")
-    fields = core.write_fields(target.model, own_scaling) | core.write_layout(target.layout)
+    fields = core.write_fields(target.model, own_scaling) | core.write_layout(target.layout, target.blocks_per_layer)
     fields |= {"seq_length": fields.pop("max_position_embeddings"), "hidden_dropout": 0.0}
     fields["activation_func"] = Symbol((TORCH_ACTIVATIONS | activations)[facts.hidden_act])
     fields["bias_activation_fusion"] = facts.hidden_act == "silu"  # no fused kernel has the other functions

@@ -7,12 +7,14 @@ import torch
 import transformers
 
 from ckptflow.families.common.registry import MODEL_TYPES, model_of
+from ckptflow.formats.megatron.blocks import entries
+from ckptflow.model.blocks.attention import Attention
 from support import current, families
 from support.families import MODELS, WITH_EXPERTS, allowed_for, family_of
 from support.jobs import made, refuses, run
 from support.models import IDS, assert_same_weights, edit_json, edit_weights, logits, read_json, weights
 from support.oracles import largest_difference
-from support.ranks import load, load_rank
+from support.ranks import edit_args, load, load_rank
 
 FORMATS = ["megatron", "megatron-ranks", "bridge", "nemo2"]
 
@@ -205,3 +207,22 @@ def test_the_summary_gives_the_flags_or_says_that_there_are_none(shelf, out, nam
     how_to_load = run(shelf[name].folder, out, to="megatron").how_to_load
     assert [flag for flag in flags if flag not in how_to_load] == []
     assert load(out / "release" / "common.pt")["args"].num_layers == 4
+
+
+def test_a_setting_without_a_flag_is_never_left_out_of_the_line(shelf, out, monkeypatch):
+    monkeypatch.delitem(entries()[Attention].flags, "window_size")
+    assert "it has no flag for window_size" in run(shelf["mistral"].folder, out, to="megatron").how_to_load
+    assert not hasattr(load(out / "release" / "common.pt")["args"], "no_persist_layer_norm")  # which Bridge needs
+
+
+@pytest.mark.parametrize("name", ["gemma", "gemma2", "nemotron"])
+def test_a_family_that_bridge_has_removed_says_so_when_it_is_planned(shelf, out, name):
+    assert "Bridge 0.7 removed" in " ".join(run(shelf[name].folder, out, to="bridge", dry_run=True).report.warnings)
+
+
+def test_yarn_is_read_from_the_args_that_megatron_lm_has_for_it(shelf, tmp_path, out):
+    shutil.rmtree((ranks := made(shelf["llama"].folder, tmp_path / "ranks", to="megatron-ranks")) / "huggingface")
+    flags = {"rotary_scaling_factor": 3.0, "mscale": 1.0, "mscale_all_dim": 0.0, "yarn_beta_fast": None}
+    edit_args(ranks, position_embedding_type="yarn", rope_scaling_factor=8.0, **flags)
+    scaling = read_json(made(ranks, out, to="hf") / "config.json")["rope_scaling"]
+    assert (scaling["factor"], scaling["original_max_position_embeddings"]) == (3, 4096)

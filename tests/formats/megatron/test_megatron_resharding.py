@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 import shutil
 
@@ -12,10 +13,12 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from ckptflow import BadInputError
+from ckptflow.cli.app import run as cli
 from ckptflow.families.common.hugging_face import HUGGING_FACE
 from ckptflow.families.common.registry import model_of
 from ckptflow.formats.parallel_sizes import allowed_sizes, stage_layers
 from ckptflow.model import Layout
+from support.current import case
 from support.jobs import made, refuses, run
 from support.models import assert_same_weights, read_json, weights
 from support.ranks import edit_args, load_rank
@@ -61,6 +64,8 @@ def layouts(draw, model):
     layout |= {"to": draw(st.sampled_from(FORMATS)), "vocab_multiple": draw(st.sampled_from([1, 7, 128]))}
     if layout["to"] == "nemo2" and model.facts.num_key_value_heads % layout["tp"]:
         layout["tp"] = 1
+    if layout["to"] == "megatron-ranks" and "etp" in layout:
+        layout["etp"] = math.gcd(layout["etp"], layout["tp"])
     if layers > 2 and draw(st.booleans()):
         first = draw(st.integers(1, layers - 2))
         layout |= {"pp": 3, "first_stage_layers": first, "last_stage_layers": draw(st.integers(1, layers - first - 1))}
@@ -108,22 +113,53 @@ def test_each_expert_rank_numbers_its_experts_from_zero(tmp_path, out):
     assert_same_weights(ours, {local: weights(source)[name.format(2 + local)] for local in (0, 1)})
 
 
+def test_experts_have_a_tensor_parallel_size_of_their_own(tmp_path, out):
+    source = random_bits(tmp_path / "source", TINY_MIXTRAL)
+    result = run(source, out, to="megatron-ranks", tp=2, ep=4, etp=1)
+    assert "--expert-tensor-parallel-size 1" in result.how_to_load
+    assert sorted(path.name[8:] for path in (out / "release").iterdir()) == ["00_000", "00_002", "01_001", "01_003"]
+    ours = load_rank(out, "01_003")["model"]["decoder.layers.1.mlp.experts.local_experts.0.linear_fc2.weight"]
+    assert_same_weights({"": ours}, {"": weights(source)["model.layers.1.block_sparse_moe.experts.3.w2.weight"]})
+    assert run(out, tmp_path / "kept", ep=2).etp == 1
+    assert_same_weights(made(out, tmp_path / "back", to="hf"), source)
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_the_experts_follow_tp_as_far_as_they_can_and_inspect_shows_it(tmp_path, capsys, to):
+    for width, etp in {6: 2, 5: 1}.items():
+        source = random_bits(tmp_path / f"source{width}", TINY_MIXTRAL | {"intermediate_size": width})
+        out = tmp_path / f"out{width}"
+        assert run(source, out, to=to, tp=2).etp == etp
+        cli(["inspect", str(out)])
+        assert f"TP 2, PP 1, ETP {etp}" in capsys.readouterr().out
+
+
+def test_uneven_stages_of_a_hybrid_count_whole_layers(tmp_path, out):
+    source = made(case("qwen3_5_text") / "hf", tmp_path / "source", to="megatron-ranks", pp=2, first_stage_layers=1)
+    assert "--decoder-first-pipeline-num-layers 2" in run(source, out).how_to_load
+
+
 def test_grouped_experts_stay_grouped(fixtures, tmp_path, out):
-    case = fixtures / "mixtral-ranks-tp2-pp2"
-    result = run(case / "checkpoint", out, tp=1, pp=1, ep=2)
+    grouped = fixtures / "mixtral-ranks-tp2-pp2"
+    result = run(grouped / "checkpoint", out, tp=1, pp=1, ep=2)
     assert "decoder.layers.1.mlp.experts.linear_fc1.weight1" in load_rank(out, "00_001")["model"]
     assert "--moe-grouped-gemm" in result.how_to_load
-    assert_same_weights(made(out, tmp_path / "back", to="hf"), case / "hf")
+    assert_same_weights(made(out, tmp_path / "back", to="hf"), grouped / "hf")
 
 
 def test_impossible_layouts_are_refused_with_the_sizes_that_work(tmp_path, llama, out):
     source = random_bits(tmp_path / "source", TINY_MIXTRAL | {"intermediate_size": 5})
     refuses("EP 3 does not divide the 4 experts. This model allows --ep 1, 2, 4", source, out, to="bridge", ep=3)
-    refuses("TP 2 does not divide an expert's intermediate size, 5.*--tp 1\\.", source, out, to="nemo2", tp=2)
+    refuses("ETP 2 does not divide an expert's intermediate size, 5.*--etp 1, 5\\.", source, out, to="nemo2", etp=2)
+    refuses("Rank files cannot hold ETP 5 with TP 2", source, out, to="megatron-ranks", tp=2, etp=5)
+    refuses("ETP 2 needs a model with experts", llama, out, to="megatron", tp=2, etp=2)
+    refuses("--etp does not apply to hf", source, out, etp=5)
+    refuses("ETP 2 would cut experts with biases.*--etp 1\\.", case("gpt_oss") / "hf", out, to="bridge", tp=2, etp=2)
+    refuses("PP 4 does not divide the 2 layers", case("qwen3_5_text") / "hf", out, to="bridge", pp=4)
     refuses("2 key/value heads, as NeMo 2 needs. This model allows --tp 1, 2\\.", llama, out, to="nemo2", tp=4)
     refuses("EP 2 needs a model with experts", llama, out, to="megatron", ep=2)
     edit_args(ranks := made(source, tmp_path / "ranks", to="megatron-ranks"), expert_tensor_parallel_size=2)
-    refuses("expert_tensor_parallel_size is 2", ranks, out, to="hf")
+    refuses("Rank files cannot hold ETP 2 with TP 1", ranks, out, to="hf")
 
 
 @pytest.mark.parametrize(("tp", "multiple", "rows"), [(1, 128, 128), (2, 128, 128), (2, 20, 60), (4, 1, 26)])

@@ -38,7 +38,8 @@ def test_rank_files_equal_those_of_the_fixture(fixtures, out):
         assert_same_weights(real_weights(ours["model"]), real_weights(theirs["model"]))
         ours, theirs = vars(ours["args"]), vars(theirs["args"])
         assert ours.keys() - theirs.keys() == {"norm_epsilon", "apply_layernorm_1p"}  # older spellings
-        assert {name for name in ours if ours[name] != theirs.get(name, ours[name])} == {"tokenizer_type"}
+        differing = {name for name in ours if ours[name] != theirs.get(name, ours[name])}
+        assert differing == {"tokenizer_type", "no_persist_layer_norm", "bias_swiglu_fusion", "bias_gelu_fusion"}
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -1,41 +1,36 @@
-"""The `megatron-ranks` format: a torch.save file per rank, which loads only at the TP, PP and EP it was cut for."""
+"""The `megatron-ranks` format: a torch.save file per rank, which loads only at the sizes it was cut for."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
 
-from ...containers import limits
-from ...containers.torch import torch_layout, torch_save
-from ...containers.torch.pickle_reader import fields_of
-from ...errors import BadInputError, some
-from ...model import EMBEDDING, HEAD, Checkpoint, Dropped, Layout, Role
-from ...model.blocks.loose import Opaque
-from ...model.structure import PREDICTOR
-from ...storage import Folder
-from ...tensors import DType, Zeros
-from ..base import Files, Output, SourceOptions, Sureness, TargetOptions
-from . import names, source
-from .directory import iteration_folder
-from .load_directory import LoadDirectory
+from ....containers import limits
+from ....containers.torch import torch_layout, torch_save
+from ....containers.torch.pickle_reader import fields_of
+from ....errors import BadInputError, some
+from ....model import EMBEDDING, HEAD, Checkpoint, Dropped, Layout, Role
+from ....model.blocks.loose import Opaque
+from ....model.structure import PREDICTOR
+from ....storage import Folder
+from ....tensors import DType, Zeros
+from ...base import Files, Output, SourceOptions, Sureness, TargetOptions
+from .. import names, source
+from ..directory import iteration_folder
+from ..load_directory import LoadDirectory
+from ..settings import args
+from ..settings.description import describe
+from ..settings.stated_settings import StatedSettings
+from ..target import Stage, Target
+from .grid import RANK_FOLDER, Rank, layout_of_folders, saving_ranks, stage_ranks
 from .merging import Merger
-from .settings import args
-from .settings.description import describe
-from .settings.stated_settings import StatedSettings
-from .target import Placed, Stage, Target
 
 FILE = "model_optim_rng.pt"
-RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?")
 MODEL_KEY = re.compile(r"model(\d*)")
 LINEAR = re.compile(r"(.*\.(?:linear_\w+|(?:in|out|eh)_proj)\.)weight\d*")
 TRAINING_KEYS = ("optimizer", "opt_param_scheduler", "lr_scheduler", "rng_state", "rerun_state_machine")
 
 Saved = dict[str, Any]
-
-
-def rank_folders(layout: Layout, stage: int, expert_rank: int) -> list[str]:
-    """Those of the tensor-parallel ranks."""
-    suffix = (f"_{stage:03d}" if layout.pp > 1 else "") + (f"_{expert_rank:03d}" if layout.ep > 1 else "")
-    return [f"mp_rank_{rank:02d}{suffix}" for rank in range(layout.tp)]
 
 
 def detect(folder: Folder) -> Sureness:
@@ -48,18 +43,18 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     saved = dict(zip(present, iteration.read_headers(lambda name: _read_file(iteration, name), present), strict=True))
     statement = _statement(saved[present[0]])
     if "tensor_model_parallel_size" not in statement.fields:
-        statement = replace(statement, layout=_layout_of_folders(present))
+        statement = replace(statement, layout=layout_of_folders(present))
     description, layout = describe(folder, statement, options), statement.layout
-    _check_experts(description.model.facts.num_experts, statement)
-    limits.RANKS.require(layout.tp * layout.pp * layout.ep, iteration)
-    grid = [[rank_folders(layout, stage, rank) for rank in range(layout.ep)] for stage in range(layout.pp)]
-    _check_one_save(iteration, saved, [name for stage in grid for ranks in stage for name in ranks], layout)
+    _check_experts(description.model.facts.num_experts, layout)
+    limits.RANKS.require(math.lcm(layout.tp, layout.ep * (layout.etp or layout.tp)) * layout.pp, iteration)
+    _check_one_save(iteration, saved, layout)
+    grid = [[rank for rank in stage_ranks(layout, stage) if rank.folder in saved] for stage in range(layout.pp)]
 
     merger = Merger(description.model, layout.ep)
     # Whatever the split, layers run through every stage's first virtual chunk, then every stage's second.
     for key in sorted({key for file in saved.values() for key in file if MODEL_KEY.fullmatch(key)}, key=_chunk_number):
         for stage in grid:
-            merger.add_chunk([{name: saved[name].get(key) or {} for name in ranks} for ranks in stage])
+            merger.add_chunk({rank: saved[rank.folder].get(key) or {} for rank in stage})
 
     training = [key for key in TRAINING_KEYS if any(file.get(key) is not None for file in saved.values())]
     training += sorted({name for rank in present for name in (iteration / rank).listing.files if "optim.pt" in name})
@@ -80,23 +75,23 @@ def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     is_grouped = bool(directory.args.get("moe_grouped_gemm"))
     groups: list[Files] = []
     for number, stage in enumerate(target.stages):
-        for expert_rank, experts in enumerate(stage.experts):
-            groups.append({})
-            for rank, folder in enumerate(rank_folders(layout, number, expert_rank)):
-                state = _rank_state(target, stage, stage.shared + experts, rank, is_grouped)
-                groups[-1][f"{folder}/{FILE}"] = torch_layout.layout(directory.common_state() | {"model": state})
+        for process, rank in enumerate(stage_ranks(layout, number)):
+            groups += [] if process % layout.tp else [{}]
+            state = _rank_state(target, stage, rank, is_grouped)
+            groups[-1][f"{rank.folder}/{FILE}"] = torch_layout.layout(directory.common_state() | {"model": state})
     return directory.output(groups)
 
 
-def _rank_state(target: Target, stage: Stage, tensors: list[Placed], rank: int, is_grouped: bool) -> Saved:
+def _rank_state(target: Target, stage: Stage, rank: Rank, is_grouped: bool) -> Saved:
     state: Saved = {}
     modules = []
-    for placed in tensors:
+    for placed in stage.shared + stage.experts[rank.ep]:
         bound, site, tensor = placed
         prefix = site.prefix if site.layer is None else site._replace(number=site.layer - stage.layers.start).prefix
         local = "" if bound.expert is None else str(bound.expert % target.local_experts)
         name = prefix + (placed.within("") + local if is_grouped else placed.within(f"local_experts.{local}."))
-        state[name] = bound.partition.shard(tensor, rank, target.layout.tp)
+        share = (rank.tp, target.layout.tp) if bound.expert is None else (rank.etp, target.etp)
+        state[name] = bound.partition.shard(tensor, *share)
         modules += [match[1]] if not isinstance(bound.place.block, Opaque) and (match := LINEAR.fullmatch(name)) else []
     state |= {module + names.EXTRA_STATE: Zeros(DType.U8, (0,)) for module in modules}
     if stage is target.stages[-1]:
@@ -126,26 +121,17 @@ def _chunk_number(key: str) -> int:
     return int(key.removeprefix("model") or 0)
 
 
-def _layout_of_folders(present: list[str]) -> Layout:
-    matches = list(filter(None, map(RANK_FOLDER.fullmatch, present)))
-    tp, pp, ep = (1 + max(int(match[axis] or 0) for match in matches) for axis in (1, 2, 3))
-    return Layout(tp=tp, pp=pp, ep=ep)
-
-
-def _check_experts(experts: int, statement: StatedSettings) -> None:
-    layout, expert_tp = statement.layout, statement.fields.get("expert_tensor_parallel_size")
-    if experts and expert_tp not in (None, layout.tp):
-        raise BadInputError(
-            f"The checkpoint's expert_tensor_parallel_size is {expert_tp} and its TP is {layout.tp}. ckptflow reads "
-            "such a layout only from torch_dist: save it with --ckpt-format torch_dist."
-        )
+def _check_experts(experts: int, layout: Layout) -> None:
     if experts % layout.ep or layout.ep > max(experts, 1):
         raise BadInputError(f"The checkpoint's expert_model_parallel_size is {layout.ep}, for {experts} experts.")
 
 
-def _check_one_save(iteration: Folder, saved: dict[str, Saved], expected: list[str], layout: Layout) -> None:
-    grid = f"a checkpoint of TP {layout.tp}, PP {layout.pp} and EP {layout.ep}"
-    if missing := [name for name in expected if name not in saved]:
+def _check_one_save(iteration: Folder, saved: dict[str, Saved], layout: Layout) -> None:
+    needed = [rank.folder for stage in range(layout.pp) for rank in saving_ranks(layout, stage)]
+    expected = {rank.folder for stage in range(layout.pp) for rank in stage_ranks(layout, stage)}
+    etp = f", ETP {layout.etp}" if layout.etp not in (None, layout.tp) else ""
+    grid = f"a checkpoint of TP {layout.tp}{etp}, PP {layout.pp} and EP {layout.ep}"
+    if missing := [name for name in needed if name not in saved]:
         raise BadInputError(f"{iteration} lacks {some(missing)}, which {grid} needs. Download or copy it again.")
     if spare := [name for name in saved if name not in expected]:
         raise BadInputError(f"{iteration} holds {some(spare)}, which is no part of {grid}. Remove what is stale.")
@@ -154,9 +140,9 @@ def _check_one_save(iteration: Folder, saved: dict[str, Saved], expected: list[s
         statement = _statement(saved[name])
         return {"iteration": saved[name].get("iteration"), **vars(statement.layout), **statement.facts}
 
-    first = marks(expected[0])
-    for name in expected[1:]:
+    first = marks(needed[0])
+    for name in saved:
         if differing := [key for key, value in marks(name).items() if first.get(key) != value]:
             raise BadInputError(
-                f"{expected[0]} and {name} in {iteration} are of different saves: {some(differing)} differ."
+                f"{needed[0]} and {name} in {iteration} are of different saves: {some(differing)} differ."
             )

@@ -1,25 +1,26 @@
 """Joins the state dicts of rank files into whole tensors, with global numbers for layers and experts."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from ...errors import BadInputError, some
-from ...families.common.registry import family
-from ...model import EMBEDDING, HEAD, Checkpoint, Copy, Dropped, Model
-from ...model.naming import Bound
-from ...model.partition import COPY, ROWS, Partition
-from ...tensors import Stored, Tensor
-from . import names
+from ....errors import BadInputError, some
+from ....families.common.registry import family
+from ....model import EMBEDDING, HEAD, Checkpoint, Copy, Dropped, Model
+from ....model.naming import Bound
+from ....model.partition import COPY, ROWS, Partition
+from ....tensors import Stored, Tensor
+from .. import names
+from .grid import Rank
 
 SEQUENTIAL = re.compile(r"(?P<before>.*mlp\.experts\.)local_experts\.(?P<expert>\d+)\.(?P<within>.+)")
 GROUPED = re.compile(r"(?P<before>.*mlp\.experts\.)(?P<within>linear_fc[12]\.(?:weight|bias))(?P<expert>\d+)")
 LEGACY_GROUPED = re.compile(r"(.*mlp\.experts\.)weight([12])")
+ROUTED = re.compile(r"mlp\.experts\.\d")
 LATENT_DOWN = ("query_down", "key_value_down")  # copies under Transformer Engine, and else cut by rows
 
-Models = dict[str, dict[str, Any]]  # the state dict of each tensor-parallel rank, by the name of its folder
-Shards = dict[str, Tensor]  # one tensor, by the same names
+Models = dict[Rank, dict[str, Any]]  # a state dict of each rank of a stage
+Shards = dict[int, dict[str, Tensor]]  # the slices of one tensor, each by the folders that hold it
 
 
 class Merger:
@@ -28,64 +29,61 @@ class Merger:
     def __init__(self, model: Model, ep: int) -> None:
         self._model, self._local_experts = model, model.facts.num_experts // ep
         self._in_layer = re.compile(rf"(?<=^{re.escape(family(model.family).megatron.prefix + names.LAYERS)})\d+")
-        self._held: dict[str, list[Shards]] = defaultdict(list)
+        self._held: dict[str, Shards] = {}
         self._dropped: list[Dropped] = []
         self._layers = 0
 
-    def add_chunk(self, expert_ranks: list[Models]) -> None:
-        first, keys = next(iter(expert_ranks[0].items()))
-        own = {
-            rank: {key for key in model if names.EXTRA_STATE not in key}
-            for ranks in expert_ranks
-            for rank, model in ranks.items()
-        }
-        for rank in own:
-            if differing := sorted(own[rank] ^ own[first]):
-                raise BadInputError(f"Only one of {first} and {rank} holds {some(differing)}.")
+    def add_chunk(self, models: Models) -> None:
+        own = {rank.folder: {key for key in model if names.EXTRA_STATE not in key} for rank, model in models.items()}
+        first, keys = next(iter(own)), next(iter(models.values()))
+        for folder in own:
+            if differing := sorted(own[folder] ^ own[first]):
+                raise BadInputError(f"Only one of {first} and {folder} holds {some(differing)}.")
         numbers = {int(match[0]) for match in map(self._in_layer.search, own[first]) if match}
         if numbers != set(range(len(numbers))):
             raise BadInputError(f"The layers in {first} are not numbered from 0 without gaps: {some(numbers, 8)}.")
         self._dropped += [
             Dropped(self._global(key), names.EXTRA_STATE_RULE) for key in keys if names.EXTRA_STATE in key
         ]
-        embedding = names.IN_MEMORY.name_of(EMBEDDING, self._model)
-        for expert_rank, models in enumerate(expert_ranks):
-            weights = {rank: names.unique(self._weights(rank, model, expert_rank)) for rank, model in models.items()}
-            for name in next(iter(weights.values())):
-                # Expert-parallel ranks repeat all but their experts, and a prediction layer repeats the embedding.
-                if name in self._held and not expert_rank and name != embedding:
-                    raise BadInputError(f"{name} is in two pipeline stages or expert ranks; the second is {first}.")
-                self._held[name].append({rank: weights[rank].get(name) or _not_plain(name, rank) for rank in models})
+        # A prediction layer's stage repeats the embedding.
+        earlier = self._held.keys() - {names.IN_MEMORY.name_of(EMBEDDING, self._model)}
+        plain = {key for key in own[first] if any(model[key] is not None for model in models.values())}
+        for rank, model in models.items():
+            for name, tensor in names.unique(self._weights(rank, model, plain)).items():
+                if name in earlier:
+                    raise BadInputError(f"{name} is in two pipeline stages; the second is {first}.")
+                position = rank.etp if ROUTED.search(name) else rank.tp
+                self._held.setdefault(name, {}).setdefault(position, {})[rank.folder] = tensor
         self._layers += len(numbers)
 
     def checkpoint(self) -> Checkpoint:
         """A tensor that the model has no place for stays as the first rank has it, to be refused or dropped by name."""
-        tensors = {name: next(iter(held[0].values())) for name, held in self._held.items()}
+        tensors = {name: next(iter(shards[0].values())) for name, shards in self._held.items()}
         bounds = {bound.name: bound for bound in names.IN_MEMORY.bind(self._model, tensors)}
         head, embedding = (names.IN_MEMORY.name_of(role, self._model) for role in (HEAD, EMBEDDING))
         bounds.setdefault(head, bounds[embedding])
         towers = names.IN_MEMORY.opaque_prefixes(self._model)
         copies = []
-        for name, held in self._held.items():
+        for name, shards in self._held.items():
             if name in bounds or name.startswith(towers):
                 partition = _partition(bounds[name], tensors[name]) if name in bounds else COPY
-                tensors[name], *repeats = (_merged(name, shards, partition) for shards in held)
-                others = {next(iter(shards)): whole for shards, whole in zip(held[1:], repeats, strict=True)}
-                if partition == COPY:
-                    others = dict([pair for shards in held for pair in shards.items()][1:])
-                copies += [Copy(name, f"its copy in {rank}", tensors[name], other) for rank, other in others.items()]
+                slices = [[*shards[position].items()] for position in sorted(shards)]
+                slices = [[pair for held in slices for pair in held]] if partition == COPY else slices
+                tensors[name] = _merged(name, dict(held[0] for held in slices), partition)
+                for (_, kept), *repeats in slices:
+                    copies += [Copy(name, f"its copy in {folder}", kept, other) for folder, other in repeats]
         return Checkpoint(names.IN_MEMORY, tensors, {}, copies=tuple(copies), dropped=tuple(self._dropped))
 
     def _global(self, name: str) -> str:
         return self._in_layer.sub(lambda match: str(self._layers + int(match[0])), name)
 
-    def _weights(self, rank: str, model: dict[str, Any], expert_rank: int) -> Iterator[tuple[str, Tensor]]:
-        start = expert_rank * self._local_experts
+    def _weights(self, rank: Rank, model: dict[str, Any], plain: set[str]) -> Iterator[tuple[str, Tensor]]:
+        start = rank.ep * self._local_experts
         for key, tensor in model.items():
-            if tensor is None or names.EXTRA_STATE in key:
+            if key not in plain:
                 continue
             if not isinstance(tensor, Tensor):
-                raise BadInputError(f"{key} in {rank} is not a plain tensor, but {tensor!r:.80}.")
+                raise BadInputError(f"{key} in {rank.folder} is not a plain tensor, but {tensor!r:.80}.")
             if match := SEQUENTIAL.fullmatch(name := self._global(key)) or GROUPED.fullmatch(name):
                 yield f"{match['before']}{start + int(match['expert'])}.{match['within']}", tensor
             elif match := LEGACY_GROUPED.fullmatch(name):
@@ -105,16 +103,12 @@ class Merger:
         return [stacked.index(expert).transpose() for expert in range(experts)]
 
 
-def _not_plain(name: str, rank: str) -> Tensor:
-    raise BadInputError(f"{name} in {rank} is not a plain tensor.")
-
-
 def _partition(bound: Bound, shard: Tensor) -> Partition:
     """Only the declared size tells whether a build has cut the latent projections."""
     return ROWS if bound.parts[0].name in LATENT_DOWN and shard.shape != bound.shape else bound.partition
 
 
-def _merged(name: str, shards: Shards, partition: Partition) -> Tensor:
+def _merged(name: str, shards: dict[str, Tensor], partition: Partition) -> Tensor:
     (first, shard), *others = shards.items()
     for rank, other in others:
         if (other.dtype, other.shape) != (shard.dtype, shard.shape):
