@@ -25,7 +25,7 @@ from .heartbeat import heartbeat_seconds
 # In heartbeats.
 SILENT = 5
 UNSTARTED = 7
-BACKOFF = 2  # for each crash but the first
+BACKOFF = 2  # for each crash but the first, unless a silence came before it
 GRACE = 2  # after a fault of the server, which the runs have met too
 LONGEST_DOUBT = 10
 
@@ -97,6 +97,8 @@ class Recovery:
         elif (verdict := self._verdict(run, silence)) and self._client.read_flow_run(run.id).state_id == run.state_id:
             self._client.set_flow_run_state(run.id, verdict)
             self._say(printable(f"{run.name}: {verdict.message}"))
+            if run.deployment_id and run.parameters.keys() == {"recipe"}:  # a job, which has waited long enough
+                self._settle(run, silence)
 
     def _verdict(self, run: FlowRun, silence: float) -> State[Any] | None:
         assert run.state

@@ -43,7 +43,8 @@ def test_a_job_whose_worker_is_killed_completes_by_itself(stack, model, gate, tm
         run = stack.halfway(stack.submit("org/tiny-llama", out))
         assert worker_of(run) == "doomed"
         os.killpg(worker.pid, signal.SIGKILL)
-    assert "No heartbeat" in stack.wait(run, "CRASHED")["state"]["message"]
+    crash = eventually(lambda: next((state for state in stack.states(run) if state["name"] == "Crashed"), None))
+    assert "No heartbeat" in crash["message"]
     gate.open()
     assert stack.result(run)["bytes_reused"] > 0
     assert snapshot(out) == snapshot(model)

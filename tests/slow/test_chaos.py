@@ -83,6 +83,12 @@ class Service(ExitStack):
     def job_runs(self):
         return self.stack.find("flow_runs", flows={"name": {"any_": ["convert"]}})
 
+    def has_a_running_job(self):
+        jobs = {each.pid for each in self._find("deployments.engine")}
+        return any(
+            run["state_type"] == "RUNNING" and run["labels"].get("ckptflow.pid") in jobs for run in self.job_runs()
+        )
+
     def ended(self):
         return sum(run["state_type"] in ("COMPLETED", "FAILED", "CANCELLED") for run in self.job_runs())
 
@@ -122,7 +128,9 @@ def test_every_job_completes_once_with_the_right_bytes(service, hub, tmp_path, s
     for number, victim in enumerate(victims):
         due = number * JOBS // KILLS if chance.random() < 0.75 else 0  # the others fall into a recovery
         eventually(lambda due=due: service.ended() >= due, 900)
-        time.sleep(chance.uniform(0, 12))
+        if chance.random() < 0.75:  # the others may hit a process as it starts
+            eventually(service.has_a_running_job)
+        time.sleep(chance.uniform(0, 4))
         struck = time.time()
         service.kill(victim, chance)
         kills.append((struck, time.time()))

@@ -54,8 +54,8 @@ def looks_until_it_moves(client, recovery, run, between=lambda: None, most=12):
 @pytest.mark.parametrize(
     ("state", "outcome"),
     [
-        (states.Running, (6, "Crashed")),
-        (states.Pending, (8, "Crashed")),
+        (states.Running, (6, "AwaitingRetry")),
+        (states.Pending, (8, "AwaitingRetry")),
         (states.Cancelling, (6, "Cancelled")),
         (states.Crashed, (1, "AwaitingRetry")),
     ],
@@ -81,7 +81,7 @@ def test_after_an_outage_a_run_has_time_to_be_heard(client, job, prefect_proxy):
     with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}), pytest.raises(httpx.HTTPError):
         recovery.look()
     prefect_proxy.fault = lambda _call: None
-    assert looks_until_it_moves(client, recovery, run) == (3, "Crashed")
+    assert looks_until_it_moves(client, recovery, run) == (3, "AwaitingRetry")
 
 
 def test_a_container_has_half_an_hour_to_start(client, monkeypatch):
@@ -107,7 +107,7 @@ def test_new_jobs_wait_until_the_dead_are_back_in_line(client, job):
     dead, alive, new = job(states.Running()), job(states.Running()), job(states.Scheduled())
     (cpu,) = worker.make_workers("cpu", "w", None, print)
     cpu.recovery, notes = Recovery(client, print), Notes()
-    for _ in range(7):
+    for _ in range(6):
         assert cpu.choose([new]) == []
         cpu.recovery.look()
         notes.beat().store(client, alive.id)
