@@ -1,16 +1,15 @@
 """DeepSeek-V3: latent attention, and experts with a routing bias after the first layers."""
 
-from typing import ClassVar
-
 from ..model import Config, Facts, Model
 from ..model.blocks.experts import Experts
 from ..model.blocks.latent_attention import LatentAttention
 from ..model.rules import modules
-from ..model.typed import Count, Number, Size
-from .common.decoder import in_layers, sparse
+from ..model.typed import Count, Size
+from .common.decoder import expert_layers, in_layers, sparse, write_experts
 from .common.family import SILU, Family
-from .common.frameworks import BridgeClasses, Megatron, Nemo2
-from .common.settings import RotarySettings, key
+from .common.frameworks import BridgeClasses, Fields, Megatron, Nemo2, Symbol, Writing
+from .common.predictors import after_the_layers, predicting, repeated_ends
+from .common.settings import BiasedRouting, RotarySettings, key
 
 NEMO2_DEFAULTS = """
 deepseek.DeepSeekConfig: {parent: base.GPTConfig, num_attention_heads: 128, kv_channels: 128, attention_dropout: 0.0,
@@ -40,9 +39,13 @@ LATENT = [
     *modules("attention", "self_attn.kv_", key_value_down="a_proj_with_mqa", key_value_norm="a_layernorm"),
     *modules("attention", key_value_up="self_attn.kv_b_proj"),
 ]
+ROUTING = SILU | {"moe_layer_freq": (1,), "scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
+SPEC = Symbol(
+    "megatron.bridge.models.deepseek.attention.get_deepseek_decoder_block_spec", {"use_transformer_engine": True}
+)
 
 
-class DeepseekV3Config(RotarySettings):
+class DeepseekV3Config(RotarySettings, BiasedRouting):
     num_hidden_layers: Size = 61
     hidden_size: Size = 7168
     intermediate_size: Size = 18432
@@ -56,31 +59,35 @@ class DeepseekV3Config(RotarySettings):
     attention_bias: bool = False
     first_k_dense_replace: Count = 3
     num_experts: Size = key(256, "n_routed_experts", "num_local_experts")
-    num_experts_per_tok: Size = 8
-    moe_intermediate_size: Size = 2048
-    n_shared_experts: Count = 1
-    norm_topk_prob: bool = True
     n_group: Size = 8
     topk_group: Size = 4
-    routed_scaling_factor: Number = 2.5
-    scoring_func: ClassVar = "sigmoid"
-    router_bias: ClassVar = True
+    num_nextn_predict_layers: Count = key(1, "num_nextn_predict_layers", "num_mtp_layers")
+
+    @property
+    def head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
 
 
 def describe(config: DeepseekV3Config) -> Model:
-    attention = LatentAttention.of(config, head_dim=config.qk_nope_head_dim + config.qk_rope_head_dim)
-    experts = Experts.of(config, shared_intermediate_size=config.n_shared_experts * config.moe_intermediate_size)
-    count = config.num_hidden_layers
-    return sparse(config, [attention] * count, experts, range(config.first_k_dense_replace, count))
+    attention, experts = LatentAttention.of(config), Experts.of(config)
+    model = sparse(config, [attention] * config.num_hidden_layers, experts, expert_layers(config))
+    return predicting(model, config.num_nextn_predict_layers, attention, experts)
 
 
-def write_rest(facts: Facts) -> Config:
-    return {
-        "num_key_value_heads": facts.num_attention_heads,
-        "qk_nope_head_dim": facts.head_dim - facts.qk_rope_head_dim,
-        "first_k_dense_replace": min(facts.moe_layers, default=facts.num_hidden_layers),
-        "n_shared_experts": facts.shared_intermediate_size // facts.moe_intermediate_size,
-    }
+def write_rest(facts: Facts, is_listed: bool = False) -> Config:
+    heads = {"num_key_value_heads": facts.num_attention_heads}
+    return (
+        write_experts(facts, is_listed=is_listed)
+        | heads
+        | {"qk_nope_head_dim": facts.head_dim - facts.qk_rope_head_dim}
+    )
+
+
+def write_fields(writing: Writing) -> Fields:
+    """Core's own spec would give queries without a latent state a norm that they do not have."""
+    if writing.dialect != "bridge" or writing.facts.q_lora_rank:
+        return writing.fields
+    return writing.fields | {"transformer_layer_spec": SPEC}
 
 
 FAMILY = Family(
@@ -89,22 +96,19 @@ FAMILY = Family(
     ("DeepseekV3ForCausalLM",),
     DeepseekV3Config,
     describe,
-    in_layers(*LATENT),
-    fixed=SILU
-    | {"rope_interleave": (True,), "moe_layer_freq": (1,), "scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
-    constants={
-        "hidden_act": "silu",
-        "num_nextn_predict_layers": 0,
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
-    },
+    in_layers(*LATENT) | after_the_layers(*LATENT),
+    fixed=ROUTING | {"rope_interleave": (True,)},
+    constants={"hidden_act": "silu", "scoring_func": "sigmoid", "topk_method": "noaux_tc"},
     write_rest=write_rest,
     rope_kinds=("yarn",),
+    repeats=repeated_ends,
     megatron=Megatron(
         BridgeClasses("mla_provider.MLAModelProvider"),
-        plain_classes="MLAModel|DeepSeek|Moonlight|KimiK2",
+        own_classes="DeepSeek|Moonlight",
+        plain_classes="MLAModel|BridgeGPTMLAModel",
         specs=("get_deepseek_decoder_block_spec",),
         nemo2=Nemo2("deepseek", "DeepSeekModel", "DeepSeekV3Config", NEMO2_DEFAULTS),
+        write=write_fields,
     ),
     float32=r"\.gate\.weight$|e_score_correction_bias",
     plainness=13,

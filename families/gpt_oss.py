@@ -9,7 +9,7 @@ from ..model.rules import TRANSPOSED, Alternating, modules, plain
 from ..model.typed import Number, Size
 from .common.decoder import all_but_every, attentions, in_layers, layer_types, layers_of_kind, sparse
 from .common.family import Family
-from .common.frameworks import BridgeClasses, Megatron
+from .common.frameworks import GPT_CONFIG, Megatron
 from .common.settings import GroupedSettings, key
 
 
@@ -69,7 +69,7 @@ FAMILY = Family(
     fixed={"swiglu_alpha": (1.702,)},
     write_rest=_write_rest,
     megatron=Megatron(
-        BridgeClasses("gpt.model_config.BridgeGPTModelConfig", "gpt.gpt_builder.GPTModelBuilder"),
+        GPT_CONFIG,
         plain_classes="GPTOSS",
     ),
     float32="",

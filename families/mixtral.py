@@ -1,5 +1,7 @@
 """Mixtral: a Mistral with experts in every layer."""
 
+from typing import Any
+
 from ..model import Model
 from ..model.blocks.experts import Experts
 from ..model.rules import modules
@@ -37,7 +39,7 @@ class MixtralConfig(GroupedSettings):
     num_experts_per_tok: Size = 2
 
 
-def describe(config: MixtralConfig) -> Model:
+def describe(config: Any) -> Model:
     return sparse(config, attentions(config), Experts.of(config, moe_intermediate_size=config.intermediate_size))
 
 

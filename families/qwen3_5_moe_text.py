@@ -2,21 +2,17 @@
 
 from typing import Any, ClassVar
 
-from ..errors import BadInputError
-from ..model import Component, Config, Facts, Model
+from ..model import Config, Facts, Model
 from ..model.blocks.attention import Attention
 from ..model.blocks.base import Block
-from ..model.blocks.ends import Predictor
 from ..model.blocks.experts import Experts
 from ..model.blocks.gated_delta import GatedDelta
 from ..model.rope import write_rope_scaling
 from ..model.rules import fused, modules, plain, under
-from ..model.structure import PREDICTOR, TEXT
+from ..model.structure import TEXT
 from ..model.typed import Count, Number, Size
 from .common.decoder import (
     ATTENTION,
-    DENSE,
-    EXPERTS,
     STACKED_EXPERTS,
     all_but_every,
     decoder,
@@ -26,6 +22,7 @@ from .common.decoder import (
 )
 from .common.family import Family
 from .common.frameworks import BridgeClasses, Fields, Megatron, Symbol, Writing
+from .common.predictors import predicting, under_mtp
 from .common.settings import GroupedSettings, key
 
 LINEAR = "linear_attention"
@@ -42,11 +39,6 @@ MIXERS = [
 SHARED_EXPERT = [
     *modules("experts", "mlp.shared_expert.", shared_gate="gate_proj", shared_up="up_proj", shared_down="down_proj"),
     *modules("experts", shared_weight="mlp.shared_expert_gate"),
-]
-PREDICTION = [
-    *modules("predictor", "mtp.", embedding_norm="pre_fc_norm_embedding", hidden_norm="pre_fc_norm_hidden"),
-    *modules("predictor", "mtp.", projection="fc", norm="norm"),
-    *under("mtp.layers.{layer}.", (*MIXERS, *SHARED_EXPERT, *DENSE, *EXPERTS)),
 ]
 
 
@@ -82,16 +74,17 @@ class Qwen35MoeTextConfig(Qwen35Settings):
     shared_expert_gate: ClassVar = True
 
 
-def hybrid(config: Qwen35Settings, feed_forward: Block, **rope: Any) -> Model:
+def mixers(config: Qwen35Settings, **rope: Any) -> tuple[list[Block], Attention, GatedDelta]:
+    """One for each layer, and each of the two kinds."""
     count, attention, delta = config.num_hidden_layers, Attention.of(config, **rope), GatedDelta.of(config)
     linear = layers_of_kind(config.layer_types, LINEAR, all_but_every(config.full_attention_interval, count))
-    layers = [(delta if layer in linear else attention, feed_forward) for layer in range(count)]
-    components = {TEXT: (text := decoder(config, layers, spare=(attention, delta)))}
-    if config.num_nextn_predict_layers > 1:
-        raise BadInputError("The config's mtp_num_hidden_layers is above 1, which Megatron has no equivalent of.")
-    if config.num_nextn_predict_layers:
-        components[PREDICTOR] = Component(text.stream, layers=((Predictor(), attention, feed_forward),))
-    return Model(components)
+    return [delta if layer in linear else attention for layer in range(count)], attention, delta
+
+
+def hybrid(config: Qwen35Settings, feed_forward: Block, **rope: Any) -> Model:
+    each, attention, delta = mixers(config, **rope)
+    model = Model({TEXT: decoder(config, [(mixer, feed_forward) for mixer in each], spare=(attention, delta))})
+    return predicting(model, config.num_nextn_predict_layers, attention, feed_forward, most=1)
 
 
 def describe(config: Qwen35MoeTextConfig, **rope: Any) -> Model:
@@ -119,7 +112,7 @@ FAMILY = Family(
     ("Qwen3_5MoeForCausalLM",),
     Qwen35MoeTextConfig,
     describe,
-    in_layers(*MIXERS, *under("mlp.", STACKED_EXPERTS), *SHARED_EXPERT) | {PREDICTOR: PREDICTION},
+    in_layers(*MIXERS, *under("mlp.", STACKED_EXPERTS), *SHARED_EXPERT) | under_mtp(*MIXERS, *SHARED_EXPERT),
     write_rest=write_rest,
     megatron=Megatron(
         BridgeClasses(f"{HYBRID}Config", f"{HYBRID}Builder"),

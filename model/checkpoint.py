@@ -39,6 +39,7 @@ class Copy:
     kept: Tensor
     other: Tensor
     layer: int | None = None  # where the name is not one that a cut would know
+    may_differ: bool = False  # no logit depends on it, so a difference is only warned of
 
 
 @dataclass(frozen=True)

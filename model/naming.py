@@ -90,9 +90,12 @@ class Naming:
     repeats: Callable[[Model], Iterable[Repeat]] = lambda _model: ()
     respell: Callable[[Stored, Model], Stored] = lambda tensors, _model: tensors
 
-    def bind(self, model: Model, stored: Stored | None = None) -> Iterator[Bound]:
-        """Each tensor of the model, in the order of the forward pass, under the name that `stored` has it by."""
-        for place in model.places():
+    def bind(self, model: Model, stored: Stored | None = None, only: str | None = None) -> Iterator[Bound]:
+        """Each tensor of the model, in the order of the forward pass, under the name that `stored` has it by.
+
+        `only` names one component.
+        """
+        for place in (place for place in model.places() if only in (None, place.component)):
             by_expert: list[Bound] = []
             for bound in self._bind_block(model, place, stored or {}):
                 if bound.parts[0].experts and not bound.rule.stacked:
@@ -145,13 +148,13 @@ class Naming:
         return [rule for rule in (self.rules(model, place) if self.rules else ()) if rule.block == place.block.slot]
 
     def _bind_block(self, model: Model, place: Place, stored: Stored) -> Iterator[Bound]:
-        rules, after = self._rules(model, place), len(model.text.layers) + (place.layer or 0)
+        rules, numbers = self._rules(model, place), _numbers(model, place)
         left = {
             (part.name, part.parameter): part for part in place.block.parts(model.components[place.component].stream)
         }
         while left:
             name, parameter = next(iter(left))
-            fields = {"layer": place.layer, "after": after, "expert": "{expert}", "parameter": parameter}
+            fields = numbers | {"expert": "{expert}", "parameter": parameter}
             fields["suffix"] = "_bias" if parameter == "bias" else ""
             options = [
                 Bound(rule.name.format_map(fields), rule, place, tuple(left[key] for key in keys if key in left))
@@ -164,6 +167,12 @@ class Naming:
             yield (bound := max(options, key=lambda option: _fit(option, stored)) if stored else options[0])
             for part in bound.parts:
                 del left[part.name, parameter]
+
+
+def _numbers(model: Model, place: Place) -> dict[str, object]:
+    layer, size = place.layer or 0, len(model.predictors[0]) - 1 if model.predictors else 0
+    blocks = {"block": layer * size + max(place.position - 1, 0), "last_block": (layer + 1) * size - 1}
+    return {"layer": place.layer, "after": len(model.text.layers) + layer, **blocks}
 
 
 def _fit(bound: Bound, stored: Stored) -> int:

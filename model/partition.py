@@ -9,10 +9,14 @@ from ..tensors import Tensor, concatenate
 
 @dataclass(frozen=True)
 class Partition:
-    """The axis is blocks in the proportions of `shares`, and each rank holds its slice of each. No axis is a copy."""
+    """The axis is blocks in the proportions of `shares`, and each rank holds its slice of each. No axis is a copy.
+
+    Where there are more ranks than `most`, neighbours hold the same shard.
+    """
 
     axis: int | None
     shares: tuple[int, ...] = (1,)
+    most: int | None = None
 
     def pieces(self, tensor: Tensor, rank: int, ranks: int) -> list[tuple[tuple[int, ...], Tensor]]:
         """What a rank holds, each piece with its offsets in the whole tensor."""
@@ -29,13 +33,17 @@ class Partition:
         return pieces
 
     def shard(self, tensor: Tensor, rank: int, ranks: int) -> Tensor:
-        return concatenate([piece for _, piece in self.pieces(tensor, rank, ranks)], self.axis or 0)
+        alike = self._alike(ranks)
+        return concatenate([piece for _, piece in self.pieces(tensor, rank // alike, ranks // alike)], self.axis or 0)
 
     def merge(self, shards: Sequence[Tensor]) -> Tensor:
         if (axis := self.axis) is None:
             return shards[0]
-        blocks = self._blocks(shards[0].shape[axis])
+        blocks, shards = self._blocks(shards[0].shape[axis]), shards[:: self._alike(len(shards))]
         return concatenate([shard.slice(axis, start, stop) for start, stop in blocks for shard in shards], axis)
+
+    def _alike(self, ranks: int) -> int:
+        return max(ranks // (self.most or ranks), 1)
 
     def _blocks(self, length: int) -> list[tuple[int, int]]:
         total = sum(self.shares)

@@ -35,6 +35,20 @@ class Transposed(Step):
 
 
 @dataclass(frozen=True)
+class AsRow(Step):
+    """A vector is stored as a matrix of one row."""
+
+    def shape(self, shape: Shape, axis: int) -> Shape:
+        return (1, *shape)
+
+    def apply(self, tensor: Tensor, axis: int, block: Block) -> Tensor:
+        return stack([tensor])
+
+    def undo(self, tensor: Tensor, axis: int, block: Block) -> Tensor:
+        return entries(tensor)[0]
+
+
+@dataclass(frozen=True)
 class Offset(Step):
     by: int
 
@@ -78,7 +92,8 @@ class Rule:
     """The tensor `name` holds the rows of those of `parts` that the block in the slot `block` has.
 
     In `name`, `{parameter}` stands for `weight` or `bias`, and `{suffix}` for nothing or `_bias`. `{layer}` and
-    `{expert}` are numbers, and `{after}` is the layer counted on from the language model's last.
+    `{expert}` are numbers, and `{after}` is the layer counted on from the language model's last. `{block}` counts
+    the blocks of all prediction layers, and `{last_block}` is the last of this one.
     `by` is a number or a field of the block: each part is cut into so many groups, and the groups take turns.
     A rule that is `stacked` holds all experts, on a first axis.
     """

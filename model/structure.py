@@ -1,7 +1,7 @@
 """A model is components, a component has layers, and a layer is a list of blocks. A role addresses one tensor."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -59,6 +59,17 @@ class Model:
     def text(self) -> Component:
         return self.components[TEXT]
 
+    @property
+    def predictors(self) -> tuple[Layer, ...]:
+        return self.components[PREDICTOR].layers if PREDICTOR in self.components else ()
+
+    def predicting(self, count: int) -> "Model":
+        """With no more than so many prediction layers."""
+        if count >= len(self.predictors):
+            return self
+        fewer = {**self.components, PREDICTOR: replace(self.components[PREDICTOR], layers=self.predictors[:count])}
+        return replace(self, components={name: own for name, own in fewer.items() if count or name != PREDICTOR})
+
     def places(self) -> Iterator[Place]:
         for name, component in self.components.items():
             yield from (Place(name, None, 0, block) for block in component.inputs)
@@ -73,9 +84,9 @@ class Model:
     @cached_property
     def facts(self) -> Facts:
         """Those of the language model."""
-        text, predictor = self.text, self.components.get(PREDICTOR)
+        text = self.text
         found: dict[str, Any] = {"num_hidden_layers": len(text.layers)}
-        layers = (text.inputs, text.outputs, text.spare, *text.layers, *(predictor.layers if predictor else ()))
+        layers = (text.inputs, text.outputs, text.spare, *text.layers, *self.predictors)
         for block in (text.stream, *dict.fromkeys(block for layer in layers for block in layer)):
             for name, value in block.facts().items():
                 if found.setdefault(name, value) != value and name not in self.traits:
@@ -85,5 +96,8 @@ class Model:
                 found[mark] = (*found.get(mark, ()), number)
         if all(len(layer) == 1 for layer in text.layers):
             found["layer_blocks"] = tuple(block.slot for (block,) in text.layers)
-        found |= {"num_nextn_predict_layers": len(predictor.layers)} if predictor else {}
+            found["predictor_blocks"] = (
+                tuple(block.slot for layer in self.predictors[:1] for block in layer[1:]) or None
+            )
+        found |= {"num_nextn_predict_layers": len(self.predictors)} if self.predictors else {}
         return Facts.of(found | dict(self.traits))

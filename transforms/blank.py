@@ -21,7 +21,7 @@ def blank_from_config(described: Checkpoint[Any], dtype: DType | None) -> Checkp
     described = _without_quantisation(described)
     config = described.config
     dtype = dtype or stated_dtype(config) or DType.F32
-    if follows_family(config) and Opaque() not in (model := model_of(config)).blocks():
+    if follows_family(config) and Opaque() not in (model := model_of(config).predicting(0)).blocks():
         shapes, config = HUGGING_FACE.shapes(model), tied_as(config, model.facts.tie_word_embeddings)
         tensors: dict[str, Tensor] = {name: Zeros(dtype, shape) for name, shape in shapes.items()}
     else:
@@ -36,7 +36,7 @@ def blank_from_config(described: Checkpoint[Any], dtype: DType | None) -> Checkp
         tensors = empty_model.blank_tensors(model_class, config, dtype)
         config = config | {"architectures": config.get("architectures") or [model_class.__name__]}
     if not any(prediction.MODULE.search(name) or prediction.TENSOR.search(name) for name in tensors):
-        config = prediction.uncounted(config)
+        config = prediction.counted(config, 0)
     config = state_dtype(config, dtype)
     return replace(described, naming=HUGGING_FACE, model=None, tensors=tensors, config=config, copies=(), padding=())
 

@@ -14,8 +14,13 @@ ROUNDING = 2.0**-7  # one step of bfloat16, as a share of the tensor's largest v
 def check(copies: Sequence[Copy], comparer: Comparer) -> tuple[Check, list[str]]:
     """Copies that drifted apart by rounding give warnings. Any larger difference is an error."""
     warnings = []
-    for difference in comparer.differences([_pair(copy) for copy in copies]):
+    pairs = [_pair(copy) for copy in copies]
+    spare = {pair.label for pair, copy in zip(pairs, copies, strict=True) if copy.may_differ}
+    for difference in comparer.differences(pairs):
         message = f"The source's {difference.pair.label}: {difference}."
+        if difference.pair.label in spare:
+            warnings.append(f"{message} The output has room for one, so the prediction layer uses the first.")
+            continue
         if difference.largest > ROUNDING * comparer.largest_magnitude(difference.pair.expected):
             raise BadWeightsError(
                 f"{message} Keeping either one would change the model. "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...errors import BadInputError
-from ...families.common.hugging_face import HUGGING_FACE, by_name, respelled, settled
+from ...families.common.hugging_face import HUGGING_FACE, fused, respelled, settled
 from ...families.common.registry import family, known_model
 from ...formats import nemo1, portable
 from ...model import EMBEDDING, HEAD, Checkpoint, Config, Copy, Model
@@ -40,7 +40,7 @@ def align(first: Checkpoint, second: Checkpoint) -> tuple[Side, Side]:
 def _side(checkpoint: Checkpoint[Any], config: Config) -> Side:
     """Under Hugging Face's names, if `config` says how. Tensors that have no place keep their own names."""
     if checkpoint.model:
-        return Side(by_name(checkpoint).tensors, checkpoint.copies)
+        return Side({bound.name: tensor for bound, tensor in fused(checkpoint, HUGGING_FACE)}, checkpoint.copies)
     if not (model := known_model(config)):
         return Side(checkpoint.tensors, checkpoint.copies)
     with suppress(BadInputError):

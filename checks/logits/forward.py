@@ -18,6 +18,7 @@ import transformers
 
 from ...containers import json_text
 from ...errors import BadInputError, CkptflowError
+from ...families.common.registry import for_transformers
 from ...model import Checkpoint, Config
 from ...storage import Storage
 from ...tensors import DType
@@ -59,7 +60,9 @@ class Setting:
 
 
 def needs_remote_code(config: Config) -> bool:
-    return bool(config.get("auto_map")) and config.get("model_type") not in transformers.CONFIG_MAPPING
+    return (
+        bool(config.get("auto_map")) and for_transformers(config).get("model_type") not in transformers.CONFIG_MAPPING
+    )
 
 
 class Runnable:
@@ -159,7 +162,8 @@ def _quietly(action: str) -> Iterator[None]:
 
 def _code_folder(checkpoint: Checkpoint, setting: Setting) -> Path:
     folder = Path(tempfile.mkdtemp(dir=setting.scratch))
-    (folder / "config.json").write_bytes(json_text.render(state_dtype(checkpoint.config, DType.F32)))
+    config = checkpoint.config if setting.remote_code else for_transformers(checkpoint.config)
+    (folder / "config.json").write_bytes(json_text.render(state_dtype(config, DType.F32)))
     for name, file in checkpoint.side_files.items():
         if setting.remote_code and name.endswith(".py"):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

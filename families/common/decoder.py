@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...errors import BadInputError
 from ...model import Component, Config, Facts, Model, Rule
 from ...model.blocks.attention import Attention
 from ...model.blocks.base import Block, Stream
@@ -67,6 +68,23 @@ def sparse(config: Any, mixers: Sequence[Block], experts: Block, moe_layers: Col
 def layers_of_kind(kinds: Sequence[str] | None, kind: str, otherwise: Iterable[int]) -> tuple[int, ...]:
     """Those that `layer_types` lists, where the config has that."""
     return tuple(layer for layer, own in enumerate(kinds) if own == kind) if kinds else tuple(otherwise)
+
+
+def expert_layers(config: Any) -> tuple[int, ...]:
+    """By `mlp_layer_types`, where the family has that, or else from `first_k_dense_replace` on."""
+    kinds, count = getattr(config, "mlp_layer_types", None), config.num_hidden_layers
+    if kinds and (len(kinds) < count or set(kinds) - {"dense", "sparse"}):
+        raise BadInputError(f"The config's mlp_layer_types must be dense or sparse for each of the {count} layers.")
+    return layers_of_kind(kinds and kinds[:count], "sparse", range(config.first_k_dense_replace, count))
+
+
+def write_experts(facts: Facts, shared: str = "n_shared_experts", is_listed: bool = False) -> Config:
+    """For DeepSeek's kind, in which the shared expert is a multiple of the others."""
+    layers = range(facts.num_hidden_layers)
+    config = {"first_k_dense_replace": min(facts.moe_layers, default=len(layers))}
+    config |= {shared: facts.shared_intermediate_size // facts.moe_intermediate_size} if shared else {}
+    kinds = ["sparse" if layer in facts.moe_layers else "dense" for layer in layers]
+    return config | ({"mlp_layer_types": kinds} if is_listed else {})
 
 
 def all_but_every(period: int, count: int) -> list[int]:

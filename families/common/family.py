@@ -49,10 +49,14 @@ class Family:
     megatron: Megatron = field(default_factory=Megatron)
     float32: str | None = None  # a pattern for what transformers keeps in float32; with None, transformers is asked
     float32_in_fp16: str = ""  # and for what it keeps so only beside float16
-    plainness: int | None = None  # of the families that fit settings which name none, the lowest is taken
+    # Of the families that fit settings which name none, the lowest is taken. Between equals, the user must choose.
+    plainness: int | None = None
+    is_usual: Callable[[Facts], bool] = lambda _facts: True  # whether its releases are like this, to count as an equal
+    layer_kinds: tuple[str, ...] = ()  # the entries of layer_types that mean its one kind of layer
     aliases: tuple[str, ...] = ()  # for --model-type
     ships_code: bool = False  # its releases come with model code, which computes what this declaration says
     needs_code: bool = False  # and transformers has no class for it
+    runs_as: str = ""  # or it has, but knows it only by this other model_type
     is_strict: bool = False  # its releases have no tensors of their own, so any misfit is a fault
     impostor: Callable[[Config], str | None] = lambda _config: None  # why this is another model of the same model_type
 
@@ -94,7 +98,7 @@ class Family:
 
     def misfits(self, facts: Facts, among: Collection[str] | None = None) -> list[str]:
         """The facts that no config of this family can express."""
-        if bool(facts.layer_blocks) != bool(self.megatron.is_hybrid and self.read({}).facts.layer_blocks):
+        if bool(facts.layer_blocks) != ("layers_block_type" in (self.text or self).settings.model_fields):
             return ["layer_blocks"]
         kinds = [name for name in ("num_experts", "kv_lora_rank") if self.key(name) and not self.text]
         if not facts.layer_blocks and (

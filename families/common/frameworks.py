@@ -51,6 +51,9 @@ class BridgeClasses(NamedTuple):
     outer: tuple[str, ...] = ()  # the model config's own fields, beside those that every one has
 
 
+GPT_CONFIG = BridgeClasses("gpt.model_config.BridgeGPTModelConfig", "gpt.gpt_builder.GPTModelBuilder")
+
+
 class Nemo2(NamedTuple):
     """A size in a class's name only sets defaults. `defaults` lists those of NeMo's classes in the module, as YAML."""
 
@@ -79,6 +82,7 @@ class Megatron:
     has_key_per_layer: Callable[[Facts], bool] = lambda _facts: False
     beyond_flags: str = ""  # what Megatron-LM has no flag for
     own_rope: bool = False  # its classes compute a rope that Core does not have
+    own_predictor: bool = False  # its prediction layer is not built like its last layer
     needs: tuple[str, ...] = ()  # facts that the settings must state, beside the usual ones
     write: Callable[[Writing], Fields] = lambda writing: writing.fields
     read: Callable[[Fields, Dialect], OwnSettings] = lambda _fields, _dialect: OwnSettings()
@@ -87,6 +91,12 @@ class Megatron:
     def layer_count(self, model: Model) -> int:
         """As Core counts."""
         return sum(map(len, model.text.layers)) if self.is_hybrid else len(model.text.layers)
+
+
+def with_spec(spec: str, **more: Any) -> Callable[[Writing], Fields]:
+    """A `write` for layers that a function under `megatron.bridge.models` builds."""
+    own = {"transformer_layer_spec": Symbol(f"megatron.bridge.models.{spec}"), **more}
+    return lambda writing: writing.fields | own
 
 
 def whole(number: float) -> int | float:

@@ -1,6 +1,5 @@
 """The way between a checkpoint's stored names and its roles, and Hugging Face's naming of every family."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -10,13 +9,12 @@ from ...model import EMBEDDING, HEAD, ROLES, Checkpoint, Config, Copy, Dropped, 
 from ...model.checkpoint import DERIVED_RULE, TIED_RULE
 from ...model.naming import Bound, Repeat, Stored
 from ...model.structure import PREDICTOR, TEXT
-from ...model.tensor_names import DERIVED_BUFFER
+from ...model.tensor_names import DERIVED_BUFFER, first_index
 from ...tensors import Tensor
 from ...tensors.expressions import Shape
-from .registry import family, model_of, portable_model, tied_as
+from .registry import family, known_model, model_of, portable_model, tied_as
 
 UNUSED_RULE = "weight that the model does not use"
-LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 def _with_base_prefix(tensors: Stored, model: Model) -> Stored:
@@ -46,13 +44,16 @@ def settled(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
         checkpoint = family(model.family).settle(checkpoint, model)
         config = tied_as(checkpoint.config, naming.name_of(HEAD, model) not in checkpoint.tensors)
         checkpoint, model = replace(checkpoint, config=config), model_of(config)
-    checkpoint, model = _with_predictor_or_without(checkpoint, model)
+    checkpoint, model = _with_stored_predictors(checkpoint, model)
     tied = [Repeat(naming.name_of(HEAD, model), EMBEDDING, TIED_RULE)] if model.facts.tie_word_embeddings else []
-    for name, role, why, _ in (*naming.repeats(model), *tied):
+    for name, role, why, is_written in (*naming.repeats(model), *tied):
         own = naming.name_of(role, model)
-        if (tensor := checkpoint.tensors.get(name)) and own in checkpoint.tensors:
+        if (tensor := checkpoint.tensors.get(name)) and is_written and tensor is checkpoint.tensors.get(own):
+            checkpoint = replace(checkpoint.without([name], why), dropped=checkpoint.dropped)  # no file had it
+        elif tensor and own in checkpoint.tensors:
             where = f"{name}, which tie_word_embeddings ties to it" if why == TIED_RULE else f"its copy {name}"
-            copies = (*checkpoint.copies, Copy(own, where, checkpoint.tensors[own], tensor))
+            copy = Copy(own, where, checkpoint.tensors[own], tensor, may_differ=why == prediction.COPY_RULE)
+            copies = (*checkpoint.copies, copy)
             checkpoint = replace(checkpoint, copies=copies).without([name], why)
         elif tensor and why == TIED_RULE:
             checkpoint = replace(
@@ -61,20 +62,47 @@ def settled(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
     return checkpoint, naming.filled(model, checkpoint.tensors)
 
 
-def _with_predictor_or_without(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
+def _with_stored_predictors(checkpoint: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
     """A config may count prediction layers that were not saved, and a family may have no place for those that were."""
-    count, config = len(model.text.layers), checkpoint.config
-    numbers = range(count, count + prediction.stated_count(config))
-    stored = [
-        name
-        for name in checkpoint.tensors
-        if ("mtp" in name and prediction.MODULE.search(name))
-        or (numbers and (match := LAYER_NUMBER.match(name)) and int(match[1]) in numbers)
-    ]
-    if bool(stored) == (PREDICTOR in model.components):
-        return checkpoint, model
-    config = prediction.uncounted(config)
-    return replace(checkpoint, config=config).without(stored, prediction.RULE), model_of(config)
+    config, tensors = checkpoint.config, checkpoint.tensors
+    stored = prediction.tensors_among(tensors, len(model.text.layers), config)
+    bounds = [(bound.name, bound.place.layer or 0) for bound in checkpoint.naming.bind(model, tensors, PREDICTOR)]
+    count = min((layer for name, layer in bounds if name not in tensors), default=len(model.predictors))
+    kept = {(first_index(name) or ())[:2] for name, layer in bounds if layer < count}
+    spare = [name for name in stored if (first_index(name) or ())[:2] not in kept]
+    if lacking := [name for name, layer in bounds if spare and layer == count and name not in tensors]:
+        checkpoint = checkpoint.warn(f"A prediction layer lacks {some(lacking)}, so the rest of it is dropped.")
+    if spare or 0 < count < len(model.predictors):
+        checkpoint = replace(checkpoint, config=prediction.counted(config, count)).without(spare, prediction.RULE)
+    return checkpoint, model.predicting(count)
+
+
+def without_predictors(checkpoint: Checkpoint[Role]) -> Checkpoint[Role]:
+    if not (model := checkpoint.known_model).predictors:
+        return checkpoint
+    dropped = (Dropped(bound.name, prediction.RULE) for bound in HUGGING_FACE.bind(model, only=PREDICTOR))
+    return replace(
+        checkpoint,
+        model=model.predicting(0),
+        config=prediction.counted(checkpoint.config, 0),
+        tensors={role: tensor for role, tensor in checkpoint.tensors.items() if role.component != PREDICTOR},
+        copies=tuple(copy for copy in checkpoint.copies if not copy.may_differ),
+        dropped=(*checkpoint.dropped, *dropped),
+    )
+
+
+def with_repeats_renewed(before: Checkpoint, after: Checkpoint) -> Checkpoint:
+    """Where a transform changed a tensor, its written copies follow."""
+    if not (model := known_model(after.config)):
+        return after
+    written = (repeat for repeat in HUGGING_FACE.repeats(model) if repeat.is_written and repeat.name in after.tensors)
+    owners = {repeat.name: HUGGING_FACE.name_of(repeat.role, model) for repeat in written}
+    renewed = {
+        name: tensor
+        for name, own in owners.items()
+        if (tensor := after.tensors.get(own)) and tensor is not before.tensors.get(own)
+    }
+    return replace(after, tensors=after.tensors | renewed) if renewed else after
 
 
 def by_role(checkpoint: Checkpoint[Any]) -> Checkpoint[Role]:

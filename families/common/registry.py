@@ -1,9 +1,11 @@
 """Finds the families, and the model that a Hugging Face config describes."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import import_module
+from itertools import groupby
 from pkgutil import iter_modules
 
 from ... import families
@@ -52,7 +54,16 @@ def family_named(name: str, *stated: object) -> Family:
 
 
 def plainest(facts: Facts) -> Family | None:
-    return next((each for each in all_families() if each.plainness is not None and not each.misfits(facts)), None)
+    return next(iter(equally_plain(facts)), None)
+
+
+def equally_plain(facts: Facts, among: Iterable[Family] | None = None) -> list[Family]:
+    """The plainest families that can express these facts. There are several where nothing speaks for one of them."""
+    ranked = (each for each in among or all_families() if each.plainness is not None)
+    for _, equals in groupby(ranked, key=lambda each: each.plainness):
+        if fitting := [each for each in equals if not each.misfits(facts)]:
+            return [each for each in fitting if each.is_usual(facts)] or fitting
+    return []
 
 
 def check_field_types(config: Config) -> None:
@@ -98,7 +109,7 @@ def portable_model(config: Config) -> Model:
     text = own.language_config(config)
     unsupported |= _unsupported(own.text, text) if own.text else {}
     if not unsupported:
-        if _follows_layer_types((model := model_of(config)).facts, text):
+        if _follows_layer_types((model := model_of(config)).facts, text, (own.text or own).layer_kinds):
             return model
         unsupported = {"layer_types": text["layer_types"]}
     found = some(f"{name} = {value!r:.80}" for name, value in unsupported.items())
@@ -112,6 +123,15 @@ def known_model(config: Config) -> Model | None:
     with suppress(BadInputError):
         return portable_model(config) if follows_family(config) else None
     return None
+
+
+def for_transformers(config: Config) -> Config:
+    """Under the model_type by which transformers has a class for it."""
+    if str(config.get("model_type")) not in MODEL_TYPES or not family_of(config).runs_as or _foreign_fields(config):
+        return config
+    twin = family(family_of(config).runs_as)
+    own = {name: value for name, value in config.items() if name != "auto_map"}
+    return own | {"model_type": twin.model_type, "architectures": [twin.classes[0]]}
 
 
 def with_facts(config: Config, **facts: object) -> Config:
@@ -154,8 +174,8 @@ def _unsupported(own: Family, config: Config) -> Config:
     return {name: stated[name] for name, values in own.understood().items() if stated.get(name) not in (None, *values)}
 
 
-def _follows_layer_types(facts: Facts, config: Config) -> bool:
-    if not (kinds := typed(config, "layer_types", list[str])) or facts.layer_blocks:
+def _follows_layer_types(facts: Facts, config: Config, usual: tuple[str, ...]) -> bool:
+    if not (kinds := typed(config, "layer_types", list[str])) or facts.layer_blocks or set(kinds) <= set(usual):
         return True
     layers = range(facts.num_hidden_layers)
     own = [SLIDING if layer in facts.sliding_layers else FULL for layer in layers]

@@ -1,13 +1,13 @@
 """The base of each family's config class."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from ...errors import BadInputError
 from ...model import Config
 from ...model.rope import RopeScaling, read_rope_scaling, rope_fields
-from ...model.typed import Number, Size
+from ...model.typed import Count, Number, Size
 
 # For these, null in a config means "none" or "follows from the other sizes", and not "the default".
 NULLABLE = (
@@ -72,3 +72,22 @@ class RotarySettings(DecoderSettings):
 class GroupedSettings(RotarySettings):
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
+
+
+class BiasedRouting(Settings):
+    """DeepSeek-V3's experts: sigmoid scores with a bias, and shared experts, after some dense layers."""
+
+    first_k_dense_replace: Count = 1
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 2048
+    n_shared_experts: Count = 1
+    norm_topk_prob: bool = True
+    n_group: Size = 1
+    topk_group: Size = 1
+    routed_scaling_factor: Number = 2.5
+    scoring_func: ClassVar = "sigmoid"
+    router_bias: ClassVar = True
+
+    @property
+    def shared_intermediate_size(self) -> int:
+        return self.n_shared_experts * self.moe_intermediate_size

@@ -3,22 +3,24 @@
 from types import ModuleType
 from typing import Any
 
-from ...model import Layout, Naming
+from ...model import Checkpoint, Layout, Naming
+from ...storage import Storage
 from ..base import MEGATRON_CORE, Reader, Writer
 from ..tokenizers.tokenizer_swap import with_trained_rows
-from . import bridge, core, dist, nemo2, ranks
+from . import bridge, core, dist, nemo2, prediction, ranks
 from .names import IN_MEMORY, TORCH_DIST
 from .settings import crossing
 from .target import check_padding
 
 
 def _writer(name: str, module: ModuleType, naming: Naming = TORCH_DIST, **more: Any) -> Writer:
+    def adopt(checkpoint: Checkpoint[Any], storage: Storage, source: Reader) -> Checkpoint[Any]:
+        return prediction.held(crossing.entering(checkpoint, storage, source), has_room=module is not nemo2)
+
     reader = Reader(
         name, MEGATRON_CORE, naming, module.detect, module.read, examine=with_trained_rows, export=crossing.leaving
     )
-    return Writer(
-        reader, module.plan, takes=(*core.LAYOUT_FIELDS,), adopt=crossing.entering, check=check_padding, **more
-    )
+    return Writer(reader, module.plan, takes=(*core.LAYOUT_FIELDS,), adopt=adopt, check=check_padding, **more)
 
 
 WRITERS = (

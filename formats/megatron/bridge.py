@@ -21,7 +21,7 @@ from . import torch_dist
 from .blocks.experts import has_mixed_layers
 from .directory import FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
 from .settings import args, providers
-from .settings.stated_settings import StatedSettings
+from .settings.stated_settings import SPEC_FIELDS, StatedSettings
 from .target import Target
 
 RUN_CONFIG = "run_config.yaml"
@@ -33,7 +33,7 @@ OUTER = (
     *("make_vocab_size_divisible_by", "position_embedding_type", "rope_scaling", "rope_scaling_factor", "rotary_base"),
     *("rotary_percent", "scatter_embedding_sequence_parallel", "seq_len_interpolation_factor", "seq_length"),
     *("share_embeddings_and_output_weights", "should_pad_vocab", "vocab_size", "hybrid_layer_pattern"),
-    *providers.SPEC_FIELDS,
+    *SPEC_FIELDS,
 )
 ACTIVATIONS = {
     name: f"megatron.core.activations.{own}"
@@ -109,8 +109,8 @@ def _model(target: Target) -> Fields:
     facts, classes = target.facts, target.family.megatron.bridge
     classes = classes if isinstance(classes, BridgeClasses) else classes(facts)
     fields = {"vocab_size": facts.vocab_size, "should_pad_vocab": True} | providers.write(target, ACTIVATIONS, "bridge")
-    if has_mixed_layers(facts) and not target.family.megatron.is_hybrid:
-        fields["transformer_layer_spec"] = providers.MIXED_LAYERS
+    if has_mixed_layers(facts) and not classes.builder:  # a builder chooses that spec by itself
+        fields.setdefault("transformer_layer_spec", providers.MIXED_LAYERS)
     if classes.builder:
         outer = {name: fields.pop(name) for name in (*OUTER, *classes.outer) if name in fields}
         fields["activation_func"] = fields["activation_func"].path.rpartition(".")[2]

@@ -28,9 +28,9 @@ LAYOUT_FIELDS = {
 UNSET = (
     *("activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear", "enable_mhc_connections"),
     *("apply_residual_connection_post_layernorm", "heterogeneous_layers_config_path", "moe_apply_probs_on_input"),
-    *("moe_latent_size", "moe_mlp_glu_interleave_size", "moe_num_hash_layers", "moe_router_topk_limited_devices"),
+    *("moe_mlp_glu_interleave_size", "moe_num_hash_layers", "moe_router_topk_limited_devices"),
     *("moe_shared_expert_glu_interleave_size", "moe_shortcut_connection", "moe_use_norm_before_up_proj"),
-    *("no_rope_freq", "qk_l2_norm", "transformations", "use_mup", "wide_residual"),
+    *("qk_l2_norm", "transformations", "use_mup", "wide_residual"),
 )
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...containers.torch.pickle_writer import Instance
-from ...families.common.registry import plainest
+from ...families.common.registry import equally_plain
 from ...storage import Storage
 from ...transforms.precision import DTYPE_FIELDS
 from ..base import Files, Output
@@ -57,8 +57,8 @@ class LoadDirectory:
         if checkpoint.vocab_is_padded or not checkpoint.config_is_derived:
             return not checkpoint.vocab_is_padded
         stated = {name: value for name, value in checkpoint.config.items() if name not in DTYPE_FIELDS}
-        plain = plainest(facts := self._target.facts)
-        return not plain or plain.write(facts) != stated or any(stated.get(name) for name in TOKEN_IDS)
+        plain = equally_plain(facts := self._target.facts)
+        return len(plain) != 1 or plain[0].write(facts) != stated or any(stated.get(name) for name in TOKEN_IDS)
 
     def _how_to_load(self) -> str:
         if reason := self._beyond_flags:

@@ -1,10 +1,11 @@
 """Attention with grouped queries."""
 
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any, Self
 
 from ...errors import BadInputError
-from ..partition import COLUMNS, ROWS
+from ..partition import COLUMNS, COPY, ROWS, Partition
 from ..rope import RopeScaling
 from .base import Block, Part, Stated, Stream, block, linear
 
@@ -27,21 +28,25 @@ class Rotary(Block):
 @block
 class Attention(Rotary):
     slot = "attention"
-    layer_lists = ("sliding_layers",)
+    layer_lists = ("sliding_layers", "unrotated_layers")
 
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
+    v_head_dim: int = 0  # where it is not head_dim
     qkv_bias: bool = False
     attention_bias: bool = False  # of the output projection
     attention_dropout: float = 0.0
     qk_norm: bool = False
+    qk_norm_span: str = "head"  # or all heads at once: `cut` over the ranks, or `copied` to each
     output_gate: bool = False
     sinks: bool = False  # a learned score for each head, which takes its share of the softmax
+    pre_norms: bool = True
     post_norms: bool = False
     query_pre_attn_scalar: float | None = None  # scores are divided by its root; None stands for head_dim
     attn_logit_softcapping: float | None = None
     sliding_window: int | None = None  # counts the token itself
+    is_rotated: bool = True  # where the model has rope, some layers may go without
     key_value_source: str = "own"  # `keys`: the values are the keys; `earlier`: both are another layer's
     variant: str = ""  # for a second kind of attention in one model, the prefix of its facts
 
@@ -59,30 +64,35 @@ class Attention(Rotary):
     def parts(self, stream: Stream) -> Iterator[Part]:
         hidden, is_borrowed = stream.hidden_size, self.key_value_source == "earlier"
         queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        yield from stream.norm("norm")
+        value_size = self.v_head_dim or self.head_dim
+        yield from stream.norm("norm") if self.pre_norms else ()
         for name in ("query", "gate") if self.output_gate else ("query",):
             yield from linear(name, (queries, hidden), ROWS, self.qkv_bias)
         for part in linear("key", (keys, hidden), ROWS, self.qkv_bias):
             yield part._replace(unused=is_borrowed)
-        for part in linear("value", (keys, hidden), ROWS, self.qkv_bias):
+        for part in linear("value", (self.num_key_value_heads * value_size, hidden), ROWS, self.qkv_bias):
             yield part._replace(unused=self.key_value_source != "own", like=None if is_borrowed else "key")
-        if self.qk_norm:
+        if self.qk_norm and self.qk_norm_span != "head":
+            is_cut = self.qk_norm_span == "cut"
+            yield from stream.norm("query_norm", queries, ROWS if is_cut else COPY)
+            yield from stream.norm("key_norm", keys, Partition(0, most=self.num_key_value_heads) if is_cut else COPY)
+        elif self.qk_norm:
             yield from stream.norm("query_norm", self.head_dim)
             for part in stream.norm("key_norm", self.head_dim):
                 yield part._replace(unused=is_borrowed, like="query_norm")
         if self.sinks:
             yield Part("sinks", (self.num_attention_heads,), ROWS)
-        yield from linear("output", (hidden, queries), COLUMNS, self.attention_bias)
+        yield from linear("output", (hidden, self.num_attention_heads * value_size), COLUMNS, self.attention_bias)
         if self.post_norms:
             yield from stream.norm("output_norm")
 
     def facts(self) -> dict[str, Any]:
-        of_the_layer = ("variant", "sliding_window", "key_value_source")
+        of_the_layer = ("variant", "sliding_window", "is_rotated", "key_value_source")
         shared = {self.variant + name: value for name, value in vars(self).items() if name not in of_the_layer}
         return shared | ({"sliding_window": self.sliding_window} if self.sliding_window else {})
 
     def marks(self) -> Iterable[str]:
-        return self.layer_lists if self.sliding_window else ()
+        return compress(self.layer_lists, (self.sliding_window, not self.is_rotated))
 
     def tp_obstacle(self, tp: int) -> str | None:
         heads, groups = self.num_attention_heads, self.num_key_value_heads
@@ -90,6 +100,10 @@ class Attention(Rotary):
             return f"does not divide the {heads} attention heads"
         if groups % tp and tp % groups:
             return f"neither divides the {groups} key/value heads nor is a multiple of them"
+        if groups % tp and self.v_head_dim:
+            return f"does not divide the {groups} key/value heads"
+        if groups * self.head_dim % tp and self.qk_norm_span == "cut":
+            return f"does not divide the {groups * self.head_dim} values of the keys' norm"
         rows = (heads * (1 + self.output_gate) + 2 * groups) * self.head_dim
         return f"does not divide the {rows} rows of the fused QKV matrix" if rows % tp else None
 

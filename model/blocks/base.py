@@ -9,7 +9,8 @@ from ..partition import COPY, ROWS, Partition
 
 Stated = Mapping[str, Any]
 # Every fact of the blocks that have been imported, with its value where a model does not state it.
-NEUTRAL: dict[str, Any] = {"num_hidden_layers": None, "num_nextn_predict_layers": 0, "layer_blocks": None}
+NEUTRAL: dict[str, Any] = {"num_hidden_layers": None, "num_nextn_predict_layers": 0}
+NEUTRAL |= {"layer_blocks": None, "predictor_blocks": None}  # the slots, where each layer is one block
 KINDS: list[type["Block"]] = []
 Kind = TypeVar("Kind", bound="Block")
 

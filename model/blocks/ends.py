@@ -50,4 +50,5 @@ class Predictor(Block):
 
     @classmethod
     def moot(cls, facts: Stated) -> Iterable[str]:
-        return ["num_nextn_predict_layers"]  # they change no logit, and the tensors show whether they are there
+        # They change no logit, and the tensors show whether they are there.
+        return ["num_nextn_predict_layers", "predictor_blocks"]

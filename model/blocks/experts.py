@@ -16,6 +16,7 @@ class Experts(FeedForward):
     num_experts: int = 0
     num_experts_per_tok: int = 0
     moe_intermediate_size: int = 0
+    moe_latent_size: int | None = None  # the routed experts work on a projection of this width
     shared_intermediate_size: int = 0
     shared_expert_gate: bool = False
     scoring_func: str = "softmax"  # or sigmoid
@@ -30,9 +31,12 @@ class Experts(FeedForward):
         yield from linear("router", (self.num_experts, stream.hidden_size), COPY, self.mlp_bias)
         if self.router_bias:
             yield Part("router_bias", (self.num_experts,), COPY)
-        yield from self.matrices(stream, self.moe_intermediate_size, experts=self.num_experts)
+        if latent := self.moe_latent_size:
+            yield Part("to_latent", (latent, stream.hidden_size), COPY)
+            yield Part("from_latent", (stream.hidden_size, latent), COPY)
+        yield from self.matrices(latent or stream.hidden_size, self.moe_intermediate_size, experts=self.num_experts)
         if self.shared_intermediate_size:
-            yield from self.matrices(stream, self.shared_intermediate_size, "shared_")
+            yield from self.matrices(stream.hidden_size, self.shared_intermediate_size, "shared_")
         if self.shared_expert_gate:
             yield Part("shared_weight", (1, stream.hidden_size), COPY)
         if self.post_norms:

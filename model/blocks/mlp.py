@@ -13,14 +13,15 @@ class FeedForward(Block):
     hidden_act: str = "silu"
     gated_mlp: bool = True
     mlp_bias: bool = False
+    pre_norms: bool = True
     post_norms: bool = False
     swiglu_limit: float | None = None  # gate and up are clamped to it
     swiglu_offset: float = 0.0  # is added to up
 
-    def matrices(self, stream: Stream, width: int, prefix: str = "", experts: int = 0) -> Iterator[Part]:
+    def matrices(self, hidden: int, width: int, prefix: str = "", experts: int = 0) -> Iterator[Part]:
         for name in ("gate", "up") if self.gated_mlp else ("up",):
-            yield from linear(prefix + name, (width, stream.hidden_size), ROWS, self.mlp_bias, experts)
-        yield from linear(f"{prefix}down", (stream.hidden_size, width), COLUMNS, self.mlp_bias, experts)
+            yield from linear(prefix + name, (width, hidden), ROWS, self.mlp_bias, experts)
+        yield from linear(f"{prefix}down", (hidden, width), COLUMNS, self.mlp_bias, experts)
 
 
 @block
@@ -30,8 +31,8 @@ class MLP(FeedForward):
     intermediate_size: int
 
     def parts(self, stream: Stream) -> Iterator[Part]:
-        yield from stream.norm("norm")
-        yield from self.matrices(stream, self.intermediate_size)
+        yield from stream.norm("norm") if self.pre_norms else ()
+        yield from self.matrices(stream.hidden_size, self.intermediate_size)
         if self.post_norms:
             yield from stream.norm("output_norm")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ...families.common.hugging_face import by_name
+from ...families.common.hugging_face import by_name, with_repeats_renewed
 from ...formats import Writer
 from ...model import Checkpoint
 from ...transforms.encodings.quantisation import without_stale_statements
@@ -37,7 +37,8 @@ class Transform(NamedTuple):
 
 
 def _merge(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
-    return arithmetic.merged(job, draft.source, draft.target, draft.adapter) if draft.adapter else checkpoint
+    merged = arithmetic.merged(job, draft.source, draft.target, draft.adapter) if draft.adapter else checkpoint
+    return with_repeats_renewed(checkpoint, merged)
 
 
 def _select(job: Job, _draft: Draft, kept: Checkpoint) -> Checkpoint:

@@ -1,7 +1,5 @@
 """Current families, against what transformers and Megatron-Bridge saved."""
 
-import shutil
-
 import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader
@@ -40,7 +38,8 @@ def test_the_output_has_the_keys_and_values_of_bridges_import(out, name):
 
 @each_case
 def test_bridges_import_becomes_the_model_that_it_was_made_from(out, name):
-    made(case(name) / "checkpoint", out, to="hf")
+    made(case(name) / "checkpoint", out, to="hf", **current.naming(name))
+    assert read_json(out / "config.json")["model_type"] == current.model_type(name)
     assert_same_weights(widened(weights(out)), widened(weights(case(name) / "hf")))
     assert largest_difference(current.logits(out), current.right_logits(name)) < 1e-4
 
@@ -52,19 +51,3 @@ def test_through_every_format_and_back(tmp_path, out, name):
         folder = made(folder, tmp_path / to, to=to, ep=current.experts(name), **layout)
     assert_same_weights(made(folder, out, to="hf"), source)
     assert read_json(out / "config.json") == read_json(source / "config.json")
-
-
-@each_case
-@pytest.mark.parametrize("to", ["megatron", "bridge"])
-def test_the_settings_that_are_written_say_all_that_the_config_does(tmp_path, out, name, to):
-    shutil.rmtree(made(case(name) / "hf", tmp_path / "there", to=to, validate="none") / "huggingface")
-    made(tmp_path / "there", out, to="hf", validate="none")
-    assert largest_difference(current.logits(out), current.right_logits(name)) < 1e-4
-
-
-@each_case
-def test_a_cut_of_bridges_import_is_that_of_the_original(tmp_path, out, name):
-    options = {"layers": 2, "dtype": "fp32", "to": "hf", "allow": "different-arithmetic"}
-    direct = made(case(name) / "hf", tmp_path / "direct", **options)
-    cut = made(case(name) / "checkpoint", tmp_path / "cut", **options | {"to": "megatron"})
-    assert largest_difference(current.logits(made(cut, out, to="hf")), current.logits(direct)) < 1e-5

@@ -13,7 +13,7 @@ from ckptflow.formats.megatron.names import IN_MEMORY, TORCH_DIST
 from ckptflow.model.blocks.base import Part
 
 ROOT = Path(__file__).parents[2]
-IN_TRANSFORMERS = [each.model_type for each in all_families() if not each.needs_code]
+IN_TRANSFORMERS = [each.model_type for each in all_families() if not (each.needs_code or each.runs_as)]
 
 
 @pytest.mark.parametrize("model_type", IN_TRANSFORMERS)

@@ -4,11 +4,17 @@ import pytest
 from safetensors.torch import load_file
 
 from support import current
-from support.current import CASES, case
+from support.current import case
 from support.jobs import made
+from support.models import assert_same_weights, weights
 from support.oracles import bridge_failures, largest_difference
 
 pytestmark = pytest.mark.conformance
+CASES = current.sample()
+# Bridge also exports these from several ranks, and imports them at that layout.
+PARALLEL = [name for name in CASES if name in ("deepseek_v3", "minimax_m2", "nemotron_h", "qwen3_next", "qwen3_5_text")]
+# Where Bridge's export leaves the padding in the embedding.
+UNPADDED = ("nemotron_h",)
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +26,25 @@ def work(tmp_path_factory):
 def failures(work):
     lines = {}
     for name in CASES:
-        hf = case(name) / "hf"
-        multiple = 1 if name == "nemotron_h" else 128  # Bridge's export leaves the padding in its embedding
-        ours = made(hf, work / name, to="bridge", tp=2, pp=2, ep=current.experts(name), vocab_multiple=multiple)
+        hf, ep = case(name) / "hf", current.experts(name)
+        multiple = 1 if current.model_type(name) in UNPADDED else 128
+        ours = made(hf, work / name, to="bridge", tp=2, pp=2, ep=ep, vocab_multiple=multiple)
         lines[name, "logits"] = [ours, "--hf", hf, "--logits", work / f"{name}.safetensors"]
-        lines[name, "export"] = ["export", ours, "--hf", hf, work / f"{name}.export", "--compare"]
+        lines[name, "export"] = ["export", ours, "--hf", hf, work / f"{name}.export"]
+        if name in PARALLEL:
+            layout = ["--tp", 2, "--pp", 2, "--ep", ep, "--etp", 3 - ep]
+            lines[name, "parallel"] = ["export", ours, "--hf", hf, work / f"{name}.parallel", *layout]
+            lines[name, "import"] = ["import", hf, work / f"{name}.import", *layout]
     return bridge_failures(lines)
+
+
+def assert_is_the_source(folder, name):
+    """Megatron keeps a few small tensors in float32, and Bridge may leave out a prediction layer's copies."""
+    found, right = (
+        {key: tensor.float() for key, tensor in weights(own).items()} for own in (folder, case(name) / "hf")
+    )
+    copies = [key for key in right if "layers." in key and key.endswith((".embed_tokens.weight", ".head.weight"))]
+    assert_same_weights({key: right[key] for key in copies} | found, right)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -35,6 +54,15 @@ def test_bridge_gives_the_logits_of_transformers(work, failures, name):
     assert largest_difference(padded[:, : right.shape[1]], right) < 1e-4
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_bridges_export_has_the_tensors_of_the_source(failures, name):
-    assert not failures[name, "export"], failures[name, "export"]
+@pytest.mark.parametrize(
+    ("name", "kind"), [*((name, "export") for name in CASES), *((name, "parallel") for name in PARALLEL)]
+)
+def test_bridges_export_has_the_tensors_of_the_source(work, failures, name, kind):
+    assert not failures[name, kind], failures[name, kind]
+    assert_is_the_source(work / f"{name}.{kind}", name)
+
+
+@pytest.mark.parametrize("name", PARALLEL)
+def test_what_bridge_saves_from_several_ranks_becomes_the_source(work, failures, out, name):
+    assert not failures[name, "import"], failures[name, "import"]
+    assert_is_the_source(made(work / f"{name}.import", out, to="hf"), name)

@@ -1,6 +1,8 @@
 """The cases of fixtures/current*.tar.xz: current models, as transformers and Megatron-Bridge saved them."""
 
 import functools
+import random
+import re
 import tempfile
 from pathlib import Path
 
@@ -8,14 +10,26 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from support.environment import OUTER
 from support.llama_formats import unpack
-from support.models import IDS, load_strictly, read_json
+from support.models import IDS, read_json
 
 TEXT_CASES = ["llama", "qwen3_moe", "gpt_oss", "nemotron_h", "gemma4", "gemma4_moe", "qwen3_5_text"]
+TEXT_CASES += [
+    "deepseek_v3",
+    "kimi_k2",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "minimax_m2",
+    "olmoe",
+    "qwen3_next",
+]
 
 TOWER_CASES = ["qwen3_5_moe", "gemma4_vl", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
 
 CASES = TEXT_CASES + TOWER_CASES
+UNSETTLED = {"kimi_k2", "glm4_moe_lite"}  # another family could have made the same checkpoint
 TEXT_PARTS = {"qwen3_5_moe_text"}  # families that are tested as the language model of another
 
 
@@ -43,12 +57,44 @@ def experts(name):
     return 2 if any(text.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")) else 1
 
 
+def shorter(name):
+    """A --layers that the case allows."""
+    config = read_json(case(name) / "hf" / "config.json")
+    text = config.get("text_config", config)
+    return (text.get("num_hidden_layers") or len(text["layers_block_type"])) // 2
+
+
 def right_logits(name):
     return load_file(case(name) / "logits.safetensors")["logits"]
 
 
+def sample(names=CASES):
+    """For the slow suites. CONFORMANCE_SAMPLE=N takes N of them, drawn with CONFORMANCE_SEED (default 0)."""
+    size = min(int(OUTER.get("CONFORMANCE_SAMPLE") or len(names)), len(names))
+    return sorted(random.Random(OUTER.get("CONFORMANCE_SEED", "0")).sample(names, size), key=names.index)
+
+
+def naming(name):
+    """The option that Bridge's import of a case needs, to come back as its own family."""
+    return {"model_type": model_type(name)} if name in UNSETTLED else {}
+
+
+def load(folder):
+    """Strictly, but for prediction layers, which transformers does not run."""
+    stated = read_json(folder / "config.json")
+    model_class = getattr(transformers, stated["architectures"][0], transformers.AutoModelForCausalLM)
+    config = getattr(model_class, "config_class", transformers.AutoConfig).from_pretrained(folder)
+    config.model_type = type(config).model_type  # Kimi K2 has no class of its own
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}  # the others need aligned sizes
+    model, report = model_class.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, **eager
+    )
+    predicting = rf"mtp|layers\.{config.get_text_config().num_hidden_layers}\."
+    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not re.search(predicting, name)]
+    assert not any(report.values()), report
+    return model.eval()
+
+
 @torch.no_grad()
 def logits(folder):
-    model = load_strictly(folder, getattr(transformers, read_json(folder / "config.json")["architectures"][0]))
-    model.set_experts_implementation("eager")  # the others need aligned sizes
-    return model(input_ids=torch.tensor([IDS])).logits[0]
+    return load(folder)(input_ids=torch.tensor([IDS]), use_cache=False).logits[0]

@@ -12,6 +12,7 @@ import transformers
 
 from ...containers.torch.torch_save import TORCH_DTYPES
 from ...errors import BadInputError, UnknownShapesError
+from ...families.common.registry import for_transformers
 from ...model import Config
 from ...tensors import DType, Tensor, Zeros
 from ...tensors.operations.generated import given
@@ -29,6 +30,7 @@ TASKS_WITH_HEADS_FIRST = (
 
 def model_class(config: Config) -> Any:
     """The class in transformers that the config names, or else its type's language model. None if there is none."""
+    config = for_transformers(config)
     model_type = str(config.get("model_type"))
     if model_type not in transformers.CONFIG_MAPPING:
         return None
@@ -75,6 +77,7 @@ def blank_tensors(model_class: Any, config: Config, dtype: DType) -> dict[str, T
 
 
 def load_config(config: Config, model_class: Any = None) -> Any:
+    config = for_transformers(config)
     kind = transformers.CONFIG_MAPPING[config["model_type"]]
     loaded = internals.config_from(kind, copy.deepcopy(config))
     if model_class and model_class.config_class is not kind and model_class.config_class in kind.sub_configs.values():

@@ -22,6 +22,7 @@ def _write(facts: Facts) -> Fields:
     if facts.query_pre_attn_scalar or facts.post_norms:
         fields["softmax_scale"] = (facts.query_pre_attn_scalar or facts.head_dim) ** -0.5
         fields |= {name: facts[name] for name in CAPS}
+    fields |= {"no_rope_freq": marks(facts.unrotated_layers, facts)} if facts.unrotated_layers else {}
     fields |= {"attention_output_gate": True} if facts.output_gate else {}
     return fields | ({"softmax_type": "learnable"} if facts.sinks else {})
 
@@ -29,11 +30,14 @@ def _write(facts: Facts) -> Fields:
 def _read(fields: Fields, facts: Mapping[str, Any]) -> dict[str, Any]:
     if (softmax := fields.get("softmax_type")) not in (None, "vanilla", "learnable"):
         raise BadInputError(f"The checkpoint's softmax_type is {softmax!r:.60}, which no family has.")
-    found = {"output_gate": bool(fields.get("attention_output_gate")), "sinks": softmax == "learnable"}
+    found: dict[str, Any] = {"output_gate": bool(fields.get("attention_output_gate")), "sinks": softmax == "learnable"}
     found |= {name: stated(fields, name, float) for name in CAPS if name in fields}
     if scale := stated(fields, "softmax_scale", float):
         found["query_pre_attn_scalar"] = round(max(scale, 2**-63) ** -2, 4)
-    return found | _read_window(fields, facts.get("num_hidden_layers", 0))
+    count, found["unrotated_layers"] = facts.get("num_hidden_layers", 0), ()
+    if fields.get("no_rope_freq"):
+        found["unrotated_layers"] = marked(fields, "no_rope_freq", count, lambda at, period: (at + 1) % period == 0)
+    return found | _read_window(fields, count)
 
 
 def _read_window(fields: Fields, layers: int) -> dict[str, Any]:
@@ -62,6 +66,7 @@ ENTRIES = [
         also_spelled={
             "sliding_window": ("window_size",),
             "sliding_layers": ("window_attn_skip_freq",),
+            "unrotated_layers": ("no_rope_freq",),
             "query_pre_attn_scalar": ("softmax_scale",),
             "output_gate": ("attention_output_gate",),
             "sinks": ("softmax_type",),

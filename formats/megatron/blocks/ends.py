@@ -67,6 +67,12 @@ def _read(fields: Fields, _: Mapping[str, Any]) -> dict[str, Any]:
     return facts
 
 
+def _read_prediction(fields: Fields, _: Mapping[str, Any]) -> dict[str, Any]:
+    """A layer that is repeated for every depth is stored once."""
+    found = read_same(fields, PREDICTION)
+    return {name: min(count, 1) for name, count in found.items()} if fields.get("mtp_use_repeated_layer") else found
+
+
 ENTRIES = [
     CoreBlock(
         Embedding,
@@ -90,6 +96,6 @@ ENTRIES = [
         flags=own_flags("mtp_num_layers"),
         same=PREDICTION,
         write=lambda facts: write_same(facts, PREDICTION) if facts.num_nextn_predict_layers else {},
-        read=lambda fields, _: read_same(fields, PREDICTION),
+        read=_read_prediction,
     ),
 ]

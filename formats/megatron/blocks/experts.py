@@ -8,7 +8,7 @@ from ....families.common.frameworks import Fields
 from ....model import Facts
 from ....model.blocks.experts import Experts
 from ....model.rules import fused, modules, plain
-from . import CoreBlock, Table, marked, marks, own_flags, read_same, write_same
+from . import CoreBlock, Table, marked, marks, own_flags, read_same, stated, write_same
 
 SAME: Table = {
     "num_experts": ("num_moe_experts", int),
@@ -53,6 +53,7 @@ def _write(facts: Facts) -> Fields:
         "moe_layer_freq": marks(facts.moe_layers, facts) if has_mixed_layers(facts) else 1,
         "moe_router_pre_softmax": is_sigmoid or is_single or not facts.norm_topk_prob,
         "moe_router_dtype": "fp32" if is_sigmoid else None,
+        **({"moe_latent_size": facts.moe_latent_size} if facts.moe_latent_size else {}),
         **({"moe_shared_expert_gate": True} if facts.shared_expert_gate else {}),
     }
 
@@ -65,6 +66,7 @@ def _read(fields: Fields, facts: Mapping[str, Any]) -> dict[str, Any]:
     implied = {"moe_intermediate_size": facts["intermediate_size"]} if "intermediate_size" in facts else {}
     implied |= {"shared_intermediate_size": 0, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0}
     found = implied | read_same(fields, SAME) | {"shared_expert_gate": bool(fields.get("moe_shared_expert_gate"))}
+    found["moe_latent_size"] = stated(fields, "moe_latent_size", int)
     if not (fields.get("moe_router_group_topk") and fields.get("moe_router_num_groups")):
         found |= {"n_group": 1, "topk_group": 1}
     count = facts.get("num_hidden_layers", 0)
@@ -79,6 +81,7 @@ ENTRIES = [
         [
             *modules("experts", norm="pre_mlp_layernorm", router="mlp.router"),
             *plain("experts", router_bias="mlp.router.expert_bias", shared_weight="mlp.shared_experts.gate_weight"),
+            *modules("experts", "mlp.", to_latent="fc1_latent_proj", from_latent="fc2_latent_proj"),
             fused("experts", "mlp.experts.{expert}.linear_fc1", "gate", "up"),
             fused("experts", "mlp.shared_experts.linear_fc1", "shared_gate", "shared_up"),
             *modules("experts", "mlp.", down="experts.{expert}.linear_fc2", shared_down="shared_experts.linear_fc2"),
@@ -87,6 +90,7 @@ ENTRIES = [
         same=SAME,
         also_spelled={
             "num_experts": ("num_experts",),
+            "moe_latent_size": ("moe_latent_size",),
             "moe_layers": ("moe_layer_freq",),
             "norm_topk_prob": ("moe_router_pre_softmax",),
             "shared_expert_gate": ("moe_shared_expert_gate",),
@@ -94,6 +98,6 @@ ENTRIES = [
         write=_write,
         read=_read,
         order=4,
-        flags=own_flags(*(name for name, _ in SAME.values()), *FURTHER_FLAGS),
+        flags=own_flags(*(name for name, _ in SAME.values()), *FURTHER_FLAGS, "moe_latent_size"),
     )
 ]

@@ -34,6 +34,15 @@ FLAGS: dict[str, Flag] = {
     "beta_fast": lambda beta: {} if beta == YARN_DEFAULTS["beta_fast"] else None,
     "beta_slow": lambda beta: {} if beta == YARN_DEFAULTS["beta_slow"] else None,
 }
+RULES = [
+    *modules("attention", norm="input_layernorm"),
+    *modules("attention", "self_attention.linear_q_", query="proj", query_down="down_proj", query_up="up_proj"),
+    *modules("attention", "self_attention.linear_kv_", key_value_down="down_proj", key_value_up="up_proj"),
+    *plain("attention", query_norm="self_attention.linear_q_up_proj.layer_norm_{parameter}"),
+    *plain("attention", key_value_norm="self_attention.linear_kv_up_proj.layer_norm_{parameter}"),
+    *modules("attention", output="self_attention.linear_proj"),
+]
+NORMS_APART = modules("attention", "self_attention.", query_norm="q_layernorm", key_value_norm="kv_layernorm")
 
 
 def _write(facts: Facts) -> Fields:
@@ -67,15 +76,7 @@ def _read(fields: Fields, facts: Mapping[str, Any]) -> dict[str, Any]:
 ENTRIES = [
     CoreBlock(
         LatentAttention,
-        [
-            *modules("attention", norm="input_layernorm"),
-            *modules("attention", "self_attention.linear_q_", query="proj", query_down="down_proj", query_up="up_proj"),
-            *modules("attention", "self_attention.linear_kv_", key_value_down="down_proj", key_value_up="up_proj"),
-            *plain("attention", query_norm="self_attention.linear_q_up_proj.layer_norm_{parameter}"),
-            *plain("attention", key_value_norm="self_attention.linear_kv_up_proj.layer_norm_{parameter}"),
-            *modules("attention", "self_attention.", query_norm="q_layernorm", key_value_norm="kv_layernorm"),
-            *modules("attention", output="self_attention.linear_proj"),
-        ],
+        [*RULES, *NORMS_APART],
         same=SAME,
         also_spelled={"kv_lora_rank": ("multi_latent_attention",)},
         write=_write,

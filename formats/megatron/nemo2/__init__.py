@@ -118,7 +118,9 @@ def _statement(context: Folder) -> StatedSettings:
     modules = [name.removeprefix(MODELS).rpartition(".")[0] for name in (config_class, model_class)]
     known = [(nemo2.module, each) for each in all_families() if (nemo2 := each.megatron.nemo2)]
     owners, builders = ([each for module, each in known if module == own] for own in modules)
-    has_arithmetic = any(any(coded_facts(each.model_type).values()) for each in owners + builders)  # in its model class
+    has_arithmetic = any(
+        coded_facts(each.model_type) != coded_facts(None) for each in owners + builders
+    )  # in its class
     if not (owners and builders) or (owners != builders and has_arithmetic):
         return providers.read(
             GRAPH, fields, None, f"{GRAPH} names the classes {model_class} and {config_class}", "nemo2"

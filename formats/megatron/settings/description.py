@@ -9,10 +9,10 @@ from ....families.common.family import Family
 from ....families.common.registry import (
     MODEL_TYPES,
     all_families,
+    equally_plain,
     family,
     family_named,
     in_both_spellings,
-    plainest,
     portable_model,
     tied_as,
     with_facts,
@@ -31,7 +31,7 @@ from ...padding import is_used
 from ...tokenizers import hf_tokenizer
 from ..blocks import stated
 from .args import SOURCE_ROWS
-from .stated_settings import StatedSettings
+from .stated_settings import StatedSettings, spec_owners
 
 TRAINING_SETTINGS = ("max_position_embeddings", "attention_dropout")
 ALWAYS_NEEDED = (*SIZES, "tie_word_embeddings", "normalization", "position_embedding_type", "hidden_act", "mlp_bias")
@@ -168,8 +168,16 @@ def _choose_family(facts: Facts, statement: StatedSettings, among: Collection[st
     for each in filter(None, (named, *kin)):
         if not _misfits(facts, each, among):
             return each
-    if (not named or named.plainness is not None) and (found := plainest(facts)):
-        return found
+    if not named or named.plainness is not None:
+        builders = spec_owners(statement.fields)
+        found = (builders and equally_plain(facts, builders)) or equally_plain(facts)
+        if len(found) > 1:
+            raise BadInputError(
+                f"The model in the checkpoint's {statement.title} could be of several families. Give one of "
+                f"{', '.join(each.model_type for each in found)} with --model-type, or its config.json with --config."
+            )
+        if found:
+            return found[0]
     near = [
         each for each in all_families() if each.plainness and bool(each.key("num_experts")) == bool(facts.num_experts)
     ]

@@ -14,13 +14,12 @@ from ...files import side_files
 from .. import core
 from ..blocks import stated
 from ..target import Target
-from .stated_settings import StatedSettings, coded_facts
+from .stated_settings import SPEC_FIELDS, StatedSettings, coded_facts, spec_owners
 
 MIXED_LAYERS = Symbol(
     "megatron.core.models.gpt.gpt_layer_specs.get_gpt_decoder_block_spec", {"use_transformer_engine": True}
 )
 TORCH_ACTIVATIONS = {"silu": "torch.nn.functional.silu", "gelu": "torch.nn.functional.gelu"}
-SPEC_FIELDS = ("transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec")
 USUAL_SPECS = (
     "default_layer_spec",
     "local_layer_spec",
@@ -37,6 +36,8 @@ def read(title: str, stored: Fields, named: str | None, doubt: str | None, diale
     fields["max_position_embeddings"] = max(filter(None, lengths), default=None)
     if stored.get("scale_factor"):
         fields |= {"rope_scaling": True, "rope_scaling_factor": stored["scale_factor"]}
+    if not (named or doubt) and len(owners := spec_owners(stored)) == 1:
+        named = owners[0].model_type
     statement = StatedSettings.of(title, stored, fields, named, dialect)
     facts = statement.facts | ({} if doubt else coded_facts(named))
     doubt = doubt or next(filter(None, (_unknown_spec(stored.get(name), named) for name in SPEC_FIELDS)), None)

@@ -4,13 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....errors import some
+from ....families.common.family import Family
 from ....families.common.frameworks import Dialect, Fields, OwnSettings
-from ....families.common.registry import family
+from ....families.common.registry import all_families, family
 from ....model import Layout
+from ....model.blocks.base import NEUTRAL
 from .. import core
 
 # Arithmetic that lies in a model's code. No setting of Core shows it.
-CODED = ("scaled_embedding", "post_norms")
+CODED = ("scaled_embedding", "pre_norms", "post_norms", "qk_norm_span")
+SPEC_FIELDS = ("transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec")
 
 
 @dataclass(frozen=True)
@@ -50,4 +53,10 @@ class StatedSettings:
 def coded_facts(named: str | None) -> dict[str, Any]:
     """Those of the family's classes, or else of a plain model."""
     settings = (family(named).text or family(named)).settings if named else None
-    return {name: getattr(settings, name, False) for name in CODED}
+    return {name: getattr(settings, name, NEUTRAL[name]) for name in CODED}
+
+
+def spec_owners(fields: Fields) -> list[Family]:
+    """The families whose layers the function in these settings builds."""
+    specs = [spec for name in SPEC_FIELDS if isinstance(spec := fields.get(name), str)]
+    return [each for each in all_families() if any(spec.endswith(each.megatron.specs) for spec in specs)]

@@ -101,7 +101,7 @@ def test_model_type_overrides_the_family_but_not_the_arithmetic(shelf, tmp_path,
     assert largest_difference(logits(out), shelf["mistral"].logits) < 1e-5
     other = tmp_path / "other"
     refuses("llama does not fit.*sliding_window = 3 .window_size", there, other, to="hf", model_type="llama")
-    refuses("falcon is no family.*baichuan.*llama, mistral", there, other, to="hf", model_type="falcon")
+    refuses("falcon is no family.*baichuan.*llama.*mistral", there, other, to="hf", model_type="falcon")
     config = shelf["mistral"].folder / "config.json"
     refuses("--model-type is phi3, but --config is of mistral", there, other, model_type="phi3", config=config)
 
@@ -156,11 +156,12 @@ def test_experts_that_transformers_stacks_are_taken_apart(shelf, tmp_path, out, 
     assert_same_weights(made(made(stacked, tmp_path / "there", to="megatron", ep=2), out, to="hf"), shelf[name].folder)
 
 
-def test_deepseeks_prediction_layer_is_dropped_and_its_router_bias_keeps_its_bits(copy_of, tmp_path, out):
+def test_a_prediction_layer_that_is_incomplete_is_dropped_and_its_router_bias_keeps_its_bits(copy_of, tmp_path, out):
     bias = weights(source := copy_of("deepseek_v3"))["model.layers.2.mlp.gate.e_score_correction_bias"]
     edit_weights(source, {"model.layers.4.eh_proj.weight": torch.ones(48, 96)})
     result = run(source, there := tmp_path / "there", to="megatron", dtype="bf16", ep=2)
     assert result.report.dropped["multi-token prediction layer"] == ["model.layers.4.eh_proj.weight"]
+    assert "A prediction layer lacks model.layers.4.enorm.weight" in " ".join(result.report.warnings)
     assert torch.equal(weights(made(there, out, to="hf"))["model.layers.2.mlp.gate.e_score_correction_bias"], bias)
     assert read_json(out / "config.json")["num_nextn_predict_layers"] == 0
 

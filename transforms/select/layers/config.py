@@ -73,7 +73,8 @@ def follow(config: Config, cut: Cut) -> Config:
             edited["use_cache"] = False
         if model_type in traits.COUNTS_HALVES and COUNTS[0] in counts:
             edited[COUNTS[0]] *= 2
-        if is_own and model_type in prediction.BY_DEFAULT and not any(name in part for name in prediction.COUNTS):
+        is_implied = model_type in prediction.BY_DEFAULT and not any(name in part for name in prediction.COUNTS)
+        if is_own and is_implied and cut.predictors is None:
             edited[prediction.COUNTS[0]] = 0
         config = with_part(config, path, edited)
     return config
@@ -83,9 +84,11 @@ def _follow_fields(part: Config, cut: Cut, *, is_whole: bool) -> Config:
     """Where the part only wraps the language model's config, it is not `is_whole`, and its lists are its own."""
     edited = dict(part)
     for name, value in part.items():
+        if cut.predictors is not None and name in (*prediction.COUNTS, *prediction.LISTS):
+            continue
         if name in prediction.COUNTS:
             edited[name] = value and 0
-        elif name in ("mtp_layer_types", "mtp_mlp_layer_types"):
+        elif name in prediction.LISTS:
             edited[name] = None
         elif name == "mtp_config" and isinstance(value, dict):
             edited[name] = {key: item and 0 if key in prediction.COUNTS else item for key, item in value.items()}

@@ -18,12 +18,17 @@ class Cut:
     kept: list[int]
     warnings: list[str] = field(default_factory=list)
     hazards: list[Hazard] = field(default_factory=list)
+    predictors: list[int] | None = None  # unless prediction layers are dropped, those that are numbered like layers
     loses_attention: bool = False
     tells_layers_apart: bool = False  # whether the config has been seen to make layers differ
 
     @property
     def count(self) -> int:
         return self.stack.count
+
+    @property
+    def numbers(self) -> dict[int, int]:
+        return {old: new for new, old in enumerate([*self.kept, *(self.predictors or ())])}
 
     @property
     def is_prefix(self) -> bool:
@@ -43,7 +48,7 @@ def select(name: str, value: list[Any] | str, cut: Cut) -> Config:
     if name in ("indexer_types", "index_topk_pattern"):
         own = [layer for layer, kind in enumerate(value) if kind not in ("shared", "S")]
         require_sources(name, {old: max((at for at in own if at <= old), default=old) for old in cut.kept}, cut)
-    picked = [value[layer] for layer in cut.kept]
+    picked = [value[layer] for layer in cut.numbers if layer < len(value)]
     return {name: "".join(picked) if isinstance(value, str) else picked}
 
 

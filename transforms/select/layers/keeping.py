@@ -8,9 +8,11 @@ from functools import partial
 from itertools import pairwise
 
 from ....errors import BadInputError, some
+from ....families.common.registry import MODEL_TYPES, family_of
 from ....model import prediction
 from ....model.checkpoint import Checkpoint, Dropped
 from ....model.config_parts import language_parts, part_at, type_at
+from ....model.structure import PREDICTOR
 from ....model.tensor_names import TOWER
 from ....storage import Storage
 from ....tensors import Tensor, Zeros, concatenate
@@ -50,17 +52,20 @@ def keep_layers(checkpoint: Checkpoint, selection: int | str, storage: Storage |
     cuts = _cuts(find_stacks(checkpoint.config, checkpoint.tensors), selection)
     if all(len(cut.kept) == cut.count for cut in cuts):
         return checkpoint
-    checkpoint = _without_prediction_module(checkpoint)
+    if _carries_predictors(checkpoint, cuts[0]):
+        cuts[0].predictors = sorted(_late_layers(checkpoint, cuts[0]))
+    else:
+        checkpoint = _without_prediction_module(checkpoint)
     if unknown := cuts[0].stack.unknown_stacks:
         checkpoint = checkpoint.warn(f"The layers under {some(unknown)} were taken for a tower's, and stay whole.")
     for cut in cuts:
         config = follow(checkpoint.config, cut)
         checkpoint = _cut_tensors(replace(checkpoint, config=config), cut)
-        numbers = {old: new for new, old in enumerate(cut.kept)}
         word = cut.stack.prefix.split(".")[-2]
         others = [*cut.stack.unknown_stacks, *(other.stack.side for other in cuts if other is not cut)]
         owns = partial(_is_in_stack, [other.removesuffix(f"{word}.") for other in others])
-        checkpoint = renumber_modules(checkpoint, Renumbering(word, cut.count, numbers, owns), storage)
+        count = cut.count + len(cut.predictors or ())
+        checkpoint = renumber_modules(checkpoint, Renumbering(word, count, cut.numbers, owns), storage)
         if cut.stack.side != "encoder":
             checkpoint = replace(checkpoint, config=follow_alignment(checkpoint.config, config, cut))
             follow_cut = partial(follow_generation, config=config, cut=cut)
@@ -84,6 +89,18 @@ def _cuts(stacks: list[Stack], selection: int | str) -> list[Cut]:
     return cuts
 
 
+def _carries_predictors(checkpoint: Checkpoint, cut: Cut) -> bool:
+    """Only a family's declaration says that they do not depend on the layers that go."""
+    config = checkpoint.config
+    if str(config.get("model_type")) not in MODEL_TYPES or PREDICTOR not in family_of(config).names:
+        return False
+    return bool(prediction.tensors_among(checkpoint.tensors, cut.count, config))
+
+
+def _late_layers(checkpoint: Checkpoint, cut: Cut) -> set[int]:
+    return {layer for _, layer, _ in filter(None, map(cut.stack.locate, checkpoint.tensors)) if layer >= cut.count}
+
+
 def _without_prediction_module(checkpoint: Checkpoint) -> Checkpoint:
     """A module that predicts further tokens was trained on the last layer's output."""
     names = [name for name in checkpoint.tensors if prediction.MODULE.search(name)]
@@ -97,7 +114,7 @@ def _without_prediction_module(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _cut_tensors(checkpoint: Checkpoint, cut: Cut) -> Checkpoint:
-    stack, numbers = cut.stack, {old: new for new, old in enumerate(cut.kept)}
+    stack, numbers = cut.stack, cut.numbers
     moving = _held_by_first(checkpoint, cut)
     own = part_at(checkpoint.config, next(iter(stack.parts)))
     hybrids = list(own.get("layers_block_type") or ()).count("hybrid")
