@@ -28,7 +28,8 @@ def parse(content: bytes) -> Tokens | None:
         model = ModelProto.FromString(content if len(content) <= limits.SENTENCEPIECE.most else b"")
     except DecodeError:
         return None
-    if not model.pieces or not all(piece.HasField("piece") for piece in model.pieces):
+    # protobuf gives bytes for a piece that is not UTF-8, which no sound model has.
+    if not model.pieces or not all(piece.HasField("piece") and isinstance(piece.piece, str) for piece in model.pieces):
         return None
     ids = {piece.piece: at for at, piece in enumerate(model.pieces)}
     controls = {piece.piece for piece in model.pieces if piece.type == piece.CONTROL}

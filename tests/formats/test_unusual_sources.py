@@ -58,7 +58,7 @@ def test_a_model_that_only_a_side_file_calls_quantised_is_cut_but_keeps_its_form
 def test_no_option_is_recommended_for_a_quantised_source(llama, out):
     edit_json(llama / "config.json", quantization_config={"quant_method": "awq"})
     edit_weights(llama, {"model.layers.0.mlp.up_proj.qweight": torch.ones(2, 2, dtype=torch.int32)})
-    refuses("AWQ.*Start from an unquantised", llama, out, to="megatron", dtype="bf16")
+    refuses("AWQ.*Start from another release", llama, out, to="megatron", dtype="bf16")
 
 
 def test_filled_weights_lose_every_statement_of_quantisation(llama, out):

@@ -86,7 +86,7 @@ def test_what_nemo_saves_converts_to_the_source(work, sources, nemo_logits, out,
 
 def test_the_table_of_defaults_is_nemos():
     real = json.loads(run_script("nemo2/oracle.py", "--defaults"))
-    names = [line.partition(":")[0] for line in class_defaults.TABLE.splitlines() if line[:1].isalpha()]
+    names = class_defaults.classes()
     assert len(names) > 60
     for name in names:
         ours = class_defaults.of(name)

@@ -116,7 +116,8 @@ def test_real_models_go_from_the_hub_to_nemo_and_back(tmp_path):
 
     originals = call(sys.executable, "-c", REFERENCE, tmp_path / "logits", *REAL).splitlines()[-len(REAL) :]
     for (name, tp), original in zip(REAL.items(), originals, strict=True):
-        call(*COMMAND, "convert", name, tmp_path / f"{tp}.nemo", "--to", "nemo", "--tp", tp, "--direct")
+        options = ["--to", "nemo", "--tp", tp, "--allow", "tokenizer-mismatch"]  # the oracle is given ids
+        call(*COMMAND, "convert", name, tmp_path / f"{tp}.nemo", *options, "--direct")
         back = made(tmp_path / f"{tp}.nemo", tmp_path / f"back-{tp}", to="hf")
         assert_same_tensors(load_file(back / "model.safetensors"), load_file(original))
     found = batch_logits("nemo", {name: [tmp_path / f"{tp}.nemo"] for name, tp in REAL.items()})

@@ -239,17 +239,24 @@ def test_a_second_list_that_may_follow_the_layers_is_refused(unknown, out, prefi
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"model_type": "deepseek_v3"}, "model.layers.4.eh_proj.weight"),
+        ({"num_nextn_predict_layers": 0}, "model.layers.4.eh_proj.weight"),
         ({"num_nextn_predict_layers": 1}, "model.layers.4.mlp.weight"),
         ({"num_nextn_predict_layers": 1}, "mtp.layers.0.mlp.weight"),
     ],
 )
-def test_prediction_layers_go_and_the_config_agrees(unknown, out, fields, name):
+def test_an_unknown_familys_prediction_layers_go_and_the_config_agrees(unknown, out, fields, name):
     edit_json(unknown / "config.json", **fields)
     edit_weights(unknown, {name: torch.ones(2)})
     assert run(unknown, out, layers=2).report.dropped["multi-token prediction layer"] == [name]
     assert (config_of(out)["num_hidden_layers"], config_of(out)["num_nextn_predict_layers"]) == (2, 0)
     assert name not in weights(out)
+
+
+def test_a_known_familys_prediction_layer_follows_the_last_layer(unknown, out):
+    edit_json(unknown / "config.json", model_type="deepseek_v3")
+    edit_weights(unknown, {"model.layers.4.eh_proj.weight": torch.ones(2)})
+    assert not run(unknown, out, layers=2).report.dropped.get("multi-token prediction layer")
+    assert [name for name in weights(out) if "eh_proj" in name] == ["model.layers.2.eh_proj.weight"]
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,8 @@ def test_a_cast_loads_to_the_same_bits_as_its_source(tmp_path, out, model_type, 
 
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F16], ids=str)
 @pytest.mark.parametrize(
-    "model_type", [each.model_type for each in all_families() if each.float32 is not None and not each.needs_code]
+    "model_type",
+    [each.model_type for each in all_families() if each.float32 is not None and not (each.needs_code or each.runs_as)],
 )
 def test_the_known_families_spare_what_transformers_does(model_type, dtype):
     config = tiny_config(model_type).to_dict()

@@ -54,6 +54,7 @@ def configs(draw):
     config |= {"moe_intermediate_size": 12, "first_k_dense_replace": draw(st.integers(0, 2))}
     config |= {"mlp_only_layers": draw(st.sampled_from([[], [0]])), "n_group": 1, "topk_group": 1}
     config |= {"q_lora_rank": 3, "kv_lora_rank": 7, "qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 3}
+    config |= {"num_nextn_predict_layers": 0}  # which NeMo 2 could not hold
     return config | dict.fromkeys(["attention_bias", "mlp_bias"], family == "llama" and draw(st.booleans()))
 
 

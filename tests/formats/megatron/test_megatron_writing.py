@@ -39,7 +39,7 @@ def test_rank_files_equal_those_of_the_fixture(fixtures, out):
         ours, theirs = vars(ours["args"]), vars(theirs["args"])
         assert ours.keys() - theirs.keys() == {"norm_epsilon", "apply_layernorm_1p"}  # older spellings
         differing = {name for name in ours if ours[name] != theirs.get(name, ours[name])}
-        assert differing == {"tokenizer_type", "no_persist_layer_norm", "bias_swiglu_fusion", "bias_gelu_fusion"}
+        assert differing == {"tokenizer_type", "bias_swiglu_fusion"}
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
