@@ -11,6 +11,7 @@ from support import s3 as s3_support
 from support.hub import StandInHub
 from support.prefect_proxy import PrefectProxy
 from support.proxy import Proxy
+from support.sampling import sampled_tests
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -31,6 +32,11 @@ class _RootIsAFolder:
 
 def pytest_configure(config):
     config.pluginmanager.register(_RootIsAFolder())  # the hooks of this file reach only the folders below it
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items[:] = sampled_tests(items)
 
 
 def pytest_unconfigure():

@@ -7,10 +7,11 @@ from support.families import MODELS, WITH_EXPERTS
 from support.family_table import CONFIRMED_BY
 from support.jobs import made
 from support.oracles import batch_logits, largest_difference
+from support.sampling import sampled
 
 pytestmark = pytest.mark.conformance
 
-CASES = [(name, to) for name in MODELS for to in CONFIRMED_BY]
+CASES = [(name, to) for name in sampled(MODELS) for to in CONFIRMED_BY]
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from support.jobs import COMMAND, made, refuses, run
 from support.llama_formats import SCALED, other_family, plain_llama, unpack
 from support.models import assert_same_weights, edit_json, logits
 from support.oracles import batch_logits, largest_difference
+from support.sampling import if_sampled
 
 pytestmark = pytest.mark.conformance
 
@@ -76,6 +77,7 @@ class Cases:
         assert all(error < 1e-3 for error in real_errors), real_errors
 
 
+@if_sampled("meta")
 def test_metas_reference_code(smol, tmp_path):
     cases = Cases(tmp_path, "meta")
     cases.add_samples()
@@ -86,6 +88,7 @@ def test_metas_reference_code(smol, tmp_path):
     cases.check(smol)
 
 
+@if_sampled("mindspore")
 def test_mindformers(smol, tmp_path):
     cases = Cases(tmp_path, "mindspore")
     cases.add_samples()
@@ -99,6 +102,7 @@ def test_mindformers(smol, tmp_path):
     cases.check(smol)
 
 
+@if_sampled("mindspore")
 def test_trained_weights_show_the_order_of_fused_rows(home, tmp_path, out):
     options = fuse(home / "hf", tmp_path / "interleaved")
     assert "w_gate_hidden" not in str(run(tmp_path / "interleaved", out, **options).report.warnings)

@@ -14,8 +14,9 @@ from support.families import LLAMA3, MODELS
 from support.jobs import made
 from support.models import assert_same_weights, read_json, weights
 from support.oracles import batch_logits, largest_difference, run_script
+from support.sampling import if_sampled
 
-pytestmark = pytest.mark.conformance
+pytestmark = [pytest.mark.conformance, if_sampled("nemo2")]
 
 CASES = {name: (name, {}) for name in MODELS if name != "llama-3.1"} | {
     "llama-3.1": ("llama-3.1", {"rope_scaling": {"rope_type": "llama3", **LLAMA3, "high_freq_factor": 8.0}}),

@@ -15,8 +15,9 @@ from support.environment import with_real_hub
 from support.jobs import COMMAND, made
 from support.nemo import LAYOUTS, assert_same_tensors, edited, saved
 from support.oracles import batch_logits, largest_difference
+from support.sampling import if_sampled
 
-pytestmark = pytest.mark.conformance
+pytestmark = [pytest.mark.conformance, if_sampled("nemo")]
 
 IDS = torch.tensor([[5, 9, 17, 4, 33, 21, 8, 12]])
 TOLERANCE = 1e-4

@@ -22,7 +22,8 @@ S3_KEY, S3_SECRET = "testing", "dummy-secret-of-the-tests"
 OUTER = {
     name: value
     for name, value in os.environ.items()
-    if not name.startswith(("PREFECT_", "CKPTFLOW_", "AWS_", "FSSPEC_"))
+    # Tests start hundreds of processes, and without bytecode each would compile what it imports.
+    if not name.startswith(("PREFECT_", "CKPTFLOW_", "AWS_", "FSSPEC_", "PYTHONDONTWRITEBYTECODE"))
 }
 
 
@@ -38,6 +39,7 @@ def isolate(home, hub_endpoint, s3_endpoint):
     os.environ.update(QUIET, PREFECT_HOME=str(home / "prefect"), HF_HOME=str(home / "huggingface"))
     os.environ.update(HF_ENDPOINT=hub_endpoint, HF_TOKEN=TOKEN, HF_HUB_DISABLE_XET="1")
     os.environ.update(s3_settings(home, s3_endpoint))
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # with tiny models, further threads only spin
 
 
 def with_real_hub(home):

@@ -19,8 +19,6 @@ ENVIRONMENTS = Path(os.environ.get("ORACLE_CACHE") or ORACLES.parents[1] / ".ven
 def run_script(script, *arguments, env=None):
     """Run a file of tests/oracles/ in its oracle's environment."""
     command = list(map(str, [python_for(script.partition("/")[0]), ORACLES / script, *arguments]))
-    # uv compiles nothing, and importing NeMo without bytecode takes several times as long.
-    env = {name: value for name, value in (env or os.environ).items() if name != "PYTHONDONTWRITEBYTECODE"}
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=1200)
     assert done.returncode == 0, done.stderr[-6000:]
     return done.stdout
