@@ -11,7 +11,7 @@ from .blocks.base import Part
 from .blocks.loose import Opaque
 from .partition import COPY, Partition
 from .rules import Rule
-from .structure import HEAD, Model, Place, Role
+from .structure import HEAD, VISION, Model, Place, Role
 
 Stored = Mapping[str, Tensor]
 
@@ -162,8 +162,8 @@ class Naming:
                 if (name, parameter) in (keys := [(part, parameter) for part in rule.parts])
             ]
             if not options:
-                kind = type(place.block).__name__
-                raise BadInputError(f"{self.title} has no place for the {name} of this model's {kind} block.")
+                kind = "tower" if place.component == VISION else f"{type(place.block).__name__} block"
+                raise BadInputError(f"{self.title} has no place for the {name} of this model's {kind}.")
             yield (bound := max(options, key=lambda option: _fit(option, stored)) if stored else options[0])
             for part in bound.parts:
                 del left[part.name, parameter]

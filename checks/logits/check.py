@@ -13,7 +13,7 @@ from ...model import Checkpoint
 from ...tensors import DType
 from ..bytes.comparison import Comparer
 from ..report import Check, Evidence, LayerError
-from . import devices
+from . import devices, image
 from .forward import RunError, Runnable, Setting
 from .trace import LOGITS, Trace, title_of
 from .weights import Weights
@@ -113,6 +113,8 @@ def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None) -> E
     ]
     if fault := reference.setting.gpu_fault:
         evidence.warnings.append(f"{fault} So the models ran on the CPU.")
+    if image.has_tower(model.module):
+        _check_image(model, reference, evidence)
     if unused := [name for name in output.tensors if name not in weights.used]:
         evidence.not_checked.append(f"The forward pass did not use {some(unused)}, so only their bytes were checked.")
     if cut:
@@ -121,6 +123,26 @@ def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None) -> E
         except RunError as error:
             evidence.not_checked.append(f"The cut was not compared with the uncut source: {error}")
     return evidence
+
+
+def _check_image(model: Runnable, reference: Reference, evidence: Evidence) -> None:
+    try:
+        inputs = reference.model.with_image(reference.tokens)
+        expected = reference.model.run(inputs)
+        if name := expected.first_with_nan():
+            raise RunError(f"The source itself computes NaN from {title_of(name)} on.")
+    except RunError as error:
+        evidence.not_checked.append(f"No image was run. {error}")
+        return
+    try:
+        errors = model.run(inputs).errors(expected)
+    except RunError as error:
+        raise CheckFailedError(f"The source runs on an image, but the output does not: {error}") from None
+    require_agreement(errors, "On an image, the output diverges from the source")
+    detail = (
+        f"the tower and the language model agree on an image too, with a relative error of {max(errors.values()):.1g}"
+    )
+    evidence.checks.append(Check(name="image", detail=detail))
 
 
 def require_agreement(errors: dict[str, float], fault: str) -> None:

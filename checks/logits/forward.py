@@ -24,6 +24,7 @@ from ...storage import Storage
 from ...tensors import DType
 from ...transforms.in_transformers import empty_model, internals
 from ...transforms.precision import state_dtype
+from . import image
 from .devices import CPU, reproducibly
 from .trace import LOGITS, Trace
 from .weights import Weights
@@ -90,6 +91,9 @@ class Runnable:
                 **plain,
             )
             _move(self.module, setting.device)
+            if image.has_tower(self.module):  # for SigLIP's 4096 patches, eager attention would take gigabytes
+                with suppress(ValueError, AttributeError):
+                    self.module.set_attn_implementation({"vision_config": "sdpa"})
         self.missing: list[str] = sorted([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])])
         self.spare: list[str] = sorted(found["unexpected_keys"])
         self.stacks = dict(_stacks(self.module))
@@ -110,7 +114,13 @@ class Runnable:
         length = min(LENGTH, max(1, limit - 2)) if limit > 0 else LENGTH  # RoBERTa counts positions from 2
         return [random.Random(seed).choices(ordinary, k=length) for seed in range(SEQUENCES)]
 
-    def run(self, tokens: Tokens, kept: Mapping[str, Sequence[int]] | None = None, like: Trace | None = None) -> Trace:
+    def with_image(self, tokens: Tokens) -> image.Inputs:
+        with _quietly("make an image for"), reproducibly(self._setting.device), torch.no_grad():
+            return image.prompt(self.module, tokens[0], self._setting.device)
+
+    def run(
+        self, tokens: Tokens | image.Inputs, kept: Mapping[str, Sequence[int]] | None = None, like: Trace | None = None
+    ) -> Trace:
         """With `kept`, only those layers of each stack run, under new numbers, until each state of `like` is known."""
         trace = Trace(self._setting.scratch)
         wanted = like.files.keys() - {LOGITS} if like else None
@@ -125,7 +135,9 @@ class Runnable:
 
         device = self._setting.device
         with ExitStack() as hooks, _quietly("run"), reproducibly(device), suppress(_EnoughError), torch.no_grad():
-            ids = torch.tensor(tokens, device=device)
+            inputs = (
+                tokens if isinstance(tokens, dict) else dict.fromkeys(self.inputs, torch.tensor(tokens, device=device))
+            )
             for stack, layers in self.stacks.items():
                 numbers = (kept or {}).get(stack, range(len(layers)))
                 for new, old in enumerate(numbers):
@@ -133,7 +145,7 @@ class Runnable:
                         hooks.enter_context(layers[old].register_forward_hook(partial(record, f"{stack}.{new}")))
                 if len(numbers) < len(layers):
                     _skip_others(layers, numbers, hooks)
-            output = self.module(**dict.fromkeys(self.inputs, ids), **self.options)
+            output = self.module(**inputs, **self.options)
             record(LOGITS, None, None, getattr(output, "logits", output))
         if not like and LOGITS not in trace.files:
             raise RunError(f"{type(self.module).__name__} gives neither logits nor hidden states.")

@@ -75,7 +75,7 @@ def run(job: Job, work: Workload) -> Evidence:
         kept = _kept_layers(job, draft)
         is_comparable = kept and not job.recipe.experts and job.recipe.fill == "real"
         cut = logits.KeptLayers(cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
-        passes = 2 + bool(rounded) + bool(cut)
+        passes = 2 + bool(rounded) + bool(cut) + 2 * ("vision_config" in source.config)
         job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
 
         folder = work.output_folder(job.storage)

@@ -6,7 +6,7 @@ from typing import Any
 from ....errors import BadInputError, some
 from ....families.common.frameworks import whole, without
 from ....families.common.hugging_face import by_name, by_role
-from ....families.common.registry import all_families, family_named, plainest, portable_model
+from ....families.common.registry import all_families, family_named, family_of, plainest, portable_model
 from ....model import Checkpoint, Config, Facts, Model, Naming, Rule
 from ....model.blocks.base import NEUTRAL
 from ....model.blocks.mlp import TANH_GELU
@@ -119,6 +119,8 @@ def essentials(config: Config) -> Config:
 def write_fields(config: Config) -> Config:
     """As near as NeMo 1 gets. The caller refuses a model that these fields do not give back."""
     facts = portable_model(config).facts
+    if family_of(config).text:
+        raise BadInputError("A .nemo has no place for a vision tower. Try --to bridge.")
     is_classic, scaling = facts.position_embedding_type == "learned_absolute", facts.rope_scaling
     gated = "fast-swiglu" if facts.hidden_act == "silu" else "fast-geglu"
     plain = "squared-relu" if facts.hidden_act == "relu2" else "gelu"
