@@ -30,6 +30,40 @@ def distributed_checkpoint(source: str, output: str) -> None:
     save(load_file(Path(source, WEIGHTS)), checkpoint_id=output, no_dist=True)
 
 
+def gguf(source: str, output: str, kind: str) -> None:
+    import gguf
+    import ml_dtypes  # noqa: F401  # it teaches NumPy bfloat16
+    from safetensors import safe_open
+
+    Path(output).mkdir()
+    writer, wanted = gguf.GGUFWriter(Path(output, "model.gguf"), "llama"), gguf.GGMLQuantizationType[kind]
+    with safe_open(Path(source, WEIGHTS), "numpy") as weights:
+        for name in weights.offset_keys():
+            values = weights.get_tensor(name).astype("float32")
+            own = wanted if values.ndim > 1 else gguf.GGMLQuantizationType.F32
+            writer.add_tensor(name, gguf.quantize(values, own), raw_dtype=own)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def torch(source: str, output: str, scheme: str) -> None:
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(Path(source, WEIGHTS))
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        rows, columns = tensors[name].shape
+        height, width = (128, 128) if scheme == "fp8" else (1, columns)
+        blocks = tensors[name].float().view(rows // height, height, columns // width, width)
+        scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+        tensors[name] = blocks.div_(scale).clamp_(-448, 448).to(torch.float8_e4m3fn).view(rows, columns)
+        tensors[f"{name}_scale"] = scale[:, 0, :, 0].contiguous()
+    Path(output).mkdir()
+    save_file(tensors, Path(output, WEIGHTS))
+
+
 def s3fs(source: str, output: str, scratch: str) -> None:
     from s3fs import S3FileSystem
 
@@ -41,5 +75,5 @@ def s3fs(source: str, output: str, scratch: str) -> None:
 
 
 if __name__ == "__main__":
-    peers = {peer.__name__: peer for peer in (transformers, safetensors, distributed_checkpoint, s3fs)}
+    peers = {peer.__name__: peer for peer in (transformers, safetensors, distributed_checkpoint, gguf, torch, s3fs)}
     peers[sys.argv[1]](*sys.argv[2:])

@@ -40,6 +40,7 @@ class Row:
     contenders: dict[str, Callable[[bool], Run]]
     peer: str = ""
     computes: bool = False
+    quantises: bool = False
     runs: dict[str, dict[str, list[Run]]] = field(default_factory=dict)
 
     def time(self, rounds: int) -> None:
@@ -78,6 +79,11 @@ class Paths:
         yield self._row("HF to `nemo`", model, self._to_nemo())
         yield self._row("HF to `meta`", model, "--to meta")
         yield self._row("HF to `mindspore`", model, "--to mindspore")
+        yield self._row("HF to `gguf`", model, "--to gguf")
+        for kind in ("q8_0", "q4_0"):
+            yield self._row(f"quantise to `{kind}`", model, f"--to gguf --quantize {kind}", peer=("gguf", kind.upper()))
+        for scheme in ("fp8", "fp8-channel"):
+            yield self._row(f"quantise to `{scheme}`", model, f"--quantize {scheme}", peer=("torch", scheme))
         yield self._row("`megatron-ranks` to HF", self._made(RANKS), "--to hf", self._other)
         yield self._row("`.nemo`, TP 2 to TP 4", self._made(f"{self._to_nemo()} --tp 2"), "--tp 4", self._other)
         yield self._row("bf16 to fp16", model, "--dtype fp16")
@@ -133,7 +139,14 @@ class Paths:
         commands |= {PEER: script("peers.py", peer[0], source, output, *peer[1:])} if peer else {}
         contenders = {COPY: partial(timed, copied, ["cp", "-r", copied, output])}
         contenders |= {kind: partial(timed, source, command) for kind, command in commands.items()}
-        return Row(name, gigabytes(copied), {**contenders}, "".join(peer[:1]), computes="--dtype" in options)
+        return Row(
+            name,
+            gigabytes(copied),
+            {**contenders},
+            "".join(peer[:1]),
+            computes="--dtype" in options,
+            quantises="--quantize" in options,
+        )
 
 
 def _both_levels(source: str | Path, output: str | Path, options: str) -> dict[str, Command]:
@@ -170,11 +183,13 @@ def _line(row: Row) -> list[str]:
 
 
 def _findings(rows: list[Row]) -> Iterator[Finding]:
-    moving, computing = ([row for row in rows if row.computes == computes] for computes in (False, True))
+    quantising, others = ([row for row in rows if row.quantises == quantises] for quantises in (True, False))
+    moving, computing = ([row for row in others if row.computes == computes] for computes in (False, True))
     for what, chosen, level, limit in (
         ("Byte-moving rows, `--validate none`", moving, PLAIN, 1.15),
         ("The same, validated", moving, VALIDATED, 1.7),
         ("Cast and dequantising rows, `--validate none`", computing, PLAIN, 1.5),
+        ("Quantising rows, `--validate none`", quantising, PLAIN, 2),
     ):
         medians = [(statistics.median(row.ratios(cache, level)), row.name) for row in chosen for cache in CACHES]
         if medians:
@@ -187,6 +202,9 @@ def _findings(rows: list[Row]) -> Iterator[Finding]:
         measured = f"{faster:.1f} times as fast, in 1/{smaller:.0f}"
         target = "twice as fast, in 1/10 of the memory"
         yield Finding("Against transformers' load and save", target, measured, faster >= 2 and smaller >= 10)
+    if gains := [statistics.median(row.ratios(cache, PEER, to=PLAIN)) for row in quantising for cache in CACHES]:
+        measured = f"{min(gains):.1f} to {max(gains):.1f} times as fast"
+        yield Finding("Quantising, against the peers", "twice as fast", measured, min(gains) >= 2)
     if rows:
         peak = max(row.peak(PLAIN, VALIDATED) for row in rows)
         yield Finding("Peak memory of any row", "300 MB", f"{peak:.0f} MB", peak <= 300)

@@ -57,9 +57,10 @@ def read(storage: Storage, file: File) -> dict[str, Tensor]:
     return tensors
 
 
-def layout(tensors: Mapping[str, Tensor]) -> list[Segment]:
+def layout(tensors: Mapping[str, Tensor], last: Mapping[str, Tensor] | None = None) -> list[Segment]:
     """The same bytes as the safetensors library writes: widest type first, so that each tensor is aligned."""
     ordered = sorted(tensors.items(), key=lambda item: (-DTYPE_ORDER[item[1].dtype], item[0]))
+    ordered += (last or {}).items()  # these stay in the caller's order
     header: dict[str, Any] = {METADATA: {"format": "pt"}}
     position = 0
     for name, tensor in ordered:

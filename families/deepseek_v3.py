@@ -8,6 +8,7 @@ from ..model.typed import Count, Size
 from .common.decoder import expert_layers, in_layers, sparse, write_experts
 from .common.family import SILU, Family
 from .common.frameworks import BridgeClasses, Fields, Megatron, Nemo2, Symbol, Writing
+from .common.llama_cpp import EXPERTS, Gguf
 from .common.predictors import after_the_layers, predicting, repeated_ends
 from .common.settings import BiasedRouting, RotarySettings, key
 
@@ -90,6 +91,18 @@ def write_fields(writing: Writing) -> Fields:
     return writing.fields | {"transformer_layer_spec": SPEC}
 
 
+def _beyond_llama_cpp(facts: Facts) -> dict[str, object]:
+    """It tells the Lite releases, which have no latent queries, by their sizes."""
+    layers = facts.num_hidden_layers
+    is_lite = layers in (26, 27) or (layers, facts.vocab_size) == (48, 128256)
+    return {
+        f"q_lora_rank with just {layers} layers": is_lite and facts.q_lora_rank,
+        "dense layers after the first with experts (see mlp_layer_types)": facts.moe_layers
+        and len(facts.moe_layers) != layers - facts.moe_layers[0],
+        "n_shared_experts = 0": facts.moe_layers and not facts.shared_intermediate_size,
+    }
+
+
 FAMILY = Family(
     "deepseek_v3",
     "DeepSeek-V3",
@@ -109,6 +122,13 @@ FAMILY = Family(
         specs=("get_deepseek_decoder_block_spec",),
         nemo2=Nemo2("deepseek", "DeepSeekModel", "DeepSeekV3Config", NEMO2_DEFAULTS),
         write=write_fields,
+    ),
+    gguf=Gguf(
+        "deepseek2",
+        holds=f"{EXPERTS}|shared_intermediate_size|scoring_func|router_bias|norm_topk_prob|(n|topk)_group"
+        "|routed_scaling_factor|(q|kv)_lora_rank|(qk_rope|v)_head_dim|qk_norm",
+        rope_kinds=("yarn",),
+        obstacles=_beyond_llama_cpp,
     ),
     float32=r"\.gate\.weight$|e_score_correction_bias",
     plainness=13,

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from ..errors import BadInputError
-from ..model import Model
+from ..model import Facts, Model
 from ..model.blocks.attention import Attention
 from ..model.blocks.mlp import MLP, TANH_GELU
 from ..model.rope import SLIDING
@@ -13,6 +13,7 @@ from . import gemma2
 from .common.decoder import all_but_every, decoder, in_layers, layers_of_kind
 from .common.family import Family
 from .common.frameworks import BridgeClasses, Dialect, Fields, Megatron, Nemo2, OwnSettings, Writing, whole, without
+from .common.llama_cpp import Gguf
 from .common.settings import key
 from .gpt2 import TANH_GELUS
 
@@ -102,6 +103,13 @@ def _read(fields: Fields, dialect: Dialect) -> OwnSettings:
     return reading._replace(guesses=(guess,)) if window and window % 2 == 0 else reading
 
 
+def _beyond_llama_cpp(facts: Facts) -> dict[str, bool]:
+    """It takes a model of 62 layers for the largest release."""
+    assumed = facts.hidden_size // facts.num_attention_heads if facts.num_hidden_layers == 62 else facts.head_dim
+    stated = facts.query_pre_attn_scalar or facts.head_dim
+    return {f"query_pre_attn_scalar = {stated:g}, for which it takes {assumed}": stated != assumed}
+
+
 FAMILY = Family(
     "gemma3_text",
     "Gemma 3 text",
@@ -123,6 +131,12 @@ FAMILY = Family(
         needs=("query_pre_attn_scalar", "local_rope_theta"),
         write=_write,
         read=_read,
+    ),
+    gguf=Gguf(
+        "gemma3",
+        holds="zero_centered_norm|scaled_embedding|hidden_act|qk_norm|post_norms|query_pre_attn_scalar|sliding_.*|local_.*",
+        rope_kinds=("linear",),
+        obstacles=_beyond_llama_cpp,
     ),
     float32="",
     plainness=10,

@@ -10,6 +10,7 @@ from ..model.typed import Number, Size
 from .common.decoder import all_but_every, attentions, in_layers, layer_types, layers_of_kind, sparse
 from .common.family import Family
 from .common.frameworks import GPT_CONFIG, Megatron
+from .common.llama_cpp import EXPERTS, Gguf
 from .common.settings import GroupedSettings, key
 
 
@@ -48,6 +49,12 @@ def _write_rest(facts: Facts) -> Config:
     return layer_types(facts) | {"intermediate_size": facts.moe_intermediate_size} | plain_rope
 
 
+def _beyond_llama_cpp(facts: Facts) -> dict[str, bool]:
+    assumed = {"swiglu_limit": 7.0, "attention_bias": True, "tie_word_embeddings": False}
+    found = {facts.quote(name): facts[name] != value for name, value in assumed.items()}
+    return found | {"layer_types, of which none is sliding_attention": not facts.sliding_layers}
+
+
 FAMILY = Family(
     "gpt_oss",
     "GPT-OSS",
@@ -71,6 +78,12 @@ FAMILY = Family(
     megatron=Megatron(
         GPT_CONFIG,
         plain_classes="GPTOSS",
+    ),
+    gguf=Gguf(
+        "gpt-oss",
+        [Rule("experts", "ATTN_POST_NORM", ("norm",))],
+        f"{EXPERTS}|sinks|attention_bias|mlp_bias|hidden_act|swiglu_(limit|offset)|sliding_.*",
+        obstacles=_beyond_llama_cpp,
     ),
     float32="",
     float32_in_fp16=r"norm\.weight$",

@@ -4,6 +4,7 @@ from ..model.typed import Size
 from .common.decoder import dense, in_layers
 from .common.family import Family
 from .common.frameworks import Megatron, Nemo2
+from .common.llama_cpp import PAIRED_ROTARY, Gguf
 from .common.settings import GroupedSettings
 
 NEMO2_DEFAULTS = """
@@ -50,6 +51,7 @@ class LlamaConfig(GroupedSettings):
     mlp_bias: bool = False
 
 
+GGUF = Gguf("llama", PAIRED_ROTARY, "attention_bias|mlp_bias", ("linear", "yarn", "llama3"))
 FAMILY = Family(
     "llama",
     "Llama 2, 3, 3.1+; Yi, SmolLM",
@@ -61,6 +63,7 @@ FAMILY = Family(
         plain_classes=r"(Code)?Llama(2|3\d?)?Model",
         nemo2=Nemo2("llama", "LlamaModel", "LlamaConfig", NEMO2_DEFAULTS, scaled_config="Llama31Config"),
     ),
+    gguf=GGUF,
     float32="",
     plainness=1,
     is_strict=True,

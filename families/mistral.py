@@ -1,6 +1,7 @@
 """Mistral: a Llama with a sliding window."""
 
 from ..model.typed import Size
+from . import llama
 from .common.decoder import dense, in_layers
 from .common.family import Family
 from .common.frameworks import Megatron, Nemo2
@@ -36,6 +37,7 @@ FAMILY = Family(
     dense,
     in_layers(),
     megatron=Megatron(own_classes="Mistral", nemo2=Nemo2("mistral", "MistralModel", "MistralConfig7B", NEMO2_DEFAULTS)),
+    gguf=llama.GGUF,
     float32="",
     plainness=2,
 )

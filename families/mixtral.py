@@ -1,14 +1,17 @@
 """Mixtral: a Mistral with experts in every layer."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..model import Model
 from ..model.blocks.experts import Experts
 from ..model.rules import modules
 from ..model.typed import Number, Size
+from . import llama
 from .common.decoder import attentions, in_layers, sparse
 from .common.family import Family
 from .common.frameworks import Megatron, Nemo2
+from .common.llama_cpp import EXPERTS
 from .common.settings import GroupedSettings, key
 
 NEMO2_DEFAULTS = """
@@ -52,6 +55,7 @@ FAMILY = Family(
     in_layers(*NAMES),
     write_rest=lambda facts: {"intermediate_size": facts.moe_intermediate_size},
     megatron=Megatron(nemo2=Nemo2("mixtral", "MixtralModel", "MixtralConfig8x7B", NEMO2_DEFAULTS)),
+    gguf=replace(llama.GGUF, holds=EXPERTS),
     float32="",
     plainness=11,
 )

@@ -1,10 +1,11 @@
 """Phi-3: fused QKV and a fused MLP."""
 
-from ..model.rules import fused
+from ..model.rules import Rule, fused
 from ..model.typed import Number, Size
 from .common.decoder import FUSED_MLP, dense, in_layers
 from .common.family import Family
 from .common.frameworks import Megatron, Nemo2
+from .common.llama_cpp import Gguf, full_heads
 from .common.settings import GroupedSettings
 
 NEMO2_DEFAULTS = """
@@ -35,6 +36,14 @@ FAMILY = Family(
     constants={"hidden_act": "silu", "pad_token_id": None},  # the default may lie beyond the vocabulary
     rope_kinds=(),
     megatron=Megatron(nemo2=Nemo2("phi3mini", "Phi3Model", "Phi3ConfigMini", NEMO2_DEFAULTS)),
+    gguf=Gguf(
+        "phi3",
+        [Rule("attention", "ATTN_QKV", ("query", "key", "value")), Rule("mlp", "FFN_UP", ("gate", "up"))],
+        "partial_rotary_factor",
+        ("longrope",),
+        full_heads,
+        stripping_name="phi3",
+    ),
     float32="",
     plainness=5,
     ships_code=True,

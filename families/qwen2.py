@@ -8,6 +8,7 @@ from ..model.typed import Count, Size
 from .common.decoder import dense, in_layers, layer_types, layers_of_kind
 from .common.family import Family
 from .common.frameworks import Megatron, Nemo2
+from .common.llama_cpp import Gguf, full_heads
 from .common.settings import GroupedSettings
 
 NEMO2_DEFAULTS = """
@@ -70,6 +71,7 @@ FAMILY = Family(
     in_layers(),
     write_rest=write_window,
     megatron=Megatron(plain_classes="Qwen25?Model", nemo2=Nemo2("qwen2", "Qwen2Model", "Qwen2Config", NEMO2_DEFAULTS)),
+    gguf=Gguf("qwen2", obstacles=full_heads),
     float32="",
     plainness=3,
 )

@@ -7,6 +7,7 @@ from . import qwen2
 from .common.decoder import in_layers
 from .common.family import Family
 from .common.frameworks import Megatron, Nemo2
+from .common.llama_cpp import Gguf
 
 NEMO2_DEFAULTS = """
 qwen3.Qwen3Config: {parent: qwen2.Qwen2Config, num_query_groups: 8, kv_channels: 128, add_qkv_bias: false,
@@ -46,6 +47,7 @@ FAMILY = Family(
     in_layers(),
     write_rest=qwen2.write_window,
     megatron=Megatron(plain_classes="Qwen3Model", nemo2=Nemo2("qwen3", "Qwen3Model", "Qwen3Config", NEMO2_DEFAULTS)),
+    gguf=Gguf("qwen3", holds="qk_norm"),
     float32="",
     plainness=4,
 )

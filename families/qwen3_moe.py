@@ -12,6 +12,7 @@ from .common.decoder import (
 )
 from .common.family import Family
 from .common.frameworks import Megatron, Nemo2
+from .common.llama_cpp import EXPERTS, Gguf
 from .common.settings import GroupedSettings, key
 
 
@@ -49,6 +50,12 @@ def write_layers(facts: Facts) -> Config:
     return {"decoder_sparse_step": 1, "mlp_only_layers": dense_layers}
 
 
+def _beyond_llama_cpp(facts: Facts) -> dict[str, bool]:
+    return {
+        "dense layers (see mlp_only_layers and decoder_sparse_step)": len(facts.moe_layers) < facts.num_hidden_layers
+    }
+
+
 FAMILY = Family(
     "qwen3_moe",
     "Qwen3-MoE",
@@ -58,6 +65,7 @@ FAMILY = Family(
     in_layers(),
     write_rest=lambda facts: write_layers(facts) | {"use_sliding_window": bool(facts.sliding_window)},
     megatron=Megatron(plain_classes="Qwen3MoEModel", nemo2=Nemo2("qwen3", "Qwen3Model", "Qwen3MoEConfig")),
+    gguf=Gguf("qwen3moe", holds=f"qk_norm|{EXPERTS}", obstacles=_beyond_llama_cpp),
     float32="",
     plainness=12,
 )

@@ -8,7 +8,8 @@ from typing import Any
 from ..errors import BadInputError, some
 from ..model import Checkpoint
 from ..storage import Folder
-from . import hf, megatron, meta, mindspore, nemo1
+from ..storage.folder import FILE_SUFFIXES
+from . import gguf, hf, megatron, meta, mindspore, nemo1
 from .base import Output, Reader, SourceOptions, Sureness, TargetOptions, Writer
 from .files import download_faults as causes
 from .files.side_files import CONFIG
@@ -17,15 +18,17 @@ from .locating import open_checkpoint
 __all__ = ["Output", "Reader", "SourceOptions", "TargetOptions", "Writer", "open_checkpoint"]
 
 WRITERS = {each.name: each for each in (*hf.WRITERS, *megatron.WRITERS, nemo1.WRITER, meta.WRITER, mindspore.WRITER)}
-READERS = (*(each.reader for each in WRITERS.values()), nemo1.LIGHTNING)
+WRITERS[gguf.WRITER.name] = gguf.WRITER
+READERS = (*(each.reader for each in WRITERS.values() if not each.is_final), nemo1.LIGHTNING)
 AS_CONFIG = {"params": "A params.json as --config", "hparams": "A YAML file as --config"}
 OWN_OPTIONS = sorted({name for each in READERS for name in each.takes} - {*AS_CONFIG, "tokenizer"})
+ONE_FILE_SUFFIXES = (*FILE_SUFFIXES, ".gguf")  # of outputs
 SUBFOLDERS_TRIED = 20
 
 
 def portable(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
     """Keyed by role, or under a naming that has rules. Refuses a model that only its own format can hold."""
-    owners = (each for each in READERS if each.naming is checkpoint.naming and not each.naming.rules)
+    owners = (each for each in (*READERS, gguf.READER) if each.naming is checkpoint.naming and not each.naming.rules)
     return next((owner.export(checkpoint) for owner in owners), checkpoint)
 
 

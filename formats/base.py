@@ -9,6 +9,7 @@ from ..containers import Segment
 from ..hazards import Hazard
 from ..model import ROLES, Checkpoint, Config, Layout, Naming
 from ..storage import File, Folder, Storage
+from ..transforms.encodings import Quantiser
 
 Files = dict[str, list[Segment]]
 TRANSFORMERS, MEGATRON_CORE = "transformers", "Megatron-Core"  # the frameworks that a check can run
@@ -59,6 +60,7 @@ class TargetOptions:
     layout: Layout
     storage: Storage | None = None
     own: Mapping[str, Any] = field(default_factory=dict)
+    quantiser: Quantiser | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Output:
     how_to_load: str
     warnings: tuple[str, ...] = ()
     hazards: tuple[Hazard, ...] = ()
+    serving: str | None = None  # where it can be served, if that depends on the options
 
     def files(self) -> Iterator[tuple[str, list[Segment]]]:
         for group in self.groups:
@@ -122,6 +125,9 @@ class Writer:
     require_tokenizer: Callable[[Storage, Mapping[str, File]], object] = lambda _storage, _files: None
     # Raises `CheckFailedError` for what is wrong with an output that was read back, beside its tensors.
     check: Callable[[Checkpoint[Any], Layout], None] = lambda _checkpoint, _layout: None
+    quantisers: tuple[Quantiser, ...] = ()  # the choices of --quantize
+    widens_vectors: bool = False  # it stores vectors and routers in float32, so --dtype need not round them
+    is_final: bool = False  # no job starts from it, and its reader gives only the tensors of an output
 
     @property
     def name(self) -> str:

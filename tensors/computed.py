@@ -30,6 +30,11 @@ class Operation(ABC):
         False  # every row needs the same large input, which no cut by rows makes smaller
     )
 
+    @property
+    def band(self) -> int:
+        """Unless 0, it works on so many whole rows at once, and the evaluator cuts it only between those."""
+        return 0
+
     def inputs(self, region: Region) -> Sequence[Tensor]:
         """The parts of other tensors that this region needs. Only these are downloaded and read."""
         return ()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ..storage import Range
+from .computed import Computed
 from .expressions import Stored, Tensor
 from .workspace import Array, Reader, Workspace, as_bytes, footprint
 
@@ -67,7 +68,7 @@ def evaluate(bundles: Iterable[Bundle[Tag]], read: Reader, memory: int) -> Gener
 def cut(bundle: Bundle[Tag], limit: int, cost: Callable[[Tensor], int]) -> Iterator[tuple[Bundle[Tag], int]]:
     """Cut a bundle into consecutive ones that cost at most `limit`, as far as single elements allow."""
     total = sum(cost(tensor) for _, tensor in bundle)
-    longest = max((tensor.shape[_outer_axis(tensor)] for _, tensor in bundle if tensor.count > 1), default=1)
+    longest = max((_steps(tensor)[2] for _, tensor in bundle if tensor.count > 1), default=1)
     if total <= limit or longest == 1:
         yield bundle, total
         return
@@ -80,14 +81,16 @@ def cut(bundle: Bundle[Tag], limit: int, cost: Callable[[Tensor], int]) -> Itera
 def _part(tensor: Tensor, index: int, parts: int) -> Tensor | None:
     if tensor.count <= 1:
         return tensor if index == 0 else None
-    axis = _outer_axis(tensor)
-    start, stop = (tensor.shape[axis] * bound // parts for bound in (index, index + 1))
+    axis, step, count = _steps(tensor)
+    start, stop = (min(count * bound // parts * step, tensor.shape[axis]) for bound in (index, index + 1))
     return tensor.slice(axis, start, stop) if start < stop else None
 
 
-def _outer_axis(tensor: Tensor) -> int:
-    """The axis on which slices are consecutive runs of the tensor's bytes."""
-    return next(axis for axis, length in enumerate(tensor.shape) if length > 1)
+def _steps(tensor: Tensor) -> tuple[int, int, int]:
+    """The axis on which slices are consecutive runs of the tensor's bytes, the least such slice, and their number."""
+    if isinstance(tensor, Computed) and (band := tensor.operation.band):
+        return 0, band, -(-tensor.shape[0] // band)
+    return next((axis, 1, length) for axis, length in enumerate(tensor.shape) if length > 1)
 
 
 def _batches(bundles: Iterable[Bundle[Tag]], size: int) -> Iterator[list[Bundle[Tag]]]:

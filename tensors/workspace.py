@@ -63,6 +63,7 @@ class Workspace:
         self._arena = np.empty(size, np.uint8)
         self._window = np.empty(size, np.uint8)
         self._used = 0
+        self._last_inputs: tuple[Sequence[Tensor], list[Array]] = ((), [])
 
     def compute(self, tensors: Sequence[Tensor]) -> list[Array]:
         """The tensors' bits, as unsigned integers. They stay valid until the next call."""
@@ -72,6 +73,7 @@ class Workspace:
     def _compute(self, tensors: Sequence[Tensor]) -> list[Array]:
         leaves: list[Leaf] = []
         afterwards: list[Callable[[], None]] = []
+        self._last_inputs = ((), [])
         results = [self._allocate(tensor) for tensor in tensors]
         for tensor, result in zip(tensors, results, strict=True):
             self._collect(tensor, result, leaves, afterwards)
@@ -104,14 +106,21 @@ class Workspace:
             case Taken():
                 afterwards.append(partial(self._gather, tensor, out))
             case Computed() if tensor.operation.is_elementwise:
-                inputs = [(item, self._allocate(item)) for item in tensor.children()]
-                for item, bits in inputs:
-                    self._collect(item, bits, leaves, afterwards)
-                afterwards.append(partial(tensor.write, [bits for _, bits in inputs], out))
+                afterwards.append(partial(tensor.write, self._inputs(tensor, leaves, afterwards), out))
             case Computed():
                 afterwards.append(partial(self._work_out, tensor, out))
             case _:
                 raise TypeError(f"cannot evaluate {type(tensor).__name__}")
+
+    def _inputs(self, node: Computed, leaves: list[Leaf], afterwards: list[Callable[[], None]]) -> list[Array]:
+        """A band's scales and codes come one after the other, and share theirs."""
+        items = node.children()
+        if not (node.operation.band and items == self._last_inputs[0]):
+            inputs = [self._allocate(item) for item in items]
+            for item, bits in zip(items, inputs, strict=True):
+                self._collect(item, bits, leaves, afterwards)
+            self._last_inputs = items, inputs
+        return self._last_inputs[1]
 
     def _fitting(self, leaf: Stored, out: Array) -> Iterator[Leaf]:
         """Cut a view whose elements lie far apart until each piece's span fits the window."""

@@ -16,13 +16,13 @@ from .float32 import kept_in_float32
 ROUTER_BIAS = re.compile(
     r"(^|\.)(e_score_correction_bias|expert_bias|balancing_biases|(router|gate|router\.\w+)\.bias)$"
 )
+ROUTER_OR_BIAS = re.compile(r"(\.(router|gate)\.weight|_bias)$")
 DTYPE_FIELDS = ("dtype", "torch_dtype")
 QUANTISATION_FIELDS = ("quantization_config", "compression_config")
 
 
-def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, *, for_transformers: bool = False) -> Checkpoint:
-    """Cast an unquantised checkpoint as `cast_rule` says, and make the config follow."""
-    dtype_of = cast_rule(checkpoint.config, dtype, for_transformers=for_transformers)
+def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, dtype_of: DTypeOf) -> Checkpoint:
+    """Cast an unquantised checkpoint by a `cast_rule`, and make the config follow."""
     tensors = {
         name: cast(tensor, dtype_of(name, tensor), name) if tensor.dtype != dtype else tensor
         for name, tensor in checkpoint.tensors.items()
@@ -30,14 +30,17 @@ def cast_checkpoint(checkpoint: Checkpoint, dtype: DType, *, for_transformers: b
     return replace(checkpoint, tensors=tensors, config=state_dtype(checkpoint.config, dtype))
 
 
-def cast_rule(config: Config, dtype: DType, *, for_transformers: bool = False) -> DTypeOf:
+def cast_rule(config: Config, dtype: DType, *, for_transformers: bool, spares_vectors: bool) -> DTypeOf:
     """What --dtype makes of each tensor: every float becomes `dtype`, but float32 router biases.
 
     `for_transformers` also spares what that library would not round when it loads the source in `dtype`.
+    `spares_vectors` spares all norms, biases and routers.
     """
     is_spared = kept_in_float32(config, dtype) if for_transformers else lambda _name: False
 
     def dtype_of(name: str, tensor: Tensor) -> DType:
+        if spares_vectors and tensor.dtype != DType.F64 and (len(tensor.shape) == 1 or ROUTER_OR_BIAS.search(name)):
+            return tensor.dtype
         return dtype if tensor.dtype != dtype and _is_cast(name, tensor) and not is_spared(name) else tensor.dtype
 
     return dtype_of

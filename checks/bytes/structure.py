@@ -1,5 +1,7 @@
 """The structure check: the output reads back as the model that was meant, around the weights and apart from them."""
 
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from ...containers import size_of, total_size
@@ -9,22 +11,28 @@ from ...formats import Output, SourceOptions, Writer
 from ...formats.carrying import selection
 from ...model import Checkpoint
 from ...storage import File, Folder
+from ...tensors import DType, computed
+from ...transforms.encodings.decoding import dequantise
 from ..report import Check
 
 
-def read_back(folder: Folder, target: Writer, expected: Checkpoint[Any]) -> Checkpoint[Any]:
-    """The output as the format's reader sees it, keyed as `expected` is."""
+def read_back(folder: Folder, target: Writer, expected: Checkpoint[Any], *, decodes: bool = False) -> Checkpoint[Any]:
+    """The output as the format's reader sees it, keyed as `expected` is. What it `decodes` becomes float32."""
     try:
+        if target.is_final:
+            return replace(expected, tensors=target.reader.read(folder, SourceOptions()).tensors, copies=(), padding=())
         actual = selection.reclaim(target.reader.read(folder, SourceOptions()), expected.side_files)
         if actual.obstacle:
             raise BadInputError(actual.obstacle)
+        if decodes:
+            actual = dequantise(actual, lambda _name, _tensor: DType.F32, folder.storage, computed)
         return by_role(actual) if expected.model else actual
     except BadInputError as error:
         cause = str(error) if folder.is_local else str(error).replace(folder.location, "output")
         raise CheckFailedError(f"The output does not read back as {target.name}. {cause}") from None
 
 
-def check(expected: Checkpoint, actual: Checkpoint) -> Check:
+def check(expected: Checkpoint, actual: Checkpoint, decoded: Collection[str] = ()) -> Check:
     for what, wanted, found in [
         ("tensors", expected.tensors.keys(), actual.tensors.keys()),
         ("side files", expected.side_files.keys(), actual.side_files.keys()),
@@ -35,7 +43,7 @@ def check(expected: Checkpoint, actual: Checkpoint) -> Check:
             raise CheckFailedError(f"The output has spare {what}: {some(spare)}.")
     for name, tensor in expected.tensors.items():
         other = actual.tensors[name]
-        if (other.dtype, other.shape) != (tensor.dtype, tensor.shape):
+        if (other.dtype, other.shape) != (DType.F32 if name in decoded else tensor.dtype, tensor.shape):
             raise CheckFailedError(
                 f"{name} is {other.dtype} {[*other.shape]} in the output, and not {tensor.dtype} {[*tensor.shape]}."
             )

@@ -27,7 +27,8 @@ def pairs_of(expected: Checkpoint, actual: Checkpoint) -> list[Pair]:
         rows = expected.padding_for(item.name, item.rows, item.rows.shape[0])
         pairs.append(Pair(f"the padding of {item.where}", rows, item.rows))
     for name, file in expected.side_files.items():
-        pairs.append(Pair(name, whole_file(file), whole_file(actual.side_files[name])))
+        if actual.side_files[name] is not file:  # else the format has none
+            pairs.append(Pair(name, whole_file(file), whole_file(actual.side_files[name])))
     return pairs
 
 

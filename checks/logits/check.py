@@ -145,6 +145,17 @@ def _check_image(model: Runnable, reference: Reference, evidence: Evidence) -> N
     evidence.checks.append(Check(name="image", detail=detail))
 
 
+def effect_of_quantising(reference: Reference, decoded: Checkpoint) -> str:
+    """Only measured: a right file of four bits can be as far off as a wrong one."""
+    errors = (
+        Runnable(decoded, Weights(reference.comparer), reference.setting).run(reference.tokens).errors(reference.trace)
+    )
+    return (
+        "The logits were checked with the weights as they were before quantising. "
+        f"That step itself moves them by {errors[LOGITS]:.1e}, which is not judged."
+    )
+
+
 def require_agreement(errors: dict[str, float], fault: str) -> None:
     if name := next((name for name, error in errors.items() if error > TOLERANCE), None):
         raise CheckFailedError(

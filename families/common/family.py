@@ -10,6 +10,7 @@ from ...model.naming import Repeat
 from ...model.rope import NEW, THETA, new_spelling, write_rope_scaling
 from ...model.typed import refusing, typed
 from .frameworks import Megatron
+from .llama_cpp import Gguf
 from .settings import Settings
 
 # Fields of other models that change the output, with the values that mean none. A family's config class overrides them.
@@ -47,6 +48,7 @@ class Family:
     may_be_flat: bool = False  # without a `text_config`, its fields are the config's own
     settle: Callable[[Checkpoint, Model], Checkpoint] = lambda checkpoint, _model: checkpoint  # other stored forms
     megatron: Megatron = field(default_factory=Megatron)
+    gguf: Gguf | None = None
     float32: str | None = None  # a pattern for what transformers keeps in float32; with None, transformers is asked
     float32_in_fp16: str = ""  # and for what it keeps so only beside float16
     # Of the families that fit settings which name none, the lowest is taken. Between equals, the user must choose.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,13 @@ from ...model.tensor_names import natural_order
 from ...model.wrappers import unwrapped
 from ...storage import File, Folder, Storage
 from ...tensors import Tensor
+from ...transforms.encodings.fp8_output import QUANTISERS, Fp8Output
 from ...transforms.ties import without_tied_head
 from ..base import TRANSFORMERS, Files, Output, Reader, SourceOptions, Sureness, TargetOptions, Writer
 from ..files import side_files
 from ..load_line import for_python
 from . import config_agreement, hf_shards
+from .quantised import Quantised
 
 EXPLICIT_WEIGHTS = "transformers_weights"
 ANY_WEIGHTS = re.compile(r"(model.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?")
@@ -124,6 +126,10 @@ def plan(container: Container, checkpoint: Checkpoint, options: TargetOptions) -
             "The source does not state its vocab_size, so its padding rows cannot be told from real ones. "
             "Give the model's config.json with --config."
         )
+    if isinstance(options.quantiser, Fp8Output):
+        fp8 = Quantised(checkpoint, options.quantiser)
+        container = replace(container, layout=fp8.layout, size_bound=fp8.size_bound)
+        return fp8.described(plan(container, fp8.checkpoint, replace(options, quantiser=None)))
     shards = _fill_shards(container, checkpoint.tensors, options.own["max_shard_size"])
     if len(shards) == 1:
         groups: list[Files] = [{container.single: container.layout(shards[0])}]
@@ -204,4 +210,4 @@ def _writer(name: str, container: Container) -> Writer:
     return Writer(reader, partial(plan, container), HUGGING_FACE, ("max_shard_size",), adopt=adopt)
 
 
-WRITERS = (_writer("hf", SAFETENSORS), _writer("hf-bin", BIN))
+WRITERS = (replace(_writer("hf", SAFETENSORS), quantisers=QUANTISERS), _writer("hf-bin", BIN))

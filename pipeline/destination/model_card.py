@@ -92,6 +92,8 @@ def _facts(job: Job, blueprint: Blueprint, privacy: Privacy) -> list[str]:
     before, after = (main_dtype(side.tensors.values()) for side in (draft.source.checkpoint, draft.converted))
     how = "cast" if before.is_plain_float else "dequantised"
     facts.append(f"Dtype: {after}" + (f", {how} from {before}" if before != after else ""))
+    if draft.quantiser:
+        facts.append(f"**Quantised** from that with `--quantize {draft.quantiser.name}`")
     if adapter := draft.adapter:
         name = _named(adapter.location, adapter.revision, privacy)
         facts.append(f"**Merged with** the LoRA adapter {name}, whose licence applies too")

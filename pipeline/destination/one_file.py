@@ -7,8 +7,7 @@ Any other destination is a folder that holds them.
 from collections.abc import Collection
 from dataclasses import replace
 
-from ...formats import Output
-from ...storage.folder import FILE_SUFFIXES
+from ...formats import ONE_FILE_SUFFIXES, Output
 from ..plan.planning import Blueprint
 from ..plan.units import make_plan
 from ..record import record_name
@@ -40,4 +39,4 @@ def _moved(path: str, planned: str, name: str) -> str:
 
 
 def _suffix(name: str) -> str | None:
-    return next((suffix for suffix in FILE_SUFFIXES if name.endswith(suffix)), None)
+    return next((suffix for suffix in ONE_FILE_SUFFIXES if name.endswith(suffix)), None)

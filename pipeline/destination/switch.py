@@ -11,13 +11,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from ...storage.folder import FILE_SUFFIXES
+from ...formats import ONE_FILE_SUFFIXES
 from ..record import RecordedFile
 
 # By their base names, in the order in which they are written. No format loads without one of these.
 ENTRY_FILES = (
     *(".metadata", "metadata.json", "*.index.json", "*.yaml", "io.json", "config.json", "params.json", "latest_*"),
-    *(f"*{suffix}" for suffix in FILE_SUFFIXES),
+    *(f"*{suffix}" for suffix in ONE_FILE_SUFFIXES),
 )
 
 

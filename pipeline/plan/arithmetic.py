@@ -24,7 +24,7 @@ from ...transforms.merge.lora_config import held_to_trained_sizes, unties, with_
 from ...transforms.merge.lora_effect import Examiner
 from ...transforms.merge.lora_further import with_further_tensors
 from ...transforms.merge.lora_head import with_trained_head
-from ...transforms.precision import cast_rule
+from ...transforms.precision import cast_rule, stated_dtype
 from ..job import Job
 from ..recipe import DTYPES
 from .source import Source
@@ -52,7 +52,10 @@ def open_adapter(job: Job, source: Source) -> Adapter | None:
 def dequantised(job: Job, target: Writer, checkpoint: Checkpoint, compute: Compute = computed) -> Checkpoint:
     """The checkpoint in plain floats. If it is quantised, the recipe must say what it becomes."""
     if job.recipe.dtype:
-        return dequantise(checkpoint, _dtype_rule(job, target, checkpoint), job.storage, compute)
+        return dequantise(checkpoint, dtype_rule(job, target, checkpoint), job.storage, compute)
+    if job.recipe.quantize:
+        dtype = stated_dtype(checkpoint.config) or DTYPES["bf16"]
+        return dequantise(checkpoint, lambda _name, _tensor: dtype, job.storage, compute)
     if encodings := encodings_of(checkpoint, job.storage):
         needer = "--lora" if job.recipe.lora else f"the format {target.name}"
         raise BadInputError(
@@ -68,7 +71,7 @@ def merged(job: Job, source: Source, target: Writer, adapter: Adapter, compute: 
     base = dequantised(job, target, by_name(stored), compute)
     base, adapter, used = _as_trained(base, adapter)
     arithmetic = Arithmetic(
-        _dtype_rule(job, target, base),
+        dtype_rule(job, target, base),
         compute,
         lambda tensor, name: remembered(tensor, name, job.storage, job.memory // SHARE_FOR_LENGTHS),
         Examiner(job.storage, job.memory) if compute is computed else None,
@@ -86,10 +89,11 @@ def merged(job: Job, source: Source, target: Writer, adapter: Adapter, compute: 
     return peft_files.held_to_tokenizer(base, result, adapter, is_given=bool(job.recipe.tokenizer))
 
 
-def _dtype_rule(job: Job, target: Writer, checkpoint: Checkpoint) -> DTypeOf:
+def dtype_rule(job: Job, target: Writer, checkpoint: Checkpoint) -> DTypeOf:
     if not job.recipe.dtype:
         return lambda _name, tensor: tensor.dtype
-    return cast_rule(checkpoint.config, DTYPES[job.recipe.dtype], for_transformers=target.for_transformers)
+    dtype, spares_vectors = DTYPES[job.recipe.dtype], target.widens_vectors
+    return cast_rule(checkpoint.config, dtype, for_transformers=target.for_transformers, spares_vectors=spares_vectors)
 
 
 def _as_trained(base: Checkpoint, adapter: Adapter) -> tuple[Checkpoint, Adapter, list[str]]:

@@ -15,7 +15,7 @@ from ..recipe import DEFAULT_SHARD_SIZE
 from . import arithmetic
 from .layout import choose_options
 from .source import choose_target, open_job_source
-from .transforms import Draft, transformed
+from .transforms import Draft, choose_quantiser, transformed
 from .units import Plan, make_plan
 
 
@@ -41,7 +41,8 @@ def download(job: Job) -> Draft:
     """Pin the source and the adapter, and fetch their configs and tensor headers."""
     source = open_job_source(job)
     target = choose_target(job.recipe, source.format)
-    return Draft(source, target, source.checkpoint, source.checkpoint, arithmetic.open_adapter(job, source))
+    quantiser = choose_quantiser(job.recipe.quantize, target)
+    return Draft(source, target, source.checkpoint, source.checkpoint, arithmetic.open_adapter(job, source), quantiser)
 
 
 @timed("merge")
@@ -74,7 +75,8 @@ def convert(job: Job, draft: Draft) -> Draft:
     ):
         expected = replace(expected, config=config)
     converted = expected if expected.naming is target.naming else by_name(expected, target.naming)
-    return draft if converted is draft.converted else replace(draft, expected=expected, converted=converted)
+    draft = draft if converted is draft.converted else replace(draft, expected=expected, converted=converted)
+    return transformed(job, replace(draft, unquantised=expected), "quantise") if draft.quantiser else draft
 
 
 def _made_usable(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
@@ -93,7 +95,7 @@ def reshard(job: Job, draft: Draft) -> Blueprint:
         files = "has a file per rank" if draft.target.has_ranks else "is one file"
         warning = f"--max-shard-size has no effect on {draft.target.name}, which {files}."
         draft = replace(draft, converted=draft.converted.warn(warning))
-    output = draft.target.plan(draft.converted, options)
+    output = draft.target.plan(draft.converted, replace(options, quantiser=draft.quantiser))
     require_allowed(draft.converted.hazards + output.hazards, job.recipe.allow)
     return Blueprint(draft, options.layout, make_plan(output, job.unit_size))
 

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ...errors import BadInputError
 from ...families.common.hugging_face import by_name, with_repeats_renewed
-from ...formats import Writer
+from ...formats import WRITERS, Writer
 from ...model import Checkpoint
+from ...transforms.encodings import Quantiser
 from ...transforms.encodings.quantisation import without_stale_statements
 from ...transforms.fill import fill_constant, fill_random
 from ...transforms.merge.adapter import Adapter
@@ -21,13 +23,26 @@ from .source import Source
 
 @dataclass(frozen=True)
 class Draft:
-    """`expected` is what the output must read back as. `converted` is the same, as the writer takes it."""
+    """`expected` is what the output must read back as. `converted` is the same, as the writer takes it.
+
+    Both stay in plain floats under a `quantiser`: the writer encodes, and validation decodes.
+    """
 
     source: Source
     target: Writer
     expected: Checkpoint[Any]
     converted: Checkpoint[Any]
     adapter: Adapter | None = None
+    quantiser: Quantiser | None = None
+    unquantised: Checkpoint[Any] | None = None  # `expected`, before the quantiser prepared it
+
+
+def choose_quantiser(name: str | None, target: Writer) -> Quantiser | None:
+    found = next((each for each in target.quantisers if each.name == name), None)
+    if name and not found:
+        takers = ", ".join(each.name for each in WRITERS.values() if any(own.name == name for own in each.quantisers))
+        raise BadInputError(f"--quantize {name} does not apply to {target.name}. It is for --to {takers}.")
+    return found
 
 
 class Transform(NamedTuple):
@@ -60,7 +75,11 @@ def _dequantise(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
 def cast(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
     if not job.recipe.dtype:
         return checkpoint
-    return cast_checkpoint(checkpoint, DTYPES[job.recipe.dtype], for_transformers=draft.target.for_transformers)
+    return cast_checkpoint(checkpoint, DTYPES[job.recipe.dtype], arithmetic.dtype_rule(job, draft.target, checkpoint))
+
+
+def _quantise(_job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
+    return replace(draft.quantiser.prepare(checkpoint)) if draft.quantiser else checkpoint
 
 
 TRANSFORMS = (
@@ -69,10 +88,13 @@ TRANSFORMS = (
     Transform("truncate", lambda job, _draft: job.recipe.fill != "real", _fill),
     Transform(
         "convert",
-        lambda job, draft: job.recipe.dtype or not (draft.target.for_transformers or draft.expected.model),
+        lambda job, draft: (
+            job.recipe.dtype or draft.quantiser or not (draft.target.for_transformers or draft.expected.model)
+        ),
         _dequantise,
     ),
     Transform("convert", lambda job, _draft: job.recipe.dtype, cast),
+    Transform("quantise", lambda _job, draft: draft.quantiser, _quantise),  # last, under the writer's names
 )
 
 

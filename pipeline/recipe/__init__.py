@@ -26,8 +26,11 @@ from ...storage.spelling import normalise
 from ...tensors import DType
 from ...transforms.select.layers import parse_selection
 
-FormatName = Literal["hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2", "nemo", "meta", "mindspore"]
+FormatName = Literal[
+    "hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2", "nemo", "meta", "mindspore", "gguf"
+]
 Fill = Literal["real", "constant", "random"]
+QuantiserName = Literal["fp8", "fp8-channel", "q8_0", "q4_0"]
 DTypeName = Literal["bf16", "fp16", "fp32"]
 
 DTYPES: dict[DTypeName, DType] = {"bf16": DType.BF16, "fp16": DType.F16, "fp32": DType.F32}
@@ -39,6 +42,7 @@ ALIASES: dict[str, dict[str, str]] = {
     | dict.fromkeys(("float32", "f32", "float"), "fp32"),
     "to": dict.fromkeys(("huggingface", "hugging-face", "safetensors"), "hf")
     | {"megatron-bridge": "bridge", "nemo-2": "nemo2", "nemo1": "nemo", "mindformers": "mindspore"},
+    "quantize": {"q8-0": "q8_0", "q4-0": "q4_0"},
     "fill": {},
     "fused_order": {},
     "validate": {},
@@ -135,7 +139,7 @@ class Recipe(BaseModel):
         description="A folder or weight file, s3://bucket/key, hf://org/name@revision, org/name or its Hub address."
     )
     destination: Location = Field(
-        description="A folder (a file for nemo and mindspore), s3://bucket/key or hf://org/name@branch."
+        description="A folder (a file for nemo, mindspore and gguf), s3://bucket/key or hf://org/name@branch."
     )
 
     to: FormatName | None = _option(None, "The format to write. Default: the source's.")
@@ -150,6 +154,7 @@ class Recipe(BaseModel):
     last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")
     vocab_multiple: Count | None = _option(None, "Megatron pads the vocabulary to this times TP. Default: 128.")
     dtype: DTypeName | None = _option(None, "Cast the weights, and dequantise FP8, MXFP4 or INT4. Default: unchanged.")
+    quantize: QuantiserName | None = _option(None, "Quantise: fp8 or fp8-channel for hf, q8_0 or q4_0 for gguf.")
     lora: Location | None = _option(None, "A PEFT LoRA adapter to merge: a folder, s3://bucket/key or org/name.")
     fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
     max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")

@@ -53,4 +53,5 @@ def summary(result: Result) -> Rows:
         rows += [("Limit", text) for text in report.not_checked]
     rows += [("Dropped", f"{rule}: {some(names, limit=2)}") for rule, names in report.dropped.items()]
     rows += [("Warning", text) for text in report.warnings]
+    rows += [("Serving", result.serving)] if result.serving else []
     return [*rows, ("Load in", result.how_to_load)]

@@ -75,14 +75,18 @@ def run(job: Job, work: Workload) -> Evidence:
         kept = _kept_layers(job, draft)
         is_comparable = kept and not job.recipe.experts and job.recipe.fill == "real"
         cut = logits.KeptLayers(cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
-        passes = 2 + bool(rounded) + bool(cut) + 2 * ("vision_config" in source.config)
+        passes = 2 + bool(rounded) + bool(cut) + bool(draft.quantiser) + 2 * ("vision_config" in source.config)
         job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
 
         folder = work.output_folder(job.storage)
-        output = _for_transformers(structure.read_back(folder, draft.target, draft.expected))
+        output = _for_transformers(
+            structure.read_back(folder, draft.target, draft.expected, decodes=bool(draft.quantiser))
+        )
         comparer = Comparer(job.storage.read_into, job.memory, partial(job.advance, "logits"), job.storage.fetch)
         reference = logits.Reference(source, rounded, comparer, setting)
-        evidence = logits.check(reference, output, cut)
+        evidence = logits.check(reference, _for_transformers(draft.unquantised) if draft.unquantised else output, cut)
+        if draft.quantiser:
+            evidence.not_checked.append(logits.effect_of_quantising(reference, output))
         evidence.not_checked += _limits(job, draft, is_cut_unchecked=bool(kept and not cut))
         if job.recipe.validate == "native":
             _check_output_natively(job, work.blueprint, folder, reference, evidence)
@@ -206,7 +210,11 @@ def _whole_source(job: Job, draft: Draft) -> Checkpoint:
 
 
 def _dequantised(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
-    return arithmetic.dequantised(job, draft.target, checkpoint, by_torch) if job.recipe.dtype else checkpoint
+    return (
+        arithmetic.dequantised(job, draft.target, checkpoint, by_torch)
+        if job.recipe.dtype or draft.quantiser
+        else checkpoint
+    )
 
 
 def _kept_layers(job: Job, draft: Draft) -> list[int] | None:

@@ -44,6 +44,7 @@ class Result(BaseModel):
     files_reused: int
     seconds: float
     how_to_load: str
+    serving: str | None = None
     report: Report
 
 
@@ -63,7 +64,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         format=draft.target.name,
         layers=stated_layer_count(draft.converted.config),
         parameters=sum(tensor.count for tensor in tensors),
-        dtype=str(main_dtype(tensors)),
+        dtype=str(draft.quantiser.dtype or draft.quantiser.name if draft.quantiser else main_dtype(tensors)),
         tp=layout.tp,
         pp=layout.pp,
         ep=layout.ep,
@@ -82,6 +83,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         files_reused=len(plan.files) - len(touched),
         seconds=round(time.monotonic() - job.started, 3),
         how_to_load=load_line.filled(plan.output.how_to_load, str(work.destination)),
+        serving=plan.output.serving,
         report=report,
     )
 

@@ -5,13 +5,15 @@ from functools import partial
 from typing import get_args
 
 from ...checks import MODEL_LEVELS, Check, Evidence, Report
-from ...checks.bytes import checksums, source_copies, structure, values
+from ...checks.bytes import bounds, checksums, source_copies, structure, values
 from ...checks.bytes.comparison import Comparer
 from ...checks.report import TaskCost
-from ...errors import BadWeightsError, CheckFailedError, some
+from ...errors import BadInputError, BadWeightsError, CheckFailedError, some
 from ...families.common.hugging_face import labelled
 from ...hazards import Hazard, HazardName, require_allowed
+from ...storage import Folder
 from ..job import Job, timed
+from ..manifest import parts_match
 from ..plan.planning import Blueprint
 from ..plan.source import Source
 from ..plan.units import source_ranges
@@ -20,6 +22,8 @@ from .workload import Workload
 
 def admit(job: Job, blueprint: Blueprint, *, here: bool = True) -> None:
     """Refuse a level that cannot run for this model or, if the models will run `here`, on this machine."""
+    if job.recipe.validate == "native" and job.recipe.quantize:
+        raise BadInputError("--validate native cannot judge a quantised output by its logits. Use --validate logits.")
     if job.recipe.validate in MODEL_LEVELS:
         from . import model_runs  # torch takes seconds to import
 
@@ -139,18 +143,33 @@ def _unconfirmed(job: Job, names: str) -> str:
 def _check_output(job: Job, work: Workload) -> Evidence:
     draft = work.blueprint.draft
     folder = work.output_folder(job.storage)
-    read = structure.read_back(folder, draft.target, draft.expected)
+    read = structure.read_back(folder, draft.target, draft.expected, decodes=bool(quantiser := draft.quantiser))
     expected, actual = labelled(draft.expected), labelled(read)
-    sound = structure.check(expected, actual)
+    decoded = {name for name, tensor in expected.tensors.items() if quantiser and quantiser.covers(name, tensor)}
+    sound = structure.check(expected, actual, decoded)
     draft.target.check(read, work.blueprint.layout)
     pairs = values.pairs_of(expected, actual)
     job.storage.fetch(span for _, *both in pairs for tensor in both for span in tensor.ranges())
     job.progress.begin("validate", sum(pair.expected.nbytes for pair in pairs))
     memory = job.memory if folder.is_local and not job.storage.is_streaming else job.memory // 4  # beside read-ahead
     comparer = Comparer(job.storage.read_into, memory, partial(job.advance, "validate"))
-    evidence = values.check(expected, pairs, comparer, is_filled=job.recipe.fill != "real")
+    exact = [pair for pair in pairs if pair.label not in decoded]
+    evidence = values.check(expected, exact, comparer, is_filled=job.recipe.fill != "real")
+    if quantiser:
+        evidence.checks.append(bounds.check([pair for pair in pairs if pair.label in decoded], quantiser, comparer))
     structure.check_headers(work.blueprint.plan.output, folder)
+    if quantiser:
+        _require_as_written(job, work, folder)
     if wrong := checksums.first_wrong(actual.checksums, job.storage, job.memory, lambda _: job.advance("validate", 0)):
         raise CheckFailedError(f"{wrong.rpartition('/')[2]} fails its own CRC in the output.")
     evidence.checks.insert(0, sound)
     return evidence
+
+
+def _require_as_written(job: Job, work: Workload, folder: Folder) -> None:
+    """Damage to a quantised value may stay within its bound."""
+    for name in work.new_files():
+        parts = [part for entry in work.finished.values() if name in entry.files for part in entry.files[name].parts]
+        file = folder.require(name, "the job wrote it")
+        if not parts_match(job.storage, file, parts, lambda _size: job.advance("validate", 0)):
+            raise CheckFailedError(f"{name} has changed in the output since it was written.")

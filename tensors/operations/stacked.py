@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..computed import Operation, Region, computed, within
+from ..computed import Computed, Operation, Region, computed, within
 from ..dtypes import DType
 from ..expressions import Cast, Concatenated, Stored, Tensor, Zeros, concatenate
 from ..floats import Array
@@ -38,6 +38,8 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
 
 def entries(tensor: Tensor) -> list[Tensor]:
     """Part by part, since indexing a whole of hundreds of parts would walk them all each time."""
+    if isinstance(tensor, Computed) and isinstance(own := tensor.operation, Stacked) and tensor == stack(own.parts):
+        return [*own.parts]
     if isinstance(tensor, Concatenated) and tensor.axis:
         return [concatenate(own, tensor.axis - 1) for own in zip(*map(entries, tensor.parts), strict=True)]
     parts = tensor.parts if isinstance(tensor, Concatenated) else (tensor,)

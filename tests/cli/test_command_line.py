@@ -57,7 +57,7 @@ def test_a_terminal_gets_bars_with_bytes_rate_and_time(llama, out):
         (["--layers", "0"], "--layers 0: at least one layer"),
         (["--layers", "-1"], "--layers -1"),
         (["--tp", "many"], "--tp"),
-        (["--to", "gguf"], "gguf"),
+        (["--to", "onnx"], "onnx"),
         (["--max-shard-size", "big"], "--max-shard-size big: give a positive size"),
         (["--frobnicate"], "--frobnicate"),
     ],

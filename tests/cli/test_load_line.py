@@ -13,7 +13,7 @@ from support.jobs import run
 from support.llama_formats import plain_llama
 
 NAMES = ['m$(echo X)"x', "it's `echo X` \\ {destination} é"]
-IN_PYTHON = [name for name in get_args(FormatName) if not name.startswith("megatron")]
+IN_PYTHON = [name for name in get_args(FormatName) if not name.startswith(("megatron", "gguf"))]
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +30,12 @@ def shell_words(line):
 def test_a_shell_reads_megatrons_flags_as_meant(source, tmp_path, to, name):
     words = shell_words(run(source, tmp_path / name, to=to, dry_run=True).how_to_load)
     assert words[words.index("--load") + 1] == str(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_shell_reads_the_path_for_llama_cpp_as_meant(source, tmp_path, name):
+    words = shell_words(run(source, tmp_path / name, to="gguf", exclude="tokenizer*", dry_run=True).how_to_load)
+    assert words == ["llama-cli", "-m", str(tmp_path / name / "model.gguf")]
 
 
 @pytest.mark.parametrize("name", NAMES)

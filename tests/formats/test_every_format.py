@@ -12,7 +12,7 @@ from support.jobs import made, run
 from support.llama_formats import plain_llama
 from support.models import assert_same_weights, read_json
 
-WRITTEN = [name for name in get_args(FormatName) if name in WRITERS]
+WRITTEN = [name for name in get_args(FormatName) if not WRITERS[name].is_final]
 
 
 def random_layout(name, chance):

@@ -37,7 +37,7 @@ def test_layer_selections(selection, layers):
         *({"layers": bad} for bad in (0, -1, "", "2-1", "1,1", "3,1", "a", "1.5", "1 2", True)),
         *({"memory": bad} for bad in ("0", "-1MB", "lots", "1,5GB", "1 000MB", "5GB each", "5Gbit", "0.1", "1e3", "")),
         {"tp": 0},
-        {"to": "gguf"},
+        {"to": "onnx"},
         {"dtype": "int8"},
         {"validate": "all"},
         {"cache_dir": "/tmp"},

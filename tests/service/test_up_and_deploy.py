@@ -44,7 +44,7 @@ def test_deploying_again_changes_nothing_and_a_secret_block_reaches_only_the_run
 
 def test_the_server_refuses_a_bad_recipe(stack):
     path = f"/deployments/{stack.deployment()['id']}/create_flow_run"
-    for fault in ({"destination": "relative"}, {"to": "gguf"}, {"memory": "lots"}, {"trust_remote_code": True}):
+    for fault in ({"destination": "relative"}, {"to": "onnx"}, {"memory": "lots"}, {"trust_remote_code": True}):
         recipe = {"source": "/a", "destination": "/b"} | fault
         assert stack.http.post(path, json={"parameters": {"recipe": recipe}}).status_code == httpx.codes.CONFLICT
     for source in ("hf://The_Token@org/name", "s3://key:The_Token@b/k", "https://b.example/k?Signature=The_Token"):

@@ -98,7 +98,7 @@ def test_a_source_that_is_misread_is_caught_once_it_is_trusted(fixtures, out, mo
 )
 def test_native_judges_the_files_for_itself(llama, out, monkeypatch, mutation, options, cause):
     skip_bytes(monkeypatch)
-    monkeypatch.setattr("ckptflow.checks.bytes.structure.read_back", lambda _folder, _target, expected: expected)
+    monkeypatch.setattr("ckptflow.checks.bytes.structure.read_back", lambda _folder, _target, expected, **_: expected)
     tamper(monkeypatch, mutation.plant)
     fails(cause, llama, out, validate="native", **options)
 

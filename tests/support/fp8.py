@@ -46,3 +46,11 @@ def quantise(folder, config=None, block=BLOCK, suffix="_scale_inv", store=lambda
 
 def rounded(tensors, dtype=torch.bfloat16):
     return {name: tensor if "e_score" in name else tensor.to(dtype) for name, tensor in tensors.items()}
+
+
+def to_fp8(weight, block):
+    """The codes and the scales that --quantize must give."""
+    padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % block[1], 0, -len(weight) % block[0]))
+    largest = padded.view(-1, block[0], padded.shape[1] // block[1], block[1]).abs().amax((1, 3))
+    scale = torch.where(largest > 0, largest / 448, 1.0)
+    return (weight.float() / spread(scale, block, weight.shape)).clamp(-448, 448).to(torch.float8_e4m3fn), scale

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple
 
+from ...model import Checkpoint
 from ...storage import Storage
 from ...tensors import DType, Operation, Tensor
 from ...tensors.expressions import Shape
+from ...tensors.floats import Array
 
 DTypeOf = Callable[[str, Tensor], DType]  # what a decoded tensor becomes
 Tensors = Mapping[str, Tensor]
@@ -33,3 +35,29 @@ class Encoding(ABC):
     @abstractmethod
     def decode(self, name: str, stored: Tensors, storage: Storage) -> Decoded | None:
         """None unless the tensor `name` holds this encoding's codes. Refuses companions that do not fit them."""
+
+
+class Quantiser(Encoding):
+    """An encoding that --quantize writes. The checkpoint stays in plain floats, and the writer calls `encode`."""
+
+    name: str  # as the option spells it
+    dtype: ClassVar[DType | None] = None  # of the codes, if they are numbers by themselves
+
+    @abstractmethod
+    def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With the tensors as they are to be encoded, or stored if this does not cover them."""
+
+    @abstractmethod
+    def covers(self, name: str, tensor: Tensor) -> bool: ...
+
+    @abstractmethod
+    def encode(self, name: str, matrix: Tensor) -> dict[str, Tensor]:
+        """The tensors to store."""
+
+    @abstractmethod
+    def block(self, matrix: Tensor) -> tuple[int, int]:
+        """The rows and columns that share a scale."""
+
+    @abstractmethod
+    def bound(self, magnitudes: Array, largest: Array) -> Array:
+        """The most by which values may decode to others, given the largest magnitude in the block of each."""
