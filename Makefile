@@ -8,7 +8,7 @@ OWN_MINIO := .tools/minio/bin/minio
 NEEDED_MINIO := $(if $(MINIO),,$(OWN_MINIO))
 WITH_MINIO := TEST_MINIO="$(or $(MINIO),$$PWD/$(OWN_MINIO))"
 
-.PHONY: demo test test-frameworks test-gpu test-demo test-service test-minio test-install conformance sweep faults fuzz lint format bench
+.PHONY: demo test test-frameworks test-trainers test-gpu test-demo test-service test-minio test-install conformance sweep faults fuzz lint format bench
 
 # At a fixed commit, so that a new one on the Hub cannot change or break it.
 demo: .venv/installed
@@ -19,6 +19,9 @@ test: .venv/installed-dev
 
 test-frameworks: .venv/installed-megatron
 	$(BIN)/pytest -m frameworks
+
+test-trainers: .venv/installed-dev
+	$(BIN)/pytest -m trainers
 
 test-gpu: .venv/installed-megatron
 	$(BIN)/pytest -m gpu

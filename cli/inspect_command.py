@@ -68,6 +68,7 @@ def _rows(found: Inspection) -> Rows:
     experts = (f", EP {found.ep}" if found.ep > 1 else "") + (f", ETP {found.etp}" if found.etp else "")
     rows = [
         ("Format", found.format),
+        *([("Adapter", f"{found.adapter}, merged")] if found.adapter else []),
         ("Family", found.family or "not stated"),
         ("Layers", str(found.layers or "not stated")),
         ("Parameters", f"{found.parameters:,} in {found.tensor_count} tensors ({dtypes})"),

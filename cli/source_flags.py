@@ -15,6 +15,8 @@ class SourceFlags:
     ----------
     config
         The model's config.json, params.json or hparams.yaml, for a checkpoint that lacks one.
+    base
+        The model that a training run or an adapter started from.
     model_type
         The model's family, for a checkpoint that does not name it.
     checkpoint_name
@@ -28,6 +30,7 @@ class SourceFlags:
     """
 
     config: str | None = None
+    base: str | None = None
     model_type: str | None = None
     checkpoint_name: str | None = None
     megatron_legacy: bool = False

@@ -17,6 +17,7 @@ PATTERNS = {
     "source": READABLE,
     "tokenizer": READABLE,
     "lora": READABLE,
+    "base": READABLE,
     "destination": WHOLE_LOCATION,
     "config": WHOLE_LOCATION,
     "staging": WHOLE_LOCATION,

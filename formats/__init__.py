@@ -7,20 +7,26 @@ from typing import Any
 
 from ..errors import BadInputError, some
 from ..model import Checkpoint
-from ..storage import Folder
+from ..storage import Folder, Storage
 from ..storage.folder import FILE_SUFFIXES
-from . import gguf, hf, megatron, meta, mindspore, nemo1
+from . import gguf, hf, megatron, meta, mindspore, nemo1, peft, training
 from .base import Output, Reader, SourceOptions, Sureness, TargetOptions, Writer
 from .files import download_faults as causes
 from .files.side_files import CONFIG
-from .locating import open_checkpoint
+from .locating import open_folder
+from .training import runs
 
-__all__ = ["Output", "Reader", "SourceOptions", "TargetOptions", "Writer", "open_checkpoint"]
+__all__ = ["Output", "Reader", "SourceOptions", "TargetOptions", "Writer"]
 
 WRITERS = {each.name: each for each in (*hf.WRITERS, *megatron.WRITERS, nemo1.WRITER, meta.WRITER, mindspore.WRITER)}
 WRITERS[gguf.WRITER.name] = gguf.WRITER
 READERS = (*(each.reader for each in WRITERS.values() if not each.is_final), nemo1.LIGHTNING)
-AS_CONFIG = {"params": "A params.json as --config", "hparams": "A YAML file as --config"}
+READERS += (*training.READERS, peft.READER)
+AS_CONFIG = {
+    "params": "A params.json as --config",
+    "hparams": "A YAML file as --config",
+    "adapter_config": "An adapter_config.json as --config",
+}
 OWN_OPTIONS = sorted({name for each in READERS for name in each.takes} - {*AS_CONFIG, "tokenizer"})
 ONE_FILE_SUFFIXES = (*FILE_SUFFIXES, ".gguf")  # of outputs
 SUBFOLDERS_TRIED = 20
@@ -32,8 +38,19 @@ def portable(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
     return next((owner.export(checkpoint) for owner in owners), checkpoint)
 
 
+def locate(storage: Storage, location: str, options: SourceOptions) -> runs.Located:
+    """The checkpoint that a user means by one of its files, or by the folder of a training run or of a step."""
+    return runs.locate(open_folder(storage, location), options, candidates)
+
+
+def open_checkpoint(storage: Storage, location: str, options: SourceOptions | None = None) -> Folder:
+    return locate(storage, location, options or SourceOptions()).folder
+
+
 def candidates(folder: Folder) -> list[Reader]:
     """The formats for which a folder, or the file that the user named, has the best evidence."""
+    if runs.is_verl_run(folder):
+        return []
     evidence = [(each, each.detect(folder)) for each in READERS if each.reads_named_file or not folder.chosen]
     best = max(Sureness.HINT, *(sureness for _, sureness in evidence))
     return [each for each, sureness in evidence if sureness == best]
@@ -62,9 +79,11 @@ def describer(folder: Folder, options: SourceOptions) -> Reader:
     return READERS[0] if has_config or not causes.of_other_kind(folder, folder.listing.files) else detect(folder)
 
 
-def unheeded(options: SourceOptions, readers: Iterable[Reader]) -> tuple[str, str] | None:
+def unheeded(options: SourceOptions, readers: Iterable[Reader], folders: Iterable[Folder]) -> tuple[str, str] | None:
     """An option that none of these takes, as users spell it, and the formats that do."""
     taken = {name for each in readers for name in each.takes}
+    if (step := options.own.get("checkpoint_name")) and any(runs.is_named(folder, step) for folder in folders):
+        taken.add("checkpoint_name")
     for name in (name for name, value in options.own.items() if value not in (None, False, "") and name not in taken):
         return AS_CONFIG.get(name, f"--{name.replace('_', '-')}"), some(
             each.name for each in READERS if name in each.takes

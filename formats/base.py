@@ -10,6 +10,7 @@ from ..hazards import Hazard
 from ..model import ROLES, Checkpoint, Config, Layout, Naming
 from ..storage import File, Folder, Storage
 from ..transforms.encodings import Quantiser
+from ..transforms.merge.adapter import Adapter
 
 Files = dict[str, list[Segment]]
 TRANSFORMERS, MEGATRON_CORE = "transformers", "Megatron-Core"  # the frameworks that a check can run
@@ -43,14 +44,33 @@ class Sureness(IntEnum):
 class SourceOptions:
     """What the user says about a source that it does not say itself. `own` has those options that only some take.
 
-    --config is `config` if it is a config.json, and else the option `params` or `hparams`.
+    --config is `config` if it is a config.json, and else the option `params`, `hparams` or `adapter_config`.
     `tokenizer` is for a reader that cannot do without one. For the others it is swapped in afterwards.
+    A job that writes float32 `wants_masters`, where a run keeps such a copy of its weights.
     """
 
     config: Config | None = None
     model_type: str | None = None
     tokenizer: Mapping[str, File] | None = None
     own: Mapping[str, Any] = field(default_factory=dict)
+    wants_masters: bool = False
+    exclude: tuple[str, ...] = ()
+    pinned_base: str | None = None
+
+
+@dataclass(frozen=True)
+class Adapted(Checkpoint):
+    """What a reader gives for a LoRA run: the adapter is still to be merged. Without tensors, the base is elsewhere."""
+
+    adapter: Adapter = field(kw_only=True)
+
+    @classmethod
+    def of(cls, base: Checkpoint, adapter: Adapter) -> "Adapted":
+        return cls(**vars(base), adapter=adapter)
+
+    @property
+    def unmerged(self) -> Checkpoint:
+        return Checkpoint(**{name: value for name, value in vars(self).items() if name != "adapter"})
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,12 @@ STATE_DICT = re.compile(r".*\.(safetensors|bin|pth|pt)")
 PART = re.compile(
     r"(config|params|metadata)\.json|(hparams|model_config|run_config)\.yaml|latest_checkpointed_iteration\.txt"
     r"|\.metadata|.*\.distcp|(common|model_optim_rng|(latest_)?train_state)\.pt"
+    r"|latest|trainer_state\.json|adapter_(config\.json|model\.(safetensors|bin))|.*_(model|optim)_states\.pt"
+    r"|model_world_size_\d+_rank_\d+\.pt|pytorch_model_fsdp_0_rank\d+\.bin"
 )
 
 
-def open_checkpoint(storage: Storage, location: str) -> Folder:
+def open_folder(storage: Storage, location: str) -> Folder:
     """The folder or file that the formats can read, whichever of the checkpoint's files the location is."""
     folder = open_location(storage, location)
     if (around := folder.directory) is folder:

@@ -10,7 +10,8 @@ from ..families.common.registry import follows_family, leaves_tie_open, model_of
 from ..model import EMBEDDING, HEAD
 from ..model.checkpoint import TIED_RULE, Checkpoint, Copy, Dropped
 from ..storage import Storage
-from ..tensors import Stored, Tensor
+from ..tensors import Tensor
+from ..tensors.workspace import Workspace
 
 SAMPLE = 1 << 18
 ANY_HEAD = re.compile(r"(^|\.)(lm_head|embed_out|proj_out)\.weight$")
@@ -70,9 +71,10 @@ def _are_alike(first: Tensor, second: Tensor) -> bool:
 
 
 def _samples(tensor: Tensor, storage: Storage) -> list[bytes]:
-    """The first rows, some in the middle, and the last, where added tokens are. None unless it is stored plainly."""
-    if not isinstance(tensor, Stored) or tensor != Stored.dense(tensor.dtype, tensor.shape, tensor.file, tensor.offset):
+    """The first rows, some in the middle, and the last, where added tokens are. None if there are no values."""
+    if not (tensor.shape and any(tensor.ranges())):
         return []
-    size = min(SAMPLE, tensor.nbytes)
-    starts = sorted({0, (tensor.nbytes - size) // 2, tensor.nbytes - size})
-    return [storage.read(tensor.file, tensor.offset + start, size) for start in starts]
+    rows = tensor.shape[0]
+    count = min(rows, SAMPLE * rows // tensor.nbytes or 1)
+    parts = [tensor.slice(0, start, start + count) for start in sorted({0, (rows - count) // 2, rows - count})]
+    return [bits.tobytes() for bits in Workspace(4 * SAMPLE, storage.read_into).compute(parts)]

@@ -11,7 +11,9 @@ import xxhash
 
 from ..containers import limits
 from ..formats import candidates
+from ..formats.files import side_files
 from ..formats.megatron.directory import TRACKER
+from ..formats.training import runs
 from ..pipeline.job import Job
 from ..pipeline.plan.source import open_job_source
 from ..storage import File, Folder, Storage
@@ -74,6 +76,11 @@ def read_release(job: Job) -> Release:
     checkpoint, folder = source.checkpoint, source.folder
     weights = checkpoint.weight_files()
     files = {folder.path_of(file): _content(file) for file in (*weights, *checkpoint.side_files.values())}
+    if adapter := source.adapter:
+        beside = adapter.found.side_files if adapter.found else side_files.collect(adapter.folder)[0]
+        own = {span.file for tensor in adapter.tensors.values() for span in tensor.ranges()}
+        files |= {f"adapter/{adapter.folder.path_of(file)}": _content(file) for file in (*own, *beside.values())}
+        files["adapter"] = digest(adapter.config.model_dump())
     kept = {path: identity for path, identity in files.items() if not MODEL_CARD.search(path)}
     config_file = folder.find("config.json")
     if not source.format.name.startswith("hf"):
@@ -119,14 +126,18 @@ def _under(storage: Storage, source: str) -> Iterator[Candidate]:
             model, step = _name_and_revision(root_name, parts)
             revision = "-".join(filter(None, [step, name.rpartition(".")[0]]))
             yield Candidate(f"{folder}/{name}", digest(folder.listing.files[name].identity), model, None, revision)
-        if not iterations and _formats(folder).difference(*singles.values()):
+        is_whole = not iterations and _formats(folder).difference(*singles.values())
+        if is_whole or (not iterations and runs.has_parts(folder, candidates)):
             model, step = _name_and_revision(root_name, parts)
-            yield Candidate(folder.location, digest(*_files(folder)), model, None, step, obstacle)
-            names = [name for name in names if STEP.fullmatch(name)]
+            own = [name for name in names if runs.is_part(folder, name)]
+            files = [*_files(folder), *(file for name in own if not is_whole for file in _files(folder / name))]
+            yield Candidate(folder.location, digest(*files), model, None, step, obstacle)
+            names = [name for name in names if STEP.fullmatch(name) and name not in own]
         latest = _latest_iteration(folder)
         for name in names if len(parts) < DEEPEST else ():
             early = latest is not None and iterations.get(name, 0) > latest
-            yield from visit(folder / name, [*parts, name], f"{TRACKER} does not name it yet." if early else None)
+            waiting = f"{TRACKER} does not name it yet." if early else runs.unfinished(folder, name)
+            yield from visit(folder / name, [*parts, name], waiting)
 
     return visit(root, [], None)
 

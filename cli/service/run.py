@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ...deployments.launching.launch import launch, require_one_way
 from ...errors import CkptflowError
-from ...pipeline.job import Job, Progress
+from ...pipeline.job import Job, Progress, find_cache_dir
 from ...pipeline.recipe import Recipe
+from ...storage import Storage
 from ...storage.opening import open_location
 from ...storage.spelling import hub_name
 from ..options import DEFAULT_MACHINE, Machine
@@ -45,7 +46,8 @@ def run(
 
     require_one_way(direct, submit)
     machine.require_local(submit)
-    recipes = [recipe.model_copy(update={"dry_run": True}) if dry_run else recipe for recipe in read_recipes(file)]
+    recipes = read_recipes(file, Storage(find_cache_dir(machine.cache_dir)))
+    recipes = [recipe.model_copy(update={"dry_run": True}) if dry_run else recipe for recipe in recipes]
     return show_outcomes(list(_submit(recipes) if submit else _run_here(recipes, machine, direct)), json=json)
 
 

@@ -49,6 +49,7 @@ class DcpFolder:
         index = self._require(INDEX, "a torch_dist checkpoint needs this index (copies often skip hidden files)")
         root = pickle_reader.load(limits.DCP_INDEX.read(folder.storage, index, self._where), self._where)
         self._parse(fields_of(root))
+        self.paths = _paths(fields_of(root).get("planner_data"))
 
     def read_object(self, key: str) -> Any:
         return self._read_item(key, self.objects[key])
@@ -172,6 +173,12 @@ class DcpFolder:
 
 def _item_name(key: str, place: Range) -> str:
     return f"The item of {key} in {place.file.location}"
+
+
+def _paths(planned: Any) -> dict[str, tuple[str, ...]]:
+    """For each key, the way to it through the dictionaries that were saved."""
+    found = planned.items() if isinstance(planned, dict) else ()
+    return {key: tuple(map(str, path)) for key, path in found if type(path) is tuple and path}
 
 
 def _dtype(properties: Any) -> DType | None:

@@ -137,9 +137,13 @@ class _Rebuilder:
         retyped = _Storage(self._dtype(TORCH_DTYPES, rest[5]), data.place) if type(data) is _Storage else None
         return self._typed(retyped, *rest[:5], *rest[6:])
 
-    def _without_subclass(self, rebuild: Any, _type: Any, args: Any, _state: Any) -> Any:
+    def _without_subclass(self, rebuild: Any, kind: Any, args: Any, state: Any) -> Any:
         plain = {REBUILD_TYPED: self._typed, REBUILD_UNTYPED: self._untyped}.get(origin_of(rebuild))
-        return plain(*args) if plain and len(args) <= pickle_reader.MOST_ARGUMENTS else Inert(origin_of(rebuild))
+        if plain and len(args) <= pickle_reader.MOST_ARGUMENTS:
+            return plain(*args)
+        wrapper = Inert(origin_of(kind), args)  # such as a DTensor, whose data is in its state
+        wrapper.state = state
+        return wrapper
 
     def _dtype(self, known: dict[str, DType], kind: object) -> DType:
         if not (dtype := known.get(origin_of(kind))):

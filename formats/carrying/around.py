@@ -28,7 +28,7 @@ def with_files_around(checkpoint: Checkpoint, found: Reader, folder: Folder) -> 
     entries = (*folder.listing.files, *folder.listing.folders, *folder.listing.unreadable)
     used = {side_files.CONFIG, *filter(OWN_ENTRIES.fullmatch, entries), *(path.partition("/")[0] for path in seen)}
     files, left = side_files.collect(folder, used)
-    if found == nemo1.LIGHTNING:  # it has taken its tokenizer under other names
+    if found.name == nemo1.LIGHTNING.name:  # it has taken its tokenizer under other names
         files = {name: file for name, file in files.items() if not side_files.is_needed(name)}
     unasked = (Left(name, Reason.AROUND, file) for name, file in files.items())
     return replace(checkpoint, dropped=(*checkpoint.dropped, *unasked, *map(_no_loss, left)))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
-from ...containers import json_text, signatures
+from ...containers import signatures
 from ...errors import BadInputError, some
 from ...model import Checkpoint
 from ...storage import File, Folder, Storage
@@ -33,10 +33,7 @@ def of_other_kind(folder: Folder, names: Collection[str]) -> str | None:
     if unfinished := [name for name in names if UNFINISHED.fullmatch(name)]:
         return f"an interrupted download ({some(unfinished)}). {RESUME}"
     if any(name == ADAPTER_CONFIG or ADAPTER_WEIGHTS.fullmatch(name) for name in names):
-        return (
-            f"a PEFT adapter, without the weights of its model. Give the base model{_base_model(folder)} "
-            "as the source, and merge the adapter with --lora."
-        )
+        return f"a PEFT adapter without all its files: it takes {ADAPTER_CONFIG} and adapter_model.safetensors."
     if any(name.lower().endswith(".gguf") for name in names):
         return (
             "a GGUF model, which ckptflow does not read. Start from the release that it was made from, "
@@ -97,11 +94,3 @@ def _without_content(storage: Storage, file: File) -> str | None:
         if (kind := signatures.recognise(start)) in signatures.STAND_INS:
             return kind
     return None
-
-
-def _base_model(folder: Folder) -> str:
-    with suppress(BadInputError):
-        file = folder.find(ADAPTER_CONFIG)
-        if file and (name := json_text.read(folder.storage, file).get("base_model_name_or_path")):
-            return f" ({name!s:.200})"
-    return ""

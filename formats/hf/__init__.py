@@ -162,6 +162,10 @@ def _warnings(checkpoint: Checkpoint) -> tuple[str, ...]:
 def _read_config(folder: Folder, options: SourceOptions) -> Config:
     why = "it says what the model is (or give --config)"
     config = options.config or json_text.read_config(folder.storage, folder.require(side_files.CONFIG, why))
+    return checked_config(config, options)
+
+
+def checked_config(config: Config, options: SourceOptions) -> Config:
     check_field_types(config)
     stated = config.get("model_type")
     if options.model_type not in (None, stated) and family_named(str(options.model_type)).model_type != stated:

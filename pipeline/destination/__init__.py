@@ -80,7 +80,7 @@ def _require_apart(what: str, location: str, other: str, places: Collection[str]
 
 def _require_apart_as_spelled(recipe: Recipe, destination: str) -> None:
     """One may be reached through a link that lies in the other. What only an option reads must not be replaced."""
-    for option in ("source", "tokenizer", "lora", "config"):
+    for option in ("source", "tokenizer", "lora", "config", "base"):
         given = getattr(recipe, option)
         if given and not hub_name(given) and any(Path(place).is_relative_to(destination) for place in _route(given)):
             raise BadInputError(

@@ -48,9 +48,12 @@ class HubDestination(Destination):
 
     def adapt(self, blueprint: Blueprint) -> Blueprint:
         draft, recipe = blueprint.draft, self._job.recipe
-        self._require_other_than("source", recipe.source, draft.source.folder.location)
-        if draft.adapter and recipe.lora:
-            self._require_other_than("adapter", recipe.lora, draft.adapter.location)
+        own = draft.source.adapter
+        self._require_other_than(
+            "source", (own and (recipe.base or own.base)) or recipe.source, draft.source.folder.location
+        )
+        if draft.adapter:
+            self._require_other_than("adapter", recipe.lora or recipe.source, draft.adapter.location)
         self._privacy = Privacy(self._job, draft, cache(self._may_be_named))
         blueprint, self._card = with_model_card(self._job, blueprint, self._repository.name, self._privacy)
         self._title = f"Add a {blueprint.draft.target.name} checkpoint made by {TITLE_END}"

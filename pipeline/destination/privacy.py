@@ -38,7 +38,8 @@ class Privacy:
         self._options = {
             name: absolute_location(name, given, os.getcwd()) for name in FIELDS if (given := getattr(job.recipe, name))
         }
-        adapter = [draft.adapter.location] if draft.adapter else []
+        named = (draft.adapter.location, draft.adapter.base or "") if draft.adapter else ()
+        adapter = [place for place in named if "/" in place]
         places = [self._source, str(draft.source.folder.directory), *adapter, *self._options.values()]
         places += [str(job.storage.cache_dir), *filter(None, [job.trust.native_python])]
         self._private = [*filter(self.is_private, places)]

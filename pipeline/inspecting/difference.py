@@ -53,7 +53,7 @@ def diff(
     storage: Storage, locations: tuple[str, str], options: SourceOptions, atol: float | None, progress: Progress
 ) -> Diff:
     """With `atol`, values that close are equal, whatever their dtypes."""
-    folders = [open_checkpoint(storage, location) for location in locations]
+    folders = [open_checkpoint(storage, location, options) for location in locations]
     readings = read_both(folders, options)
     first, second = (reading.checkpoint for reading in readings)
     a, b = align(first, second)

@@ -18,6 +18,7 @@ from ...tensors import Tensor
 from ...transforms.precision import parameters_by_dtype
 from ...transforms.select.layers import stated_layer_count
 from ..job import PARALLEL_UNITS, Progress
+from ..plan.arithmetic import as_trained
 from ..plan.source import Source
 from ..record import Record, RecordedSource, is_intact
 
@@ -54,6 +55,7 @@ class Inspection(BaseModel):
 
     source: str
     revision: str | None
+    adapter: str | None
     format: str
     family: str | None
     layers: int | None
@@ -75,7 +77,7 @@ class Inspection(BaseModel):
 
 
 def inspect(source: Source, *, list_tensors: bool, verification: Verification | None = None) -> Inspection:
-    checkpoint, reader = source.checkpoint, source.format
+    checkpoint, reader = as_trained(source), source.format
     tensors = by_name(checkpoint, reader.naming).tensors if checkpoint.model else checkpoint.tensors
     dtypes = parameters_by_dtype(tensors.values())
     family, model = checkpoint.config.get("model_type"), known_model(checkpoint.config)
@@ -83,6 +85,7 @@ def inspect(source: Source, *, list_tensors: bool, verification: Verification | 
     return Inspection(
         source=source.folder.location,
         revision=source.folder.revision,
+        adapter=source.adapter.location if source.adapter else None,
         format=source.format.name,
         family=str(family) if family else None,
         layers=stated_layer_count(checkpoint.config),

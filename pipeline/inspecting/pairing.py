@@ -9,6 +9,8 @@ from ...formats.files.carried import CARRIED
 from ...formats.files.side_files import CONFIG
 from ...model import Checkpoint, Config
 from ...storage import Folder
+from ..plan.arithmetic import as_trained
+from ..plan.source import Source, with_base
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Reading:
 
 
 def read_both(folders: list[Folder], options: SourceOptions) -> list[Reading]:
-    if option := formats.unheeded(options, map(formats.detect, folders)):
+    if option := formats.unheeded(options, map(formats.detect, folders), folders):
         raise BadInputError(f"{option[0]} applies to neither checkpoint.")
     alone = [_read(folder, _undescribed(options)) for folder in folders]
     configs = [read.config if isinstance(read, Checkpoint) else {} for read in alone]
@@ -29,7 +31,9 @@ def read_both(folders: list[Folder], options: SourceOptions) -> list[Reading]:
 
 
 def _undescribed(options: SourceOptions) -> SourceOptions:
-    own = {name: value for name, value in options.own.items() if name not in formats.AS_CONFIG}
+    own = {
+        name: value for name, value in options.own.items() if name not in formats.AS_CONFIG or name == "adapter_config"
+    }
     return replace(options, config=None, model_type=None, own=own)
 
 
@@ -74,6 +78,7 @@ def _described(folder: Folder, options: SourceOptions) -> Checkpoint | None:
 
 def _read(folder: Folder, options: SourceOptions) -> Checkpoint | BadInputError:
     try:
-        return formats.read(formats.detect(folder), folder, options)
+        found = formats.detect(folder)
+        return as_trained(with_base(Source(folder, found, formats.read(found, folder, options)), options))
     except BadInputError as error:
         return error

@@ -1,6 +1,7 @@
 """The two rewrites that change values, for a job: dequantising, and merging --lora."""
 
 from dataclasses import replace
+from typing import Any
 
 from ...errors import BadInputError, some
 from ...families.common.hugging_face import HUGGING_FACE, by_name
@@ -26,16 +27,18 @@ from ...transforms.merge.lora_further import with_further_tensors
 from ...transforms.merge.lora_head import with_trained_head
 from ...transforms.precision import cast_rule, stated_dtype
 from ..job import Job
-from ..recipe import DTYPES
-from .source import Source
+from ..recipe import DTYPES, Recipe
+from .source import Source, choose_target
 
 SHARE_FOR_LENGTHS = 8  # of --memory: DoRA's lengths are worked out beside the blocks that wait for them
 
 
 def open_adapter(job: Job, source: Source) -> Adapter | None:
     """Pin the adapter, and fetch its config and tensor headers."""
-    if not job.lora:
-        return None
+    if not (job.lora and job.recipe.lora):
+        return source.adapter
+    if source.adapter:
+        raise BadInputError("The source has an adapter of its own. Merge that first, and then give --lora.")
     if job.recipe.fill != "real":
         raise BadInputError("--fill replaces every weight, so --lora would have no effect. Leave one of them out.")
     try:
@@ -57,7 +60,7 @@ def dequantised(job: Job, target: Writer, checkpoint: Checkpoint, compute: Compu
         dtype = stated_dtype(checkpoint.config) or DTYPES["bf16"]
         return dequantise(checkpoint, lambda _name, _tensor: dtype, job.storage, compute)
     if encodings := encodings_of(checkpoint, job.storage):
-        needer = "--lora" if job.recipe.lora else f"the format {target.name}"
+        needer = "--lora" if job.recipe.lora else "a merge" if target.for_transformers else f"the format {target.name}"
         raise BadInputError(
             f"The source is quantised to {titles(encodings)} (see its quantization_config), and {needer} needs plain "
             "floats. Dequantise it with --dtype bf16."
@@ -65,7 +68,9 @@ def dequantised(job: Job, target: Writer, checkpoint: Checkpoint, compute: Compu
     return checkpoint
 
 
-def merged(job: Job, source: Source, target: Writer, adapter: Adapter, compute: Compute = computed) -> Checkpoint:
+def merged(
+    job: Job, source: Source, target: Writer, adapter: Adapter, compute: Compute = computed, *, examines: bool = True
+) -> Checkpoint:
     """The whole source with the adapter in it, under Hugging Face's names. Only what it changes is cast."""
     stored = portable(source.checkpoint)
     base = dequantised(job, target, by_name(stored), compute)
@@ -74,7 +79,7 @@ def merged(job: Job, source: Source, target: Writer, adapter: Adapter, compute: 
         dtype_rule(job, target, base),
         compute,
         lambda tensor, name: remembered(tensor, name, job.storage, job.memory // SHARE_FOR_LENGTHS),
-        Examiner(job.storage, job.memory) if compute is computed else None,
+        Examiner(job.storage, job.memory) if examines and compute is computed else None,
     )
     result = held_to_trained_sizes(base.config, merge(base, adapter, arithmetic), adapter.trained_config)
     if stored.naming != HUGGING_FACE and (model := model_of(base.config)).facts.normalized_head:
@@ -85,8 +90,19 @@ def merged(job: Job, source: Source, target: Writer, adapter: Adapter, compute: 
         result = result.warn(
             f"With --lora, the {target.name} config is written afresh, and loses the settings that change no output."
         )
+    if job.recipe.lora:
+        result = result.warn(*peft.other_base(adapter, source.folder.location))
     result = _with_side_files(job, source, result, adapter, used)
     return peft_files.held_to_tokenizer(base, result, adapter, is_given=bool(job.recipe.tokenizer))
+
+
+def as_trained(source: Source) -> Checkpoint[Any]:
+    """For a look at a source: with its own adapter merged, as by a job without options. No weight is read."""
+    if not source.adapter or source.checkpoint.obstacle:
+        return source.checkpoint
+    job = Job(Recipe(source=source.folder.location, destination="-"), source.folder.storage.cache_dir)
+    job.storage = source.folder.storage
+    return merged(job, source, choose_target(job.recipe, source.format), source.adapter, examines=False)
 
 
 def dtype_rule(job: Job, target: Writer, checkpoint: Checkpoint) -> DTypeOf:

@@ -22,6 +22,8 @@ def read_config(location: str) -> SourceOptions:
     config = json_text.parse_config(content, where)
     if "model_type" in config:
         return SourceOptions(config)
+    if "peft_type" in config:
+        return SourceOptions(own={"adapter_config": config})
     if "dim" in config:
         return SourceOptions(own={"params": config})
     raise BadInputError(

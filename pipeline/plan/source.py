@@ -7,7 +7,8 @@ from typing import Any
 
 from ... import formats
 from ...errors import BadInputError, UnknownShapesError
-from ...formats import Reader, SourceOptions, Writer
+from ...formats import Reader, SourceOptions, Writer, peft
+from ...formats.base import Adapted
 from ...formats.carrying import selection
 from ...formats.carrying.around import with_files_around
 from ...formats.files import download_faults, side_files
@@ -17,6 +18,7 @@ from ...storage import File, Folder, Storage
 from ...storage.files import HUB_SCHEME
 from ...storage.opening import open_location
 from ...transforms.blank import blank_from_config, blank_from_headers
+from ...transforms.merge.adapter import Adapter
 from ...transforms.ties import settle_stored_head
 from ..job import Job
 from ..recipe import DTYPES, Recipe
@@ -25,41 +27,48 @@ from .given_config import read_config
 
 @dataclass(frozen=True)
 class Source:
+    """For a LoRA run or an adapter, all but `adapter` are those of the model that it is merged into."""
+
     folder: Folder
     format: Reader
     checkpoint: Checkpoint[Any]
+    adapter: Adapter | None = None
 
 
 def open_source(
     storage: Storage, location: str, config: str | None, model_type: str | None = None, **own: Any
 ) -> Source:
     options = source_options(config, model_type, **own)
-    source = _read(formats.open_checkpoint(storage, location), options)
-    source = _with_side_files(source)
+    source = _with_side_files(_read(formats.open_checkpoint(storage, location, options), options))
     obstacle = source.checkpoint.obstacle or download_faults.missing_tokenizer(storage, source.checkpoint.side_files)
     return replace(source, checkpoint=replace(source.checkpoint, obstacle=obstacle))
 
 
 def open_job_source(job: Job) -> Source:
     """The source, under names from which the target can be reached. Under --fill, its tensors are blanks."""
-    recipe = job.recipe
+    recipe, location = job.recipe, job.source
     own = {name: getattr(recipe, name) for name in formats.OWN_OPTIONS}
     options = source_options(recipe.config, recipe.model_type, **own)
+    options = replace(options, wants_masters=recipe.dtype == "fp32", exclude=recipe.exclude)
     if recipe.tokenizer:
         options = replace(options, tokenizer=_given_tokenizer(job.storage, recipe.tokenizer))
-    if job.lora and os.path.exists(os.path.expanduser(job.lora)):
-        adapter = open_location(job.storage, job.lora).directory
-        selection.require_own_files_beside_adapter(adapter, gives_tokenizer=bool(recipe.tokenizer))
-    folder = formats.open_checkpoint(job.storage, job.source)
+    if job.lora and not recipe.lora:  # an earlier attempt has pinned the adapter that was the source, and its base
+        location, options = job.lora, replace(options, pinned_base=job.source)
+    folder, passed_over = formats.locate(job.storage, location, options)
     if recipe.fill == "real":
         source = _read(folder, options)
         source = _exported(job, replace(source, checkpoint=source.format.examine(source.checkpoint, job.storage)))
     else:
-        source = _blank(job, folder, options)
+        source = replace(_blank(job, folder, options), adapter=None)
+    if source.adapter and not source.adapter.found and source.adapter.location != source.folder.location:
+        selection.require_own_files_beside_adapter(source.adapter.folder, gives_tokenizer=bool(recipe.tokenizer))
+    elif recipe.lora and job.lora and os.path.exists(os.path.expanduser(job.lora)):
+        adapter = open_location(job.storage, job.lora).directory
+        selection.require_own_files_beside_adapter(adapter, gives_tokenizer=bool(recipe.tokenizer))
     if options.tokenizer and "tokenizer" not in source.format.takes:
         choose_target(recipe, source.format).require_tokenizer(job.storage, options.tokenizer)
         source = replace(source, checkpoint=tokenizer_swap.swap(source.checkpoint, options.tokenizer, job.storage))
-    return replace(source, checkpoint=_tidied(job, source))
+    return replace(source, checkpoint=_tidied(job, source).warn(*passed_over))
 
 
 def _given_tokenizer(storage: Storage, location: str) -> dict[str, File]:
@@ -124,7 +133,7 @@ def _exported(job: Job, source: Source) -> Source:
 def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
     """The weight files are opened only if the config does not give the shapes."""
     dtype = DTYPES[job.recipe.dtype] if job.recipe.dtype else None
-    _refuse_unheeded(options, reader := formats.describer(folder, options))
+    _refuse_unheeded(options, reader := formats.describer(folder, options), folder)
     if not (described := reader.describe(folder, options)):
         source = _exported(job, _read(folder, options))
         blank = blank_from_config if source.checkpoint.model or source.checkpoint.naming.rules else blank_from_headers
@@ -139,10 +148,14 @@ def _blank(job: Job, folder: Folder, options: SourceOptions) -> Source:
 
 
 def _read(folder: Folder, options: SourceOptions) -> Source:
+    return with_base(_read_alone(folder, options), options)
+
+
+def _read_alone(folder: Folder, options: SourceOptions) -> Source:
     storage = folder.storage
     try:
         found = formats.detect(folder)
-        _refuse_unheeded(options, found)
+        _refuse_unheeded(options, found, folder)
         checkpoint = formats.read(found, folder, options)
     except BadInputError:
         storage.distrust(folder.location)  # a header that was damaged on its way must not fail every later job too
@@ -152,8 +165,29 @@ def _read(folder: Folder, options: SourceOptions) -> Source:
     return Source(folder, found, checkpoint)
 
 
-def _refuse_unheeded(options: SourceOptions, found: Reader) -> None:
-    if option := formats.unheeded(options, [found]):
+def with_base(source: Source, options: SourceOptions) -> Source:
+    """If an adapter was read, the model that it is to be merged into."""
+    if not isinstance(read := source.checkpoint, Adapted):
+        return source
+    adapter, given = read.adapter, options.own.get("base")
+    if read.tensors:
+        return replace(source, checkpoint=read.unmerged, adapter=adapter)
+    if not (location := options.pinned_base or given or adapter.base):
+        raise BadInputError(f"{source.folder} is an adapter that names no base to be had here. Give it with --base.")
+    try:
+        folder = formats.open_checkpoint(source.folder.storage, location)
+        base = _read_alone(folder, SourceOptions(options.config, options.model_type, options.tokenizer))
+        if isinstance(base.checkpoint, Adapted):
+            raise BadInputError("That is an adapter too. Merge it first.")
+    except BadInputError as error:
+        whose = "--base" if given else f"The source is an adapter, and the base that it names, {adapter.base},"
+        raise BadInputError(f"{whose} cannot be read. {error}{'' if given else ' Give another with --base.'}") from None
+    checkpoint = base.checkpoint.warn(*(peft.other_base(adapter, given) if given else ()))
+    return Source(folder, replace(base.format, written_as=source.format.written_as), checkpoint, adapter)
+
+
+def _refuse_unheeded(options: SourceOptions, found: Reader, folder: Folder) -> None:
+    if option := formats.unheeded(options, [found], [folder]):
         raise BadInputError(f"{option[0]} does not apply to a {found.name} source. It is for: {option[1]}.")
 
 

@@ -167,6 +167,9 @@ class Recipe(BaseModel):
     config: Location | None = _option(
         None, "The model's config.json, params.json or hparams.yaml, for a source that lacks one."
     )
+    base: Location | None = _option(
+        None, "The model that an adapter is merged into, or that gives a run its config and tokenizer."
+    )
     model_type: str | None = _option(None, "The model's family, for a source that does not name it.")
     checkpoint_name: str | None = _option(None, "Which checkpoint to read, where a folder holds several.")
     megatron_legacy: bool = _option(False, "The source has Megatron's legacy order of Q, K and V.")

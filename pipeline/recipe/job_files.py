@@ -9,9 +9,11 @@ from typing import Any
 
 from ...containers import limits, yaml_text
 from ...errors import BadInputError
+from ...storage import Storage
 from ...storage.local.disk import disk_errors
 from ...storage.spelling import hub_name, normalise
 from . import Recipe, usual_spelling
+from .globs import expanded, is_pattern
 from .job_yaml import JobLoader
 from .locations import comparable, short_name
 from .templates import checked_keys, make_recipe
@@ -23,10 +25,13 @@ OPTIONS = tuple(Recipe.model_fields)
 Fields = dict[str, Any]
 
 
-def read_recipes(path: Path) -> list[Recipe]:
-    """Every job of the file, in order. One bad job refuses the whole file, before any has run."""
+def read_recipes(path: Path, storage: Storage | None = None) -> list[Recipe]:
+    """Every job of the file, in order. One bad job refuses the whole file, before any has run.
+
+    With a `storage` to list folders, a source or an adapter that is a pattern stands for each of its matches.
+    """
     recipes: dict[str, Recipe] = {}
-    for where, fields in read_jobs(path):
+    for where, fields in read_jobs(path, storage):
         try:
             recipe = make_recipe(fields, _facts(str(fields.get("source"))))
         except BadInputError as error:
@@ -39,7 +44,7 @@ def read_recipes(path: Path) -> list[Recipe]:
     return list(recipes.values())
 
 
-def read_jobs(path: Path) -> list[tuple[str, Fields]]:
+def read_jobs(path: Path, storage: Storage | None = None) -> list[tuple[str, Fields]]:
     """The fields of each job, not yet validated, with words that say where in the file it is."""
     document = _load(path)
     sections = checked_keys({"jobs": document} if isinstance(document, list) else document, SECTIONS, str(path))
@@ -58,6 +63,7 @@ def read_jobs(path: Path) -> list[tuple[str, Fields]]:
         own = {name: value for name, value in job.items() if name in OPTIONS}
         own |= {"exclude": patterns} if patterns else {}
         axes = {name: values for name, values in matrix.items() if name not in own} | _matrix(job, where)
+        axes |= _matches(defaults | own, axes, storage, where) if storage else {}
         if (count := count + math.prod(map(len, axes.values()))) > limits.JOBS.most:
             raise BadInputError(
                 f"{where} goes past ckptflow's limit of {limits.JOBS.most:,} {limits.JOBS.counted}. "
@@ -81,6 +87,19 @@ def _matrix(section: Fields, where: str) -> dict[str, list[Any]]:
         if not isinstance(values, list) or not values:
             raise BadInputError(f"{where}: {name} in the matrix must be a list of values, such as [a, b].")
     return axes
+
+
+def _matches(fields: Fields, axes: dict[str, list[Any]], storage: Storage, where: str) -> dict[str, list[Any]]:
+    """As further axes of the matrix."""
+    given = {name: axes.get(name, [fields.get(name)]) for name in ("source", "lora")}
+    try:
+        return {
+            name: [match for value in values for match in expanded(storage, value)]
+            for name, values in given.items()
+            if any(map(is_pattern, values))
+        }
+    except BadInputError as error:
+        raise BadInputError(f"{where}: {error}") from None
 
 
 def _split_exclude(given: Any) -> tuple[list[str], Any]:

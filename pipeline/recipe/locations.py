@@ -10,10 +10,12 @@ from ...storage.files import HUB_SCHEME
 from ...storage.spelling import hub_name, normalise, respell
 from . import Recipe
 
-FIELDS = ("source", "destination", "config", "staging", "tokenizer", "lora")
-MAY_BE_HUB_NAMES = ("source", "tokenizer", "lora")
+FIELDS = ("source", "destination", "config", "staging", "tokenizer", "lora", "base")
+MAY_BE_HUB_NAMES = ("source", "tokenizer", "lora", "base")
 CACHED_MODEL = re.compile(r"/models--[^/]*--([^/]+)$")
-FILE_OF_FOLDER = re.compile(r"(model|pytorch_model|consolidated)\b.*\.(safetensors|bin|pth|json)|(config|params)\.json")
+FILE_OF_FOLDER = re.compile(
+    r"(model|pytorch_model|consolidated|adapter_(model|config))\b.*\.(safetensors|bin|pth|json)|(config|params)\.json"
+)
 
 
 def absolute_location(field: str, location: str, base: str) -> str:

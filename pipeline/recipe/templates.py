@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from ...errors import BadInputError
 from . import Recipe
-from .locations import FIELDS, require_no_password
+from .locations import FIELDS, require_no_password, short_name
 
 SOURCE_FACTS = ("name", "org", "revision")
 PARALLEL_SIZES = ("tp", "pp", "ep", "etp")
@@ -49,7 +49,7 @@ def placeholders(template: str) -> set[str]:
         parts = [(name, spec, flag) for _, name, spec, flag in Formatter().parse(template) if name is not None]
     except ValueError:
         raise BadInputError(f"The braces in {template} do not match. Write {{{{ and }}}} for real ones.") from None
-    known = [*SOURCE_FACTS, *(name for name in Recipe.model_fields if name not in (*FIELDS, *LISTS))]
+    known = [*SOURCE_FACTS, "lora", *(name for name in Recipe.model_fields if name not in (*FIELDS, *LISTS))]
     for name, spec, flag in parts:
         if name not in known or spec or flag:
             raise BadInputError(f"{template} has the unknown placeholder {{{name}}}. {_suggestion(name, known)}")
@@ -64,7 +64,7 @@ def make_recipe(fields: Mapping[str, Any], facts: Mapping[str, str | None]) -> R
     used = {name for text in templates.values() for name in placeholders(text)}
     # A size that the name states must be true, so it does not fall back on the source's.
     sizes = {name: 1 for name in PARALLEL_SIZES if name in used and getattr(recipe, name) is None}
-    values = recipe.model_dump() | sizes | dict(facts)
+    values = recipe.model_dump() | sizes | {"lora": recipe.lora and short_name(recipe.lora)} | dict(facts)
     if unset := sorted(name for name in used if values.get(name) is None):
         raise BadInputError(f"{recipe.destination} needs {{{unset[0]}}}, which has no value for {recipe.source}.")
     return recipe.model_copy(update=sizes | {name: text.format_map(values) for name, text in templates.items()})

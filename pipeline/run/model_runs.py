@@ -21,7 +21,7 @@ from ...checks.native.runner import TRANSFORMERS, Runner
 from ...errors import BadInputError, human_size, some
 from ...families.common.hugging_face import by_name
 from ...families.common.registry import known_model
-from ...formats import Reader, Writer, base, portable
+from ...formats import WRITERS, Reader, Writer, base, portable
 from ...model import Checkpoint
 from ...storage import Folder, Range
 from ...storage.files import S3_SCHEME
@@ -181,7 +181,8 @@ def _require_trust(job: Job, source: Checkpoint) -> None:
 
 
 def _is_hugging_face(kind: Reader | Writer) -> bool:
-    return kind.framework == base.TRANSFORMERS
+    """A training run is of that framework too, but not in its files."""
+    return kind.framework == base.TRANSFORMERS and (isinstance(kind, Writer) or kind.name in WRITERS)
 
 
 def _for_transformers(checkpoint: Checkpoint) -> Checkpoint:

@@ -28,7 +28,7 @@ NOT_COMPARED = (
     *("source", "destination", "lora", "to", "public"),
     *("validate", "memory", "stream", "staging", "workers", "overwrite", "allow", "dry_run"),
 )
-PLACES = ("config", "tokenizer")
+PLACES = ("config", "tokenizer", "base")
 SETTINGS = re.compile(r"\.(json|ya?ml)$|/(latest_[^/]*|common\.pt|\.metadata)$")
 ASKERS = 8
 

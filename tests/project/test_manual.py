@@ -11,7 +11,7 @@ import transformers
 from prefect.testing.utilities import prefect_test_harness
 
 from ckptflow.cli.app import app, run
-from support import demo, families, fp8, manual, nemo
+from support import demo, families, fp8, manual, nemo, trainers
 from support.environment import ROOT
 from support.llama_formats import unpack
 from support.models import make_llama, save_random
@@ -72,6 +72,9 @@ ON_DISK = {
     "llama": make_llama,
     "adapter": adapter_of_llama,
     "run/checkpoints": training_run,
+    "zero-run": lambda path: trainers.copy("zero3", path),
+    "verl-run": lambda path: trainers.copy("verl-fsdp2", path),
+    "started-from": lambda path: shutil.copytree(trainers.case("zero3") / "hf", path),
     "gpt.nemo": copy_of("nemo", "nemo/gpt_tp2_pp1.nemo"),
     "yi/": copy_of("mindspore", "fp16/hf"),
     "yi.ckpt": copy_of("mindspore", "fp16/checkpoint/model.ckpt"),

@@ -19,6 +19,7 @@ from support.environment import OUTER, ROOT
 from support.jobs import made
 from support.models import assert_same_weights, load_strictly, read_json, weights
 from support.tiny import CAUSAL, save_tiny
+from support.trainers import assert_exported_as_saved
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
 
@@ -128,6 +129,11 @@ def test_experts(subject, out):
     for name, tensor in smaller.items():
         assert tensor.dim() < 3 or torch.equal(tensor, whole[name][:3]), name
     assert_runs(cut)
+
+
+def test_export_of_a_training_run(subject, tmp_path):
+    model = subject.model_class.from_config(subject.model.config)  # as loaded, it would remember its stored names
+    assert_exported_as_saved(model, tmp_path)
 
 
 def test_fill(subject, out):

@@ -43,7 +43,7 @@ def test_the_saved_tensors_are_those_in_the_file(tmp_path):
     ]
     assert forms[0] == forms[1]
     assert forms[0]["model.layers.0.block_sparse_moe.experts.1.w2.weight"] == ((40, 56), torch.bfloat16)
-    assert internals.tied_names(model) == {"lm_head.weight"}
+    assert internals.tied_names(model) == {"lm_head.weight": "model.embed_tokens.weight"}
 
 
 def test_stored_names_lead_to_those_in_memory():

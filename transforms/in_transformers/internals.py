@@ -25,17 +25,26 @@ def initialise(model: Any, module: Any) -> None:
 
 def saved_tensors(model: Any) -> dict[str, Any]:
     """What `save_pretrained` would write."""
-    from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     saved = remove_tied_weights_from_state_dict(model.state_dict(), model)
-    for name in model._keys_to_ignore_on_save or ():
-        saved.pop(name, None)
-    return dict(revert_weight_conversion(model, saved))
+    return reverted(model, {name: saved[name] for name in saved if name not in unsaved_names(model)})
 
 
-def tied_names(model: Any) -> set[str]:
-    return set(model.all_tied_weights_keys)
+def reverted(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Tensors under their names in memory, as `save_pretrained` renames, splits and joins them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, tensors))
+
+
+def unsaved_names(model: Any) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def tied_names(model: Any) -> dict[str, str]:
+    """Each, with the name of the tensor that it is tied to."""
+    return dict(model.all_tied_weights_keys)
 
 
 def renamer(model: Any) -> Callable[[str], tuple[str, bool]]:

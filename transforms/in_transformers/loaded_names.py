@@ -24,7 +24,7 @@ class Loaded:
         self._is_declared = internals.declared_float32([model], in_float16=dtype == DType.F16)
         self.prefix: str = model.base_model_prefix
         self.shapes: dict[str, Shape] = {name: tuple(tensor.shape) for name, tensor in self._state.items()}
-        self.tied = internals.tied_names(model)
+        self.model, self.tied, self.unsaved = model, internals.tied_names(model), internals.unsaved_names(model)
 
     def name_of(self, stored: str) -> str | None:
         """The tensor in memory that a stored one goes into. None if loading passes it over."""

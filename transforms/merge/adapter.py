@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...errors import BadInputError, some
-from ...model import Config
+from ...model import Checkpoint, Config
 from ...model.wrappers import OUTER, PEFT, Tensors, renamed, unwrapped, without_prefixes
 from ...storage import Folder
 from ...tensors import DType, Tensor
@@ -57,7 +57,8 @@ class Adapter:
     """`tensors` has all of them, under their stored names.
 
     `trained_config` is the model's config as training saved it in the folder, and `beside` has the tensors of the
-    folder's other files.
+    folder's other files. `base` is the location of the model that it names. `found` has the config and side files of
+    a run that saved it in shards.
     """
 
     folder: Folder
@@ -68,6 +69,8 @@ class Adapter:
     trained_rows: list[TrainedRows]
     trained_config: Config | None
     beside: Mapping[str, Tensors]
+    base: str | None = None
+    found: Checkpoint | None = None
 
     @property
     def location(self) -> str:

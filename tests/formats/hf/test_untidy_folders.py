@@ -142,12 +142,11 @@ def test_an_adapter_or_a_gguf_file_alone(cli, tmp_path, with_config):
     (quantised := folder / "tiny-Q4_K_M.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(64))
     assert all("a GGUF model" in message for place in (folder, quantised) for message in cli.objections(place))
     quantised.unlink()
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "acme/base"}')
     save_file(
         {"base_model.model.lm_head.lora_A.weight": torch.ones(2, 48)}, file := folder / "adapter_model.safetensors"
     )
     for message in (*cli.objections(folder), *cli.objections(file)):
-        assert "base model (acme/base) as the source, and merge the adapter with --lora" in message
+        assert "adapter_config.json is missing" in message
 
 
 @pytest.mark.parametrize(
