@@ -148,6 +148,8 @@ class Writer:
     quantisers: tuple[Quantiser, ...] = ()  # the choices of --quantize
     widens_vectors: bool = False  # it stores vectors and routers in float32, so --dtype need not round them
     is_final: bool = False  # no job starts from it, and its reader gives only the tensors of an output
+    # For a model that cannot be keyed by role. Its own reader says from which sources, and keeps their stored keys.
+    as_stored: "Writer | None" = None
 
     @property
     def name(self) -> str:

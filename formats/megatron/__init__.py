@@ -7,7 +7,7 @@ from ...model import Checkpoint, Layout, Naming
 from ...storage import Storage
 from ..base import MEGATRON_CORE, Reader, Writer
 from ..tokenizers.tokenizer_swap import with_trained_rows
-from . import bridge, core, dist, nemo2, prediction, ranks
+from . import as_stored, bridge, core, dist, nemo2, prediction, ranks
 from .names import IN_MEMORY, TORCH_DIST
 from .settings import crossing
 from .target import check_padding
@@ -24,9 +24,9 @@ def _writer(name: str, module: ModuleType, naming: Naming = TORCH_DIST, **more: 
 
 
 WRITERS = (
-    _writer("megatron", dist),
+    _writer("megatron", dist, as_stored=as_stored.MEGATRON),
     _writer("megatron-ranks", ranks, IN_MEMORY),
-    _writer("bridge", bridge),
+    _writer("bridge", bridge, as_stored=as_stored.BRIDGE),
     # NeMo takes every row for a token, so it gets no more padding than TP needs.
     _writer("nemo2", nemo2, default_layout=Layout(vocab_multiple=1), may_have=".nemo"),
 )

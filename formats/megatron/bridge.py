@@ -1,6 +1,7 @@
 """The `bridge` format: a Megatron-Bridge directory, whose iterations describe their model in run_config.yaml."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from ...containers import json_text, limits, yaml_text
@@ -10,7 +11,7 @@ from ...families.common.frameworks import TARGET, BridgeClasses, Fields
 from ...families.common.registry import all_families
 from ...model import Checkpoint, Role
 from ...model.blocks.mlp import TANH_GELU
-from ...storage import Folder
+from ...storage import Folder, Storage
 from ...tensors import DType, Zeros
 from ..base import Files, Output, SourceOptions, Sureness, TargetOptions
 from ..files import side_files
@@ -21,10 +22,10 @@ from . import torch_dist
 from .blocks.experts import has_mixed_layers
 from .directory import FIRST, LATEST_STATE, TRACKER, TRAIN_STATE, iteration_folder
 from .settings import args, providers
+from .settings.saved import RUN_CONFIG
 from .settings.stated_settings import SPEC_FIELDS, StatedSettings
 from .target import Target
 
-RUN_CONFIG = "run_config.yaml"
 PACKAGE = "megatron.bridge"
 PLAIN_CLASSES = r"(Bridge)?GPT(Model|Provider)"
 PLAIN_BUILDER = ".GPTModelBuilder"
@@ -60,24 +61,27 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
 
 def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     target = Target(checkpoint, options.layout)
+    weights = torch_dist.plan(target, {"checkpoint_version": 3.0, "iteration": 0})
+    warnings = providers.warnings(target)
+    if releases := target.family.megatron.release:
+        warnings += (f"Load this in {releases}.",)
+    return replace(output(checkpoint, weights, _run_config(target), options.storage), warnings=warnings)
+
+
+def output(checkpoint: Checkpoint[Any], weights: list[Files], run_config: Fields, storage: Storage | None) -> Output:
     train_state = {name: Zeros(DType.I64, ()) for name in COUNTERS}
     train_state["floating_point_operations_so_far"] = Zeros(DType.F64, ())
     train_state |= {f"do_{phase}": Zeros(DType.BOOL, ()) for phase in ("train", "valid", "test")}
 
-    iteration = torch_dist.plan(target, {"checkpoint_version": 3.0, "iteration": 0})
-    iteration += hf_tokenizer.copy(options.storage, checkpoint.side_files, "tokenizer/")
+    iteration = weights + hf_tokenizer.copy(storage, checkpoint.side_files, "tokenizer/")
     iteration += [
-        {RUN_CONFIG: [providers.render_yaml(_run_config(target))]},
+        {RUN_CONFIG: [providers.render_yaml(run_config)]},
         {TRAIN_STATE: torch_layout.layout(train_state)},
     ]
     groups: list[Files] = [{f"{FIRST}/{name}": segments for name, segments in group.items()} for group in iteration]
-    groups += side_files.plan(checkpoint, f"{CARRIED}/")
+    groups += side_files.plan(checkpoint, f"{CARRIED}/", with_config=bool(checkpoint.config))
     groups += [{LATEST_STATE: torch_layout.layout(train_state)}, {TRACKER: [b"0"]}]
-    how_to_load = f"Megatron-Bridge with checkpoint.pretrained_checkpoint={for_python()}"
-    warnings = providers.warnings(target)
-    if releases := target.family.megatron.release:
-        warnings += (f"Load this in {releases}.",)
-    return Output(groups, how_to_load, warnings)
+    return Output(groups, f"Megatron-Bridge with checkpoint.pretrained_checkpoint={for_python()}")
 
 
 def _statement(iteration: Folder) -> StatedSettings:

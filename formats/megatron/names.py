@@ -21,6 +21,7 @@ ATTENTION = "self_attention"
 PREDICTION = "mtp.layers."
 EXTRA_STATE = "_extra_state"
 EXTRA_STATE_RULE = "_extra_state entry (FP8 scaling history, or nothing)"
+OBJECT_RULE = "pickled object"
 TRAINING_STATE_RULE = "optimizer, scheduler or RNG state"
 
 

@@ -33,11 +33,7 @@ def complete(
     """
     statement, iteration = description.statement, iteration_folder(folder)
     checkpoint = replace(checkpoint, layout=statement.layout, settings=statement.settings)
-    if not checkpoint.side_files:
-        carried, left = side_files.collect(
-            folder / CARRIED if CARRIED in folder.listing.folders else iteration / "tokenizer"
-        )
-        checkpoint = replace(checkpoint, side_files=carried, dropped=checkpoint.dropped + left)
+    checkpoint = with_side_files(checkpoint, folder)
     try:
         table, head = (checkpoint.naming.name_of(role, description.model) for role in (EMBEDDING, HEAD))
         if (embedding := checkpoint.tensors.get(table)) is None or len(embedding.shape) != 2:
@@ -49,9 +45,21 @@ def complete(
         roles = by_role(checkpoint := set_padding_apart(checkpoint, facts.vocab_size, owners))
     except BadInputError as error:
         return replace(checkpoint, config=checkpoint.config or description.config or {}, obstacle=str(error))
-    if any(item.rule == TRAINING_STATE_RULE for item in roles.dropped):
-        return roles.warn(
+    return with_training_notice(roles)
+
+
+def with_side_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
+    if checkpoint.side_files:
+        return checkpoint
+    home = folder / CARRIED if CARRIED in folder.listing.folders else iteration_folder(folder) / "tokenizer"
+    carried, left = side_files.collect(home)
+    return replace(checkpoint, side_files=carried, dropped=checkpoint.dropped + left)
+
+
+def with_training_notice(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
+    if any(item.rule == TRAINING_STATE_RULE for item in checkpoint.dropped):
+        return checkpoint.warn(
             "The source's optimizer, scheduler and RNG state is dropped. The output holds weights only: "
             "it can start a new training run (--finetune), but cannot resume this one."
         )
-    return roles
+    return checkpoint

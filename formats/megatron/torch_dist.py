@@ -3,13 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from ...containers import json_text, limits
+from ...containers import Segment, json_text, limits
 from ...containers.dcp import dcp_reader, dcp_writer
 from ...containers.torch import torch_layout, torch_save
+from ...containers.torch.pickle_reader import fields_of
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped, Layout
 from ...model.blocks.loose import Opaque
@@ -20,6 +22,7 @@ from ...tensors.expressions import Shape
 from ...tensors.operations.stacked import entries
 from ..base import Files, SourceOptions, Sureness
 from . import names, source
+from .settings import saved
 from .settings.description import describe
 from .settings.stated_settings import StatedSettings
 from .target import Placed, Target
@@ -27,6 +30,7 @@ from .target import Placed, Target
 BACKENDS = "metadata.json"
 COMMON = "common.pt"
 COMMON_ITEM = "common_state/shard_0_1"  # where newer versions of Core keep what was common.pt
+NO_STATE = torch_layout.layout([None])
 NEMO_PREFIX = "module."
 STACKED_LAYERS = re.compile(rf"(.*(?:{re.escape(names.LAYERS)}|decoder\.\w+_list\.))(\D.*)")
 STACKED_EXPERTS = re.compile(r"(.*\.mlp\.experts\.)experts\.(.+)")
@@ -52,45 +56,65 @@ def sureness(folder: Folder) -> Sureness:
     return Sureness.HINT if names.LAYERS.encode() in start else Sureness.NONE
 
 
-class DistWeights:
-    """The whole tensors of a folder, under the names of `TORCH_DIST`, and its common state."""
+class DistFolder:
+    """The index and the common state of a folder, and which of its keys are weights."""
 
     def __init__(self, folder: Folder) -> None:
         _check_backend(folder)
-        reader = dcp_reader.DcpFolder(folder)
-        self.common = _read_common(folder, reader)
+        self.folder, self.index = folder, dcp_reader.DcpFolder(folder)
+        self.common = _read_common(folder, self.index)
         if "checkpoint_version" in self.common:
             source.check_version(self.common, folder)
-        dropped = []
-        for key in [*reader.tensors, *reader.objects, *(key for key, value in self.common.items() if value)]:
+        self.dropped: list[Dropped] = []
+        for key in [*self.index.tensors, *self.index.objects, *(key for key, value in self.common.items() if value)]:
             if TRAINING_KEY.match(key):
-                dropped.append(Dropped(key, names.TRAINING_STATE_RULE))
+                self.dropped.append(Dropped(key, names.TRAINING_STATE_RULE))
             elif names.EXTRA_STATE in key:
-                dropped.append(Dropped(key, names.EXTRA_STATE_RULE))
-            elif key in reader.objects and key != COMMON_ITEM:
-                dropped.append(Dropped(key, "pickled object"))
-        left_out = {item.name for item in dropped}
-        stored = reader.read_tensors([key for key in reader.tensors if key not in left_out])
-        unstacked = (named for pair in _join_gate_and_up(stored).items() for named in _unstacked(*pair))
-        tensors = names.unique(islice(unstacked, limits.TENSORS.most + 1))
-        limits.TENSORS.require(len(tensors), folder)
-        self.checkpoint = Checkpoint(names.TORCH_DIST, tensors, {}, dropped=tuple(dropped))
-        self._saved_tp = _column_ranks(reader, "attention.linear_proj.weight") or 1
-        self._saved_etp = _column_ranks(reader, ".experts.linear_fc2.weight")
+                self.dropped.append(Dropped(key, names.EXTRA_STATE_RULE))
+            elif key in self.index.objects and key != COMMON_ITEM:
+                self.dropped.append(Dropped(key, names.OBJECT_RULE))
+        left_out = {item.name for item in self.dropped}
+        self.weight_keys = [key for key in self.index.tensors if key not in left_out]
+
+    def layout(self, stated: Layout) -> Layout:
+        """A trainer may set TP without telling the config, and the frameworks differ in their default for ETP."""
+        tp = stated.tp if stated.tp > 1 else self._column_ranks("attention.linear_proj.weight") or 1
+        return replace(stated, tp=tp, etp=self._column_ranks(".experts.linear_fc2.weight") or stated.etp)
+
+    def _column_ranks(self, ending: str) -> int | None:
+        entry = next((self.index.tensors[key] for key in self.weight_keys if key.endswith(ending)), None)
+        return len({chunk.offsets[-1:] for chunk in entry.chunks}) if entry else None
+
+
+class DistWeights(DistFolder):
+    """With the whole tensors, under the names of `TORCH_DIST`."""
+
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        tensors = unstacked(self.index.read_tensors(self.weight_keys), folder)
+        self.checkpoint = Checkpoint(names.TORCH_DIST, tensors, {}, dropped=tuple(self.dropped))
 
     def described(
         self, folder: Folder, state: Callable[[], StatedSettings], options: SourceOptions, trained: bool | None = None
     ) -> Checkpoint[Any]:
         """With the config that `state` and the options settle, or else with the obstacle to that."""
-        checkpoint = replace(self.checkpoint, layout=Layout(self._saved_tp, etp=self._saved_etp))
         try:
-            layout = (statement := state()).layout
-            tp = self._saved_tp if layout.tp == 1 else layout.tp  # a trainer may set it without telling the config
-            statement = replace(statement, layout=replace(layout, tp=tp, etp=self._saved_etp or layout.etp))
-            description = describe(folder, statement, options)
+            statement = state()
+            description = describe(folder, replace(statement, layout=self.layout(statement.layout)), options)
         except BadInputError as error:
-            return replace(checkpoint, obstacle=str(error))
-        return source.complete(checkpoint, folder, description, trained)
+            stated = Layout()
+            with suppress(BadInputError):
+                args = fields_of(self.common.get("args"))
+                stated = saved.layout_of(saved.core_fields(args, {} if args else saved.run_config(self.folder)))
+            return replace(self.checkpoint, layout=self.layout(stated), obstacle=str(error))
+        return source.complete(self.checkpoint, folder, description, trained)
+
+
+def unstacked(stored: dict[str, Tensor], where: Folder) -> dict[str, Tensor]:
+    named = (named for pair in _join_gate_and_up(stored).items() for named in _unstacked(*pair))
+    tensors = names.unique(islice(named, limits.TENSORS.most + 1))
+    limits.TENSORS.require(len(tensors), where)
+    return tensors
 
 
 def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files]:
@@ -114,18 +138,19 @@ def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files
     content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if names.has_key_per_layer(target.model) and not target.family.megatron.stacks:  # it would unstack a tower's too
         content["non_homogeneous_layers"] = True
+    return groups + closing_files(writer.builder, torch_layout.layout(common | {"content_metadata": content}))
+
+
+def closing_files(builder: dcp_writer.Builder, common: list[Segment]) -> list[Files]:
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
-    groups.append({dcp_reader.INDEX: [writer.builder.index()]})
-    groups.append({COMMON: torch_layout.layout(common | {"content_metadata": content})})
-    return [*groups, {BACKENDS: [json_text.render(backends)]}]
+    return [{dcp_reader.INDEX: [builder.index()]}, {COMMON: common}, {BACKENDS: [json_text.render(backends)]}]
 
 
 class _ChunkWriter:
     def __init__(self, target: Target, prefix: str) -> None:
         self.builder = dcp_writer.Builder()
         self._is_hybrid, self._prefix = target.family.megatron.is_hybrid, prefix
-        self._no_state = torch_layout.layout([None])
         self._first_of_key: dict[str, Placed] = {}
 
     def add(self, files: list[str], tensors: list[Placed]) -> None:
@@ -140,7 +165,7 @@ class _ChunkWriter:
                     self.builder.add_chunk(file, key, (*counts, *tensor.shape), (*position, *offsets), piece)
         for key, counts, position in dict.fromkeys(self._states(tensors)):
             shard = "_".join(".".join(map(str, numbers)) for numbers in (position or (0,), counts or (1,)))
-            self.builder.add_object(files[0], f"{key}.{names.EXTRA_STATE}/shard_{shard}", self._no_state)
+            self.builder.add_object(files[0], f"{key}.{names.EXTRA_STATE}/shard_{shard}", NO_STATE)
 
     def _states(self, tensors: list[Placed]) -> Iterator[tuple[str, Shape, Shape]]:
         """A missing `_extra_state` is an error and a spare one is not, so these are all that some build asks for."""
@@ -172,12 +197,6 @@ class _ChunkWriter:
                 f"{other.bound.name} is {other.tensor.dtype} and {placed.bound.name} is {placed.tensor.dtype}, "
                 "but torch_dist stacks them in one tensor. Choose one with --dtype."
             )
-
-
-def _column_ranks(reader: dcp_reader.DcpFolder, ending: str) -> int | None:
-    """Over how many ranks the columns of such a matrix were cut."""
-    entry = next((entry for key, entry in reader.tensors.items() if key.endswith(ending)), None)
-    return len({chunk.offsets[-1:] for chunk in entry.chunks}) if entry else None
 
 
 def _check_backend(folder: Folder) -> None:

@@ -19,7 +19,11 @@ def choose_options(job: Job, source: Source, target: Writer, model: Model | None
             raise BadInputError(f"--{name.replace('_', '-')} does not apply to {target.name}. It is for --to {takers}.")
     own = {"crc": recipe.crc, "max_shard_size": parse_size(recipe.max_shard_size)}
     layout = _layout(recipe, source, target) if target.has_ranks else Layout()
-    return TargetOptions(with_expert_tp(model, layout) if model else layout, job.storage, own)
+    if model:
+        layout = with_expert_tp(model, layout)
+    elif "etp" in target.takes:  # only the source shows a size that its experts allow
+        layout = replace(layout, etp=layout.etp or source.checkpoint.layout.etp)
+    return TargetOptions(layout, job.storage, own)
 
 
 def _layout(recipe: Recipe, source: Source, target: Writer) -> Layout:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ... import formats
+from ...checks import MODEL_LEVELS
 from ...errors import BadInputError, UnknownShapesError
 from ...formats import Reader, SourceOptions, Writer, peft
 from ...formats.base import Adapted
@@ -23,6 +24,8 @@ from ...transforms.ties import settle_stored_head
 from ..job import Job
 from ..recipe import DTYPES, Recipe
 from .given_config import read_config
+
+NEED_A_MODEL = ("config", "model_type", "layers", "experts", "lora", "tokenizer", "vocab_multiple")
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def open_job_source(job: Job) -> Source:
         location, options = job.lora, replace(options, pinned_base=job.source)
     folder, passed_over = formats.locate(job.storage, location, options)
     if recipe.fill == "real":
-        source = _read(folder, options)
+        source = _as_stored(recipe, _read(folder, options))
         source = _exported(job, replace(source, checkpoint=source.format.examine(source.checkpoint, job.storage)))
     else:
         source = replace(_blank(job, folder, options), adapter=None)
@@ -118,7 +121,22 @@ def choose_target(recipe: Recipe, source: Reader) -> Writer:
     own = formats.WRITERS[source.written_as or source.name]
     suffix = "" if recipe.destination.startswith(HUB_SCHEME) else os.path.splitext(recipe.destination)[1]
     implied = (each for each in formats.WRITERS.values() if each.implied_by == suffix != own.may_have)
-    return formats.WRITERS[recipe.to] if recipe.to else next(implied, own)
+    chosen = formats.WRITERS[recipe.to] if recipe.to else next(implied, own)
+    return chosen.as_stored if chosen.as_stored and chosen.as_stored.naming is source.naming else chosen
+
+
+def _as_stored(recipe: Recipe, source: Source) -> Source:
+    """A model of no known family can keep its stored keys, if the job needs to know no more than those."""
+    writer, obstacle = choose_target(recipe, source.format).as_stored, source.checkpoint.obstacle
+    needs_model = any(getattr(recipe, name) is not None for name in NEED_A_MODEL) or recipe.validate in MODEL_LEVELS
+    if needs_model or not (obstacle and writer and source.format.framework == writer.framework):
+        return source
+    if not writer.reader.detect(source.folder):
+        return source
+    checkpoint = writer.reader.read(source.folder, SourceOptions()).warn(
+        f"The model is not known, so its tensors and settings are kept as they are stored. {obstacle}"
+    )
+    return Source(source.folder, replace(writer.reader, name=source.format.name), checkpoint)
 
 
 def _exported(job: Job, source: Source) -> Source:

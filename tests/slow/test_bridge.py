@@ -1,9 +1,12 @@
 """Megatron-Bridge's own classes build each of the older families from what is written."""
 
+import shutil
+
 import pytest
 from safetensors.torch import load_file
 
 from support import families
+from support.current import case
 from support.families import MODELS
 from support.jobs import made
 from support.oracles import batch_logits, bridge_failures, largest_difference
@@ -53,3 +56,28 @@ def test_an_older_bridge_builds_the_families_that_were_removed(tmp_path):
     for name, padded in batch_logits("nemo2", lines, "bridge.py").items():
         right = sources[name].logits
         assert largest_difference(padded[:, : right.shape[1]], right) < 1e-4
+
+
+def test_bridge_loads_what_was_resharded_and_cast_as_a_model_of_no_known_family(tmp_path):
+    def rename(folder, old, new):
+        file = folder / "iter_0000000" / "run_config.yaml"
+        file.write_text(file.read_text().replace(old, new))
+        return folder
+
+    lines = {}
+    for name in ("gpt_oss", "qwen3_5_moe"):
+        source = rename(shutil.copytree(case(name) / "checkpoint", tmp_path / name), "megatron.bridge.models", "my.own")
+        ours = rename(
+            made(source, tmp_path / f"{name}.out", tp=2, pp=2, ep=2, dtype="fp32"), "my.own", "megatron.bridge.models"
+        )
+        lines[name] = [
+            "export",
+            ours,
+            "--hf",
+            case(name) / "hf",
+            tmp_path / f"{name}.hf",
+            "--compare",
+            "--tp=2",
+            "--etp=1",
+        ]
+    assert bridge_failures(lines) == dict.fromkeys(lines)

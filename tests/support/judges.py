@@ -69,6 +69,10 @@ def torch_save(path):
 
 
 def distributed(folder):
+    return tensors_in(distributed_state(folder))
+
+
+def distributed_state(folder):
     entries = _IndexReader(folder).read_metadata().state_dict_metadata
     state = {
         key: torch.zeros(entry.size, dtype=entry.properties.dtype)
@@ -76,7 +80,7 @@ def distributed(folder):
         if isinstance(entry, dcp.TensorStorageMetadata)
     }
     dcp.load(state, storage_reader=_IndexReader(folder), no_dist=True)
-    return tensors_in(state)
+    return state
 
 
 def tar(path):

@@ -40,12 +40,12 @@ STEP = re.compile(r"step=(\d+)")
 
 
 def detect(folder: Folder) -> Sureness:
-    folders = _latest(folder).listing.folders
-    return Sureness.of(CONTEXT in folders and (WEIGHTS in folders or _latest(folder).find(f"{CONTEXT}/{GRAPH}")))
+    folders = latest(folder).listing.folders
+    return Sureness.of(CONTEXT in folders and (WEIGHTS in folders or latest(folder).find(f"{CONTEXT}/{GRAPH}")))
 
 
 def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
-    folder = _latest(folder)
+    folder = latest(folder)
     weights = torch_dist.DistWeights(folder / WEIGHTS)
     is_converted = CARRIED in folder.listing.folders  # NeMo does not hand that folder on
     if not is_converted:
@@ -94,7 +94,7 @@ def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     )
 
 
-def _latest(folder: Folder) -> Folder:
+def latest(folder: Folder) -> Folder:
     """In the folder of a training run's checkpoints, the finished one of the highest step."""
     listing = folder.listing
     steps = {name: int(match[1]) for name in listing.folders if (match := STEP.search(name))}
