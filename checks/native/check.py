@@ -25,6 +25,7 @@ class Load:
     request: dict[str, Any]
     parameters: int
     ranks: int = 1
+    limits: tuple[str, ...] = ()  # what the check then leaves open
 
 
 def hugging_face_request(model: Runnable) -> dict[str, Any]:

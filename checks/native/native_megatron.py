@@ -7,6 +7,7 @@ Plain torch stands in for Transformer Engine's norm and attention kernels, and f
 # mypy: disable-error-code="import-not-found, import-untyped"
 import contextlib
 import json
+import math
 import os
 import re
 from functools import partial
@@ -18,6 +19,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Core would compile its small fused fu
 import numpy as np
 import torch
 from megatron.core import __version__, dist_checkpointing, parallel_state
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
@@ -39,13 +41,14 @@ CONFIG_FIELDS = """
     num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels normalization
     layernorm_epsilon layernorm_zero_centered_gamma gated_linear_unit add_bias_linear add_qkv_bias qk_layernorm
     rotary_interleaved softmax_scale window_size window_attn_skip_freq apply_residual_connection_post_layernorm
-    tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size
+    tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size expert_tensor_parallel_size
+    attention_output_gate softmax_type no_rope_freq activation_func_clamp_value glu_linear_offset
     num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
 """.split()  # noqa: SIM905
 EXPERT_FIELDS = """
     num_moe_experts moe_layer_freq moe_ffn_hidden_size moe_shared_expert_intermediate_size moe_router_topk
     moe_router_pre_softmax moe_router_score_function moe_router_enable_expert_bias moe_router_num_groups
-    moe_router_group_topk moe_router_topk_scaling_factor
+    moe_router_group_topk moe_router_topk_scaling_factor moe_shared_expert_gate moe_latent_size
 """.split()  # noqa: SIM905
 LATENT_FIELDS = """
     kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type rotary_base rotary_scaling_factor
@@ -69,13 +72,15 @@ ARGS_SPELLING = {
 ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
+    "quick_gelu": quick_gelu,
     "tanh_gelu": partial(functional.gelu, approximate="tanh"),
     "squared_relu": lambda values: functional.relu(values) ** 2,
 }
 NOT_WEIGHTS = re.compile(r"^(optimizer|chained_\d+|rng_state|rerun_state|common_state)|_extra_state")
 GROUPED_EXPERT = re.compile(r"experts\.(linear_fc[12])\.(weight|bias)(\d+)$")
 LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
-SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
+SIZES = [f"{name}_parallel_size" for name in ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")]
+PREDICTION = re.compile(r"(^|\.)mtp\.layers\.")  # they change no logit, and are not built
 
 
 class Norm(torch.nn.Module):
@@ -97,6 +102,8 @@ class PlainAttention(torch.nn.Module):
     def __init__(self, config: Any, layer_number: int, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
         self.scale, self.cap, self.reach = softmax_scale, None, None
+        heads = config.num_attention_heads // config.tensor_model_parallel_size
+        self.softmax_offset = torch.nn.Parameter(torch.empty(heads)) if config.softmax_type == "learnable" else None
         skipped = getattr(config, "window_attn_skip_freq", None)
         if config.window_size and (
             not skipped or utils.is_layer_window_attention(config.window_size, skipped, layer_number)
@@ -109,8 +116,16 @@ class PlainAttention(torch.nn.Module):
         positions = torch.arange(len(query), device=query.device)
         distance = positions[:, None] - positions
         hidden = (distance < 0) | (distance > (len(query) if self.reach is None else self.reach))
-        shares = soft_cap(scores, self.cap).masked_fill(hidden, -torch.inf).softmax(-1)
-        return torch.einsum("bhqk,kbhc->qbhc", shares, value).flatten(2)
+        scores = soft_cap(scores, self.cap).masked_fill(hidden, -torch.inf)
+        if self.softmax_offset is not None:
+            scores = torch.cat([scores, self.softmax_offset[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        return torch.einsum("bhqk,kbhc->qbhc", scores.softmax(-1)[..., : len(key)], value).flatten(2)
+
+
+class LatentAttention(multi_latent_attention.MLASelfAttention):  # type: ignore[misc]
+    def _resolve_qk_norm_config(self, modules: Any) -> dict[str, Any]:
+        """Core 0.21 would ask Transformer Engine, and put a norm before queries that have no latent state."""
+        return dict(vars(modules))
 
 
 def soft_cap(values: torch.Tensor, cap: float | None) -> torch.Tensor:
@@ -143,9 +158,10 @@ def own_settings(root: Path, folder: Path, request: dict[str, Any]) -> Settings:
 
 def from_args(args: Settings) -> Settings:
     settings = {**args, **{ours: args[name] for name, ours in ARGS_SPELLING.items() if args.get(name)}}
-    flags = {"swiglu": "silu", "squared_relu": "squared_relu", "bias_gelu_fusion": "tanh_gelu"}  # the kernel uses tanh
+    flags = {"swiglu": "silu", "squared_relu": "squared_relu", "quick_geglu": "quick_gelu"}
+    flags["bias_gelu_fusion"] = "tanh_gelu"  # the kernel uses tanh
     settings["activation_func"] = next((name for flag, name in flags.items() if args.get(flag)), "gelu")
-    settings["gated_linear_unit"] = bool(args.get("swiglu"))
+    settings["gated_linear_unit"] = bool(args.get("swiglu") or args.get("quick_geglu"))
     settings["num_query_groups"] = args["num_query_groups"] if args.get("group_query_attention") else None
     settings["share_embeddings_and_output_weights"] = not args.get("untie_embeddings_and_output_weights")
     return settings
@@ -167,7 +183,7 @@ def core_config(settings: Settings) -> Any:
     fields = {name: settings[name] for name in names if settings.get(name) is not None}
     fields.update({"q_lora_rank": settings.get("q_lora_rank")} if is_latent else {})
     kind = transformer_config.MLATransformerConfig if is_latent else transformer_config.TransformerConfig
-    return kind(
+    config = kind(
         **fields,
         activation_func=ACTIVATIONS[settings.get("activation_func", "gelu")],
         moe_router_load_balancing_type="none",
@@ -175,6 +191,8 @@ def core_config(settings: Settings) -> Any:
         use_cpu_initialization=True,
         perform_initialization=False,
     )
+    vars(config).update({name: value for name, value in settings.items() if name.startswith("yarn_")})
+    return config
 
 
 def layer_spec(config: Any, layer: int) -> Any:
@@ -189,6 +207,7 @@ def layer_spec(config: Any, layer: int) -> Any:
     attention.core_attention = PlainAttention
     fused = {} if has_experts else {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
     if config.multi_latent_attention:
+        parts.self_attention.module = LatentAttention
         fused.update(
             {f"self_attention.{x}_layernorm.": f"self_attention.linear_{x}_up_proj.layer_norm_" for x in ("q", "kv")}
         )
@@ -248,8 +267,10 @@ def load_torch_dist(model: Any, folder: Path, prefix: str, is_ours: bool) -> tup
     state, *faults = dist_checkpointing.load({"model": wanted}, str(folder), strict="return_all")
     spare, missing = ([key for key in keys if is_ours or not NOT_WEIGHTS.search(key)] for keys in faults)
     if not missing:
-        model.load_state_dict({key.removeprefix(prefix): value for key, value in state["model"].items()})
-    return missing, [key for key in spare if not NOT_WEIGHTS.search(key)]
+        loaded = {key.removeprefix(prefix): value for key, value in state["model"].items()}
+        model.load_state_dict(loaded, strict=is_ours)
+    is_plain = not any(PREDICTION.search(key) for key in wanted)
+    return missing, [key for key in spare if not (NOT_WEIGHTS.search(key) or (is_plain and PREDICTION.search(key)))]
 
 
 def load_rank_file(model: Any, folder: Path) -> tuple[list[str], list[str]]:
@@ -269,7 +290,9 @@ def load_rank_file(model: Any, folder: Path) -> tuple[list[str], list[str]]:
             value = value.chunk(config.tensor_model_parallel_size)[rank]
         state[GROUPED_EXPERT.sub(r"experts.local_experts.\3.\1.\2", key)] = value
     found = model.load_state_dict({key: value for key, value in state.items() if "_extra_state" not in key}, False)
-    return [key for key in found.missing_keys if "_extra_state" not in key], found.unexpected_keys
+    has_predictor = any(map(PREDICTION.search, state))  # with a copy of the embedding
+    spare = [key for key in found.unexpected_keys if not (has_predictor and key.startswith(("mtp.", "embedding.")))]
+    return [key for key in found.missing_keys if "_extra_state" not in key], spare
 
 
 def forward(model: Any, settings: Settings, request: dict[str, Any]) -> None:
@@ -303,8 +326,8 @@ def stand_in_for_cuda() -> None:
     anywhere.Tensor.cuda = lambda tensor, *_, **__: tensor
 
 
-def run_rank(rank: int, settings: Settings, request: dict[str, Any]) -> None:
-    tp, pp, ep = (settings[name] for name in SIZES)
+def run_rank(rank: int, ranks: int, settings: Settings, request: dict[str, Any]) -> None:
+    tp, pp, ep, etp = (settings[name] for name in SIZES)
     if request["device"] == "cuda":
         torch.cuda.set_device(rank)
     else:
@@ -312,10 +335,10 @@ def run_rank(rank: int, settings: Settings, request: dict[str, Any]) -> None:
     CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
     moe_utils.te_general_gemm = None  # Core would reach for Transformer Engine even where it is absent
     multi_latent_attention.HAVE_TE = False
-    torch.set_num_threads(max(1, torch.get_num_threads() // (tp * pp * ep)))
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     backend = "gloo" if request["device"] == "cpu" else "cpu:gloo,cuda:nccl"
-    torch.distributed.init_process_group(backend, f"file://{Path.cwd()}/store", rank=rank, world_size=tp * pp * ep)
-    parallel_state.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep)
+    torch.distributed.init_process_group(backend, f"file://{Path.cwd()}/store", rank=rank, world_size=ranks)
+    parallel_state.initialize_model_parallel(tp, pp, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp)
     with torch.no_grad():
         model, (folder, prefix) = build(settings).to(request["device"]), locate(Path(request["checkpoint"]))
         for weight in model.parameters():
@@ -342,11 +365,13 @@ def run(request: dict[str, Any]) -> None:
         settings = {
             name: value for name, value in settings.items() if name not in SIZES and "_pipeline_stage" not in name
         }
+    settings[SIZES[3]] = settings.get(SIZES[3]) or settings.get(SIZES[0])
     settings.update({name: settings.get(name) or 1 for name in SIZES})
     settings["vocab_size"] = settings.get("vocab_size") or request["vocab_size"]
-    ranks = settings[SIZES[0]] * settings[SIZES[1]] * settings[SIZES[2]]
+    tp, pp, ep, etp = (settings[name] for name in SIZES)
+    ranks = pp * math.lcm(tp, ep * etp)
     method = "fork" if request["device"] == "cpu" else "spawn"
-    torch.multiprocessing.start_processes(run_rank, (settings, request), ranks, start_method=method)  # type: ignore[no-untyped-call]
+    torch.multiprocessing.start_processes(run_rank, (ranks, settings, request), ranks, start_method=method)  # type: ignore[no-untyped-call]
 
 
 def free_on_gpus() -> list[int]:

@@ -40,6 +40,9 @@ class Framework:
 
 TRANSFORMERS = Framework("transformers", "native_hf.py", 1.5, "Install transformers there")
 MEGATRON_CORE = Framework("Megatron-Core", "native_megatron.py", 2.0, "Install ckptflow's megatron extra")
+BRIDGE = Framework(
+    "Megatron-Bridge", "native_bridge.py", 2.0, "Only it builds this model: install it there with its GPU libraries"
+)
 
 
 class Answer(BaseModel):
@@ -79,9 +82,10 @@ class Runner:
     def ask(self, request: dict[str, Any]) -> tuple[Answer, Trace]:
         trace, folder = Trace(self.scratch), Path(tempfile.mkdtemp(dir=self.scratch))
         (folder / "request.json").write_text(json.dumps(request))
-        # A copy, because Python would put this package's modules on the script's path.
-        script = shutil.copy(Path(__file__).with_name(self.framework.script), folder)
-        status = self._wait(str(script), folder, request)
+        # Copies, because Python would put this package's modules on the script's path.
+        for script in Path(__file__).parent.glob("native_*.py"):
+            shutil.copy(script, folder)
+        status = self._wait(str(folder / self.framework.script), folder, request)
         if status or not (folder / "answer.json").exists():
             lines = (folder / "log").read_text(errors="replace").strip().splitlines() or ["it gave no answer"]
             cause = f"it was ended by signal {-status}, perhaps for lack of memory" if status < 0 else lines[-1]

@@ -79,7 +79,9 @@ def read(folder: Folder, _options: SourceOptions) -> Checkpoint[Any]:
         if key != torch_dist.COMMON_ITEM and not torch_dist.TRAINING_KEY.match(key)
     }
     args, others = saved.plain_fields(fields_of(dist.common.get("args")))
-    common: Fields = {name: dist.common[name] for name in ("checkpoint_version", "content_metadata") if name in dist.common}
+    common: Fields = {
+        name: dist.common[name] for name in ("checkpoint_version", "content_metadata") if name in dist.common
+    }
     cuts = {name: _cut(key, dist.index.tensors[key]) for name, key in keys.items()}
     run_config = saved.run_config(iteration) if bridge.detect(folder) else {}
     index = Index(cuts, objects, saved.plain_fields(common)[0], args, run_config, main_dtype(stored.values()))

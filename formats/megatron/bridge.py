@@ -65,17 +65,17 @@ def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     warnings = providers.warnings(target)
     if releases := target.family.megatron.release:
         warnings += (f"Load this in {releases}.",)
-    return replace(output(checkpoint, weights, _run_config(target), options.storage), warnings=warnings)
+    return replace(output(checkpoint, weights, run_config(target), options.storage), warnings=warnings)
 
 
-def output(checkpoint: Checkpoint[Any], weights: list[Files], run_config: Fields, storage: Storage | None) -> Output:
+def output(checkpoint: Checkpoint[Any], weights: list[Files], config: Fields, storage: Storage | None) -> Output:
     train_state = {name: Zeros(DType.I64, ()) for name in COUNTERS}
     train_state["floating_point_operations_so_far"] = Zeros(DType.F64, ())
     train_state |= {f"do_{phase}": Zeros(DType.BOOL, ()) for phase in ("train", "valid", "test")}
 
     iteration = weights + hf_tokenizer.copy(storage, checkpoint.side_files, "tokenizer/")
     iteration += [
-        {RUN_CONFIG: [providers.render_yaml(run_config)]},
+        {RUN_CONFIG: [providers.render_yaml(config)]},
         {TRAIN_STATE: torch_layout.layout(train_state)},
     ]
     groups: list[Files] = [{f"{FIRST}/{name}": segments for name, segments in group.items()} for group in iteration]
@@ -123,7 +123,7 @@ def _model(target: Target) -> Fields:
     return fields | {TARGET: f"{PACKAGE}.models.{classes.model}"}
 
 
-def _run_config(target: Target) -> Fields:
+def run_config(target: Target) -> Fields:
     # Bridge takes an empty path for the iteration's own tokenizer folder.
     own_files = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": {TARGET: "pathlib.Path"}}
     has_tokenizer = side_files.has_hugging_face_tokenizer(target.checkpoint.side_files)

@@ -18,7 +18,7 @@ from ...checks.logits.torch_arithmetic import by_torch
 from ...checks.native import check as native
 from ...checks.native.megatron_loads import megatron_load
 from ...checks.native.runner import TRANSFORMERS, Runner
-from ...errors import BadInputError, human_size, some
+from ...errors import BadInputError, human_size
 from ...families.common.hugging_face import by_name
 from ...families.common.registry import known_model
 from ...formats import WRITERS, Reader, Writer, base, portable
@@ -102,12 +102,7 @@ def _check_output_natively(
         load = native.Load(TRANSFORMERS, native.hugging_face_request(reference.model), _parameters(blueprint))
     else:
         load = _megatron_load(blueprint)
-        evidence.not_checked.append(
-            "Megatron-Core ran its plain torch modules. Transformer Engine, Megatron-LM's training loop, "
-            "and the config classes of Megatron-Bridge and NeMo were not run."
-        )
-        if traits := sorted(name for name, value in load.request["traits"].items() if value):
-            evidence.not_checked.append(f"These came from the source's config, and not the output: {some(traits, 20)}.")
+        evidence.not_checked += load.limits
     job.progress.say(f"Loading the output in {load.framework.title}.")
     path = folder.location if folder.is_local else _local_copy(job, blueprint, folder, reference.setting.scratch)
     check, errors = native.check_output(reference, load, path, _runner(job, load, reference.setting))

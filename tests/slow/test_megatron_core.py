@@ -44,7 +44,7 @@ def outcomes(fixtures, tmp_path_factory):
         right[case] = tiny.logits
     with pytest.MonkeyPatch.context() as patch:
         # Q, K and V are not interleaved, in either direction, so validation passes.
-        patch.setattr("ckptflow.formats.megatron.names.Rule", lambda name, modules, groups=1: Rule(name, modules))
+        patch.setattr(Rule, "_groups", lambda *_: 1)
         wrong = made(work / "one rank.hf", work / "mistake", to="megatron")
     lines["mistake"], right["mistake"] = [wrong, *lines["one rank"][1:]], right["one rank"]
     return {case: (logits, right[case]) for case, logits in batch_logits("megatron", lines).items()}

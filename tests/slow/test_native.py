@@ -8,12 +8,24 @@ import torch
 from ckptflow.checks.native.runner import Runner
 from ckptflow.model import Rule
 from support import demo, families
+from support.current import case
 from support.environment import with_real_hub
-from support.jobs import command, run
+from support.jobs import command, refuses, run
 from support.models import make_llama
 from support.mutations import HF_MUTATIONS, RANK_MUTATIONS, fails, skip_bytes, tamper
+from support.oracles import ORACLES, python_for
+from support.sampling import sampled
 
 frameworks = pytest.mark.frameworks
+IN_CURRENT_CORE = {
+    "llama-3.1": {"to": "megatron-ranks", "tp": 4, "pp": 2},
+    "gemma3_text": {"to": "nemo2"},
+    "mixtral": {"to": "megatron-ranks", "tp": 2, "ep": 2, "etp": 1},
+    "deepseek_v3": {"to": "bridge"},
+    "deepseek_v3-plain": {"to": "megatron"},
+    "gpt_oss": {"to": "bridge"},
+}
+IN_BRIDGE = {"nemotron_h": "bridge", "qwen3_5_moe": "bridge", "gemma4": "megatron", "qwen3_vl": "bridge"}
 
 
 @pytest.fixture
@@ -25,13 +37,11 @@ def on_cpu(monkeypatch):
 @pytest.fixture
 def qkv_in_three_blocks(monkeypatch):
     """In both directions, so that the output reads back as it should."""
-    for name in ("fuse", "separate"):
-        original = getattr(Rule, name)
-        monkeypatch.setattr(Rule, name, lambda rule, *rest, call=original: call(Rule(rule.name, rule.modules), *rest))
+    monkeypatch.setattr(Rule, "_groups", lambda *_: 1)
 
 
-def assert_native(report):
-    assert "Megatron-Core" in {check.name: check.detail for check in report.checks}["native"]
+def assert_native(report, framework="Megatron-Core"):
+    assert framework in {check.name: check.detail for check in report.checks}["native"]
     assert all(layer.native < 1e-4 for layer in report.layers)
 
 
@@ -60,6 +70,40 @@ def test_families_and_formats(tmp_path, out, model, options):
 
 
 @frameworks
+@pytest.mark.usefixtures("on_cpu")
+def test_sinks_yarn_and_experts_with_a_tp_of_their_own(out):
+    assert_native(run(case("gpt_oss") / "hf", out, to="megatron-ranks", tp=2, ep=2, validate="native").report)
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize(("name", "options"), sampled(IN_CURRENT_CORE.items()))
+def test_the_current_core(tmp_path, out, monkeypatch, name, options):
+    monkeypatch.setenv("CKPTFLOW_NATIVE_PYTHON", str(python_for("bridge")))
+    source = families.make(name, tmp_path / name).folder if name in families.MODELS else case(name) / "hf"
+    assert_native(run(source, out, validate="native", **options).report, "Megatron-Core 0.21")
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize(("name", "to"), sampled(IN_BRIDGE.items()))
+def test_an_installed_bridge_builds_what_core_alone_cannot(tmp_path, out, monkeypatch, name, to):
+    """The oracle's stand-ins take the place of the GPU libraries."""
+    start = "import sys, runpy, cpu; cpu.OnCpu().__enter__(); runpy.run_path(sys.argv[1], run_name='__main__')"
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{ORACLES}/bridge" exec "{python_for("bridge")}" -c "{start}" "$1"\n')
+    python.chmod(0o755)
+    monkeypatch.setenv("CKPTFLOW_NATIVE_PYTHON", str(python))
+    report = run(case(name) / "hf", out, to=to, tp=2, validate="native").report
+    assert "Megatron-Bridge 0.8" in report.checks[-1].detail
+
+
+@frameworks
+def test_a_model_that_nothing_here_builds_is_refused_before_any_weight_moves(out):
+    source = case("nemotron_h") / "hf"
+    refuses("cannot run Megatron-Bridge .*No module named", source, out, to="bridge", validate="native")
+    refuses("Only Megatron-Bridge builds Nemotron-H", source, out, to="megatron-ranks", validate="native")
+
+
+@frameworks
 @pytest.mark.usefixtures("on_cpu", "qkv_in_three_blocks")
 def test_a_qkv_rule_that_is_broken_both_ways_is_caught_by_native_alone(llama, out):
     assert run(llama, llama.with_name("unnoticed"), to="megatron", validate="logits").report.level == "logits"
@@ -70,9 +114,9 @@ def test_a_qkv_rule_that_is_broken_both_ways_is_caught_by_native_alone(llama, ou
 @pytest.mark.usefixtures("on_cpu")
 def test_a_trusted_source_is_run_in_megatron_core_too(fixtures, out, monkeypatch):
     monkeypatch.setenv("CKPTFLOW_TRUST_REMOTE_CODE", "1")
-    case = fixtures / "llama-ranks-tp2-pp2"
-    options = {"to": "hf", "config": case / "hf" / "config.json", "layers": "0,3", "dtype": "bf16"}
-    report = run(case / "checkpoint", out, validate="native", **options).report
+    fixture = fixtures / "llama-ranks-tp2-pp2"
+    options = {"to": "hf", "config": fixture / "hf" / "config.json", "layers": "0,3", "dtype": "bf16"}
+    report = run(fixture / "checkpoint", out, validate="native", **options).report
     assert ([check.name for check in report.checks][-2:], report.not_checked) == (["native", "source"], [])
 
 
@@ -80,9 +124,9 @@ def test_a_trusted_source_is_run_in_megatron_core_too(fixtures, out, monkeypatch
 @pytest.mark.usefixtures("on_cpu", "qkv_in_three_blocks")
 def test_a_source_that_is_misread_is_caught_once_it_is_trusted(fixtures, out, monkeypatch):
     monkeypatch.setenv("CKPTFLOW_TRUST_REMOTE_CODE", "1")
-    case = fixtures / "llama-dist-tp2"
-    options = {"to": "hf", "config": case / "hf" / "config.json", "validate": "native"}
-    fails("source computes something else than what ckptflow read", case / "checkpoint", out, **options)
+    fixture = fixtures / "llama-dist-tp2"
+    options = {"to": "hf", "config": fixture / "hf" / "config.json", "validate": "native"}
+    fails("source computes something else than what ckptflow read", fixture / "checkpoint", out, **options)
 
 
 @frameworks
