@@ -40,6 +40,7 @@ FOR_BRIDGE = {
     ),
     **dict.fromkeys(("moe_grouped_gemm", "multi_latent_attention", "qk_l2_norm", "fp16_lm_cross_entropy"), False),
     **dict.fromkeys(("heterogeneous_layers_config_path", "mtp_num_layers")),
+    "init_model_with_meta_device": False,
 }
 # Two fields of ckptflow's own, which Megatron-LM ignores.
 FAMILY = "hf_model_type"  # for a family that Megatron-LM cannot express

@@ -23,7 +23,8 @@ def save_logits(checkpoint: str, out: str) -> None:
     config, args = load_model_config(folder)
     args.tokenizer_type = "NullTokenizer"  # args cannot say where a folder's tokenizer will lie
     for name, value in oracle.PLAIN_KERNELS.items():
-        setattr(config, name, value)
+        if name != "bias_activation_fusion" or not args.bias_gelu_fusion:  # only that kernel is GELU's tanh form
+            setattr(config, name, value)
     (model,) = build_and_load_model(folder, config, "gpt", args, use_cpu_init=True)
     oracle.refuse_holes([model])
     logits = model.eval()(torch.tensor([IDS]), torch.arange(len(IDS))[None], None)

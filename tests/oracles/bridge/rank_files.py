@@ -1,14 +1,12 @@
 """Hold rank files against what Core has in each rank's memory, once it has loaded the same model from a Bridge folder.
 
-The argument is a JSON list of command lines, which is replaced with their failures:
+The argument of --batch is a JSON list of command lines, which is replaced with their failures:
 
     BRIDGE_FOLDER --hf HF_DIR RANK_FILES [--tp N] [--pp N] [--ep N] [--etp N] [--set FIELD=JSON]
 """
 
 import argparse
-import json
-import sys
-from pathlib import Path
+from unittest.mock import patch
 
 import cpu  # first: it prepares torch for Megatron
 import oracle
@@ -37,16 +35,11 @@ def compare(args: argparse.Namespace) -> None:
         raise ValueError("; ".join(f"{fault}: {sorted(names)[:8]}" for fault, names in faults.items() if names))
 
 
-def main(batch: Path) -> None:
-    failures = {}
-    for at, words in enumerate(json.loads(batch.read_text())):
-        args = oracle.parse(["export", *words])
-        try:
-            cpu.run_ranks(lambda args=args: compare(args), args.tp, args.pp, args.ep, args.etp)
-        except torch.multiprocessing.ProcessRaisedException as error:
-            failures[at] = str(error)[-3000:]
-    batch.write_text(json.dumps(failures))
+def run(words: list[str]) -> None:
+    args = oracle.parse(["export", *words])
+    cpu.run_ranks(lambda: compare(args), args.tp, args.pp, args.ep, args.etp)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[-1]))
+    with patch.object(oracle, "run", run):
+        oracle.main()
