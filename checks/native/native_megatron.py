@@ -187,6 +187,7 @@ def core_config(settings: Settings) -> Any:
         **fields,
         activation_func=ACTIVATIONS[settings.get("activation_func", "gelu")],
         moe_router_load_balancing_type="none",
+        moe_token_dispatcher_type="allgather",  # the others need a GPU's streams
         pipeline_dtype=torch.float32,
         use_cpu_initialization=True,
         perform_initialization=False,
@@ -319,11 +320,31 @@ def forward(model: Any, settings: Settings, request: dict[str, Any]) -> None:
         np.save("logits.npy", logits.cpu().numpy())
 
 
+class OnCpu(torch.overrides.TorchFunctionMode):
+    """Core names a GPU wherever it makes a tensor."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def moved(device: Any) -> Any:
+            is_gpu = type(device) is int or (isinstance(device, str | torch.device) and "cuda" in str(device))
+            return "cpu" if is_gpu else device
+
+        if function is torch.Tensor.cuda:
+            return args[0]
+        if function is torch.device and args and moved(args[0]) == "cpu":
+            args = ("cpu",)
+        elif function is torch.Tensor.to and len(args) > 1:
+            args = (args[0], moved(args[1]), *args[2:])
+        return function(
+            *args, **{name: moved(own) if name == "device" else own for name, own in (kwargs or {}).items()}
+        )
+
+
 def stand_in_for_cuda() -> None:
-    anywhere: Any = torch
-    anywhere.cuda.current_device = lambda: "cpu"
-    anywhere.cuda.synchronize = lambda *_, **__: None
-    anywhere.Tensor.cuda = lambda tensor, *_, **__: tensor
+    cuda: Any = torch.cuda
+    cuda.current_device = lambda: 0
+    cuda.synchronize = cuda.Stream = lambda *_, **__: None
+    cuda.is_current_stream_capturing = lambda: False
+    OnCpu().__enter__()  # type: ignore[no-untyped-call]
 
 
 def run_rank(rank: int, ranks: int, settings: Settings, request: dict[str, Any]) -> None:
@@ -334,7 +355,7 @@ def run_rank(rank: int, ranks: int, settings: Settings, request: dict[str, Any])
         stand_in_for_cuda()
     CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
     moe_utils.te_general_gemm = None  # Core would reach for Transformer Engine even where it is absent
-    multi_latent_attention.HAVE_TE = False
+    vars(multi_latent_attention).update(HAVE_TE=False, QuantizedTensor=())
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     backend = "gloo" if request["device"] == "cpu" else "cpu:gloo,cuda:nccl"
     torch.distributed.init_process_group(backend, f"file://{Path.cwd()}/store", rank=rank, world_size=ranks)

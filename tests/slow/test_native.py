@@ -26,6 +26,7 @@ IN_CURRENT_CORE = {
     "gpt_oss": {"to": "bridge"},
 }
 IN_BRIDGE = {"nemotron_h": "bridge", "qwen3_5_moe": "bridge", "gemma4": "megatron", "qwen3_vl": "bridge"}
+CURRENT = sampled([*IN_CURRENT_CORE, *IN_BRIDGE])  # together, since each case starts a framework of its own
 
 
 @pytest.fixture
@@ -76,23 +77,24 @@ def test_sinks_yarn_and_experts_with_a_tp_of_their_own(out):
 
 
 @pytest.mark.conformance
-@pytest.mark.parametrize(("name", "options"), sampled(IN_CURRENT_CORE.items()))
-def test_the_current_core(tmp_path, out, monkeypatch, name, options):
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("name", [name for name in CURRENT if name in IN_CURRENT_CORE])
+def test_the_current_core(tmp_path, out, monkeypatch, name):
     monkeypatch.setenv("CKPTFLOW_NATIVE_PYTHON", str(python_for("bridge")))
     source = families.make(name, tmp_path / name).folder if name in families.MODELS else case(name) / "hf"
-    assert_native(run(source, out, validate="native", **options).report, "Megatron-Core 0.21")
+    assert_native(run(source, out, validate="native", **IN_CURRENT_CORE[name]).report, "Megatron-Core 0.21")
 
 
 @pytest.mark.conformance
-@pytest.mark.parametrize(("name", "to"), sampled(IN_BRIDGE.items()))
-def test_an_installed_bridge_builds_what_core_alone_cannot(tmp_path, out, monkeypatch, name, to):
+@pytest.mark.parametrize("name", [name for name in CURRENT if name in IN_BRIDGE])
+def test_an_installed_bridge_builds_what_core_alone_cannot(tmp_path, out, monkeypatch, name):
     """The oracle's stand-ins take the place of the GPU libraries."""
     start = "import sys, runpy, cpu; cpu.OnCpu().__enter__(); runpy.run_path(sys.argv[1], run_name='__main__')"
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nPYTHONPATH="{ORACLES}/bridge" exec "{python_for("bridge")}" -c "{start}" "$1"\n')
     python.chmod(0o755)
     monkeypatch.setenv("CKPTFLOW_NATIVE_PYTHON", str(python))
-    report = run(case(name) / "hf", out, to=to, tp=2, validate="native").report
+    report = run(case(name) / "hf", out, to=IN_BRIDGE[name], tp=2, validate="native").report
     assert "Megatron-Bridge 0.8" in report.checks[-1].detail
 
 
