@@ -196,7 +196,7 @@ class Storage:
             yield from self.crcs.descriptors(span)
 
     def _by_backend(self, ranges: Iterable[Range]) -> Iterator[tuple[Backend, tuple[Range, ...]]]:
-        wanted = self._with_surroundings(ranges)
+        wanted = self._with_surroundings(item for item in ranges if not item.file.location.startswith("/"))
         merged = [(self._backend(item.file.location), item) for item in merge_ranges(wanted)]
         for backend in {backend for backend, _ in merged}:
             yield backend, tuple(item for owner, item in merged if owner is backend)

@@ -1,6 +1,7 @@
 """Pinned files, byte ranges of them, and what a place that holds files must offer."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -89,12 +90,17 @@ def matches_checksum(
 
 def merge_ranges(ranges: Iterable[Range]) -> list[Range]:
     """Sort ranges, and join those that touch or overlap."""
+    by_file: dict[File, list[tuple[int, int]]] = defaultdict(list)  # comparing files is slow
+    for file, start, stop in ranges:
+        if start != stop:
+            by_file[file].append((start, stop))
     merged: list[Range] = []
-    for current in sorted(item for item in ranges if item.size):
-        if merged and merged[-1].file == current.file and current.start <= merged[-1].stop:
-            merged[-1] = merged[-1]._replace(stop=max(merged[-1].stop, current.stop))
-        else:
-            merged.append(current)
+    for file in sorted(by_file):
+        for start, stop in sorted(by_file[file]):
+            if merged and merged[-1].file is file and start <= merged[-1].stop:
+                merged[-1] = Range(file, merged[-1].start, max(merged[-1].stop, stop))
+            else:
+                merged.append(Range(file, start, stop))
     return merged
 
 

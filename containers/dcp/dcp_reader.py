@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -15,14 +15,21 @@ from ...storage.stated_crcs import Member
 from ...tensors import DType, Stored, Tensor, Zeros, concatenate
 from ...tensors.expressions import Shape
 from .. import limits
-from ..torch import pickle_reader, torch_save, zip_archive
+from ..torch import torch_save, zip_archive
 from ..torch.pickle_reader import Inert, fields_of, origin_of
+from . import dcp_index
 
 INDEX = ".metadata"
 NUMBER = re.compile(r"\d+")
 LONGEST_HEADERS = 2048
+FEW_CHUNKS = 20_000  # so many headers are parsed in seconds
 
 Placed = list[tuple[Shape, Tensor]]  # chunks, each behind its offsets
+
+
+class Box(NamedTuple):
+    offsets: Shape
+    sizes: Shape
 
 
 class Chunk(NamedTuple):
@@ -35,7 +42,7 @@ class Chunk(NamedTuple):
 class TensorEntry:
     dtype: DType | None
     shape: Shape
-    chunks: tuple[Chunk, ...]
+    chunks: tuple[Box, ...]
 
 
 class DcpFolder:
@@ -44,10 +51,11 @@ class DcpFolder:
     def __init__(self, folder: Folder) -> None:
         self._folder, self._where = folder, f"{folder}/{INDEX}"
         self._files: dict[str, Range] = {}
+        self._sound: set[int] = set()  # the ids of offsets, which many items share
         self.tensors: dict[str, TensorEntry] = {}
         self.objects: dict[str, Range] = {}
         index = self._require(INDEX, "a torch_dist checkpoint needs this index (copies often skip hidden files)")
-        root = pickle_reader.load(limits.DCP_INDEX.read(folder.storage, index, self._where), self._where)
+        root, self._items = dcp_index.load(limits.DCP_INDEX.read(folder.storage, index, self._where), self._where)
         self._parse(fields_of(root))
         self.paths = _paths(fields_of(root).get("planner_data"))
 
@@ -56,17 +64,35 @@ class DcpFolder:
 
     def read_tensors(self, keys: Collection[str]) -> dict[str, Tensor]:
         """Whole tensors, put together from chunks that must cover each exactly once."""
-        wanted = [(key, chunk) for key in keys for chunk in self.tensors[key].chunks if all(chunk.sizes)]
-        self._require_apart(wanted)
-        placed: dict[str, Placed] = defaultdict(list)
         kinds: dict[object, list[tuple[str, Chunk]]] = defaultdict(list)
-        for key, chunk in wanted:
-            kinds[self._kind(key, chunk)].append((key, chunk))
+        is_many = sum(len(self.tensors[key].chunks) for key in keys) > FEW_CHUNKS
+        for key in keys:
+            entry = self.tensors[key]
+            # The same tensor of each layer and expert has one header. So has that of each rank, as a rule.
+            alike = NUMBER.sub("", key), entry.dtype and entry.dtype.name, len(entry.shape)
+            for chunk in self.chunks(key):
+                own = None if is_many else chunk if chunk.place.file.is_local else chunk.place.file
+                kinds[alike, len(chunk.offsets), chunk.sizes, chunk.place.size, own].append((key, chunk))
+        self._require_apart(chain(*kinds.values()))
+        placed: dict[str, Placed] = defaultdict(list)
         read = self._folder.read_headers(self._read_alike, kinds.values())
         for (key, chunk), tensor in zip(chain(*kinds.values()), chain(*read), strict=True):
             placed[key].append((chunk.offsets, tensor))
+        del kinds, read
         tiler = _Tiler(self._where)
-        return {key: tiler.whole(key, self.tensors[key], placed[key]) for key in keys}
+        return {key: tiler.whole(key, self.tensors[key], placed.pop(key, [])) for key in keys}
+
+    def chunks(self, key: str) -> list[Chunk]:
+        """Those that are not empty."""
+        items = self._items[key]
+        rows = {offsets: row for row, offsets in enumerate(items.offsets)}
+        return [
+            Chunk(*box, self._place(items, rows[box.offsets])) for box in self.tensors[key].chunks if all(box.sizes)
+        ]
+
+    def _place(self, items: dcp_index.Items, row: int) -> Range:
+        file, start, _ = self._files[items.paths[row]]
+        return Range(file, start + items.starts[row], start + items.starts[row] + items.lengths[row])
 
     def _require(self, path: str, why: str) -> Range:
         return self._folder.require(path, why).whole
@@ -76,54 +102,69 @@ class DcpFolder:
         if not (isinstance(stored, dict) and isinstance(entries, dict) and all(type(key) is str for key in entries)):
             raise self._damaged("it lists no items")
         limits.TENSORS.require(len(entries), self._where)
-        places = {}
         for index, info in stored.items():
-            key, offsets = fields_of(index).get("fqn"), fields_of(index).get("offset")
-            if type(key) is not str:
-                raise self._damaged("an item has no name")
-            places[key, None if offsets is None else self._shape(offsets, key)] = self._place(fields_of(info), key)
-
-        def place(key: str, offsets: Shape | None) -> Range:
-            if not (found := places.get((key, offsets))):
-                raise BadInputError(f"{self._where} has no data for the chunk of {key} at {offsets}.")
-            return found
-
+            self._add_item(fields_of(index), fields_of(info))
+        for key, items in self._items.items():
+            self._check_items(key, items)
         listed = sum(len(boxes) for entry in entries.values() if type(boxes := fields_of(entry).get("chunks")) is list)
-        limits.ALIASED.require(listed - len(places), self._where)
+        limits.ALIASED.require(listed - sum(len(items.offsets) for items in self._items.values()), self._where)
+        known: dict[int, Box] = {}  # equal chunks are mostly one object
         for key, entry in entries.items():
+            items = self._items[key]
             if origin_of(entry).endswith(".BytesStorageMetadata"):
-                self.objects[key] = place(key, None)
+                self._require_items(key, [None])
+                self.objects[key] = self._place(items, items.offsets.index(None))
                 continue
-            fields, chunks = fields_of(entry), []
+            fields = fields_of(entry)
             shape, boxes = self._shape(fields.get("size"), key), fields.get("chunks")
             limits.require_shape(shape, f"{key} in {self._where}")
             if not (origin_of(entry).endswith(".TensorStorageMetadata") and isinstance(boxes, list)):
                 raise self._damaged(f"{key} is neither a tensor of chunks nor an object")
-            for box in map(fields_of, boxes):
-                offsets = self._shape(box.get("offsets"), key)
-                chunks.append(Chunk(offsets, self._shape(box.get("sizes"), key), place(key, offsets)))
-            self.tensors[key] = TensorEntry(_dtype(fields.get("properties")), shape, tuple(chunks))
+            for box in (box for box in boxes if id(box) not in known):
+                known[id(box)] = Box(*(self._shape(fields_of(box).get(name), key) for name in Box._fields))
+            chunks = tuple(known[id(box)] for box in boxes)
+            self._require_items(key, (chunk.offsets for chunk in chunks))
+            self.tensors[key] = TensorEntry(_dtype(fields.get("properties")), shape, chunks)
+
+    def _add_item(self, index: dict[str, Any], info: dict[str, Any]) -> None:
+        key, path, start, length = index.get("fqn"), info.get("relative_path"), info.get("offset"), info.get("length")
+        if type(key) is not str:
+            raise self._damaged("an item has no name")
+        if not (type(start) is int and type(length) is int and 0 <= start < 1 << 62 > length >= 0):
+            raise self._damaged(f"an item of {key} has no place")
+        if info.get("transform_descriptors"):
+            raise BadInputError(f"{self._folder}/{path} is compressed or encrypted, and ckptflow cannot read it.")
+        offsets = index.get("offset")
+        self._items[key].add(None if offsets is None else self._shape(offsets, key), path, start, length)
+
+    def _check_items(self, key: str, items: dcp_index.Items) -> None:
+        for offsets, path, start, length in zip(items.offsets, items.paths, items.starts, items.lengths, strict=True):
+            if offsets is not None and id(offsets) not in self._sound:
+                if self._shape(offsets, key) is not offsets:
+                    raise self._damaged(f"an offset of {key} is no size")
+                self._sound.add(id(offsets))
+            if type(path) is not str:
+                raise self._damaged(f"an item of {key} has no place")
+            if not (whole := self._files.get(path)):
+                whole = self._files[path] = self._require(path, f"{INDEX} names it")
+            if start + length > whole.stop - whole.start:
+                raise BadInputError(
+                    f"{self._folder}/{path} is cut off: it has {whole.size} bytes, but {INDEX} needs {start + length}. "
+                    "Download or copy it again."
+                )
+
+    def _require_items(self, key: str, wanted: Iterable[Shape | None]) -> None:
+        found = set(listed := self._items[key].offsets)
+        if len(found) < len(listed):
+            raise self._damaged(f"it lists a chunk of {key} twice")
+        for offsets in (offsets for offsets in wanted if offsets not in found):
+            raise BadInputError(f"{self._where} has no data for the chunk of {key} at {offsets}.")
 
     def _shape(self, numbers: Any, key: str) -> Shape:
         is_listed = type(numbers) in (tuple, list) and len(numbers) <= limits.AXES.most
         if not is_listed or not all(type(number) is int and number >= 0 for number in numbers):
             raise self._damaged(f"a size or an offset of {key} is no short list of whole numbers")
         return tuple(numbers)
-
-    def _place(self, info: dict[str, Any], key: str) -> Range:
-        path, start, length = info.get("relative_path"), info.get("offset"), info.get("length")
-        if not (type(path) is str and type(start) is int and type(length) is int and start >= 0 <= length):
-            raise self._damaged(f"an item of {key} has no place")
-        if not (whole := self._files.get(path)):
-            whole = self._files[path] = self._require(path, f"{INDEX} names it")
-        if info.get("transform_descriptors"):
-            raise BadInputError(f"{self._folder}/{path} is compressed or encrypted, and ckptflow cannot read it.")
-        if start + length > whole.size:
-            raise BadInputError(
-                f"{self._folder}/{path} is cut off: it has {whole.size} bytes, but {INDEX} needs {start + length}. "
-                "Download or copy it again."
-            )
-        return Range(whole.file, whole.start + start, whole.start + start + length)
 
     def _require_apart(self, wanted: Iterable[tuple[str, Chunk]]) -> None:
         """Chunks often have one shape, so nothing else shows that one points at another's bytes."""
@@ -138,27 +179,25 @@ class DcpFolder:
     def _read_item(self, key: str, place: Range) -> Any:
         return torch_save.read_range(self._folder.storage, place, _item_name(key, place))
 
-    def _kind(self, key: str, chunk: Chunk) -> object:
-        """On a server, where a header costs requests, the same tensor of each layer and expert is of one kind."""
-        if chunk.place.file.is_local:
-            return chunk
-        entry, axes = self.tensors[key], len(chunk.offsets)
-        return chunk.place.file, chunk.place.size, NUMBER.sub("", key), entry.dtype, len(entry.shape), axes, chunk.sizes
-
     def _read_alike(self, chunks: list[tuple[str, Chunk]]) -> list[Stored]:
-        """Reads the first one's header, and assumes that the others have the same."""
+        """Parses the first one's header. The others' are compared with it: on a server, once their data is read."""
         first, place, storage = self._read_chunk(*chunks[0]), chunks[0][1].place, self._folder.storage
         size = first.offset - place.start
         is_alone = place.size - first.nbytes < LONGEST_HEADERS  # and not a view of a larger storage
         header, tensors = storage.read(place.file, place.start, size) if chunks[1:] and is_alone else b"", [first]
         if not header.startswith(zip_archive.LOCAL_HEADER):  # torch's older form names a storage after its address
             return [first, *(self._read_chunk(*other) for other in chunks[1:])]
-        members = storage.crcs.within(first.span)
-        for key, (_, _, (file, start, _)) in chunks[1:]:
-            tensors.append(replace(first, offset=start + size))
-            storage.assumptions.add(Assumption(Range(file, start, start + size), tensors[-1].span, header.__eq__))
+        members, is_local = storage.crcs.within(first.span), place.file.is_local
+        for key, chunk in chunks[1:]:
+            file, start, _ = chunk.place
+            if is_local and storage.read(file, start, size) != header:
+                tensors.append(self._read_chunk(key, chunk))
+                continue
+            tensors.append(Stored(first.dtype, first.shape, file, start + size, first.strides))
+            if not is_local:
+                storage.assumptions.add(Assumption(Range(file, start, start + size), tensors[-1].span, header.__eq__))
             for member in members:
-                data = Range(file, *(edge - place.start + start for edge in member.data[1:]))
+                data = Range(file, member.data.start - place.start + start, member.data.stop - place.start + start)
                 storage.crcs.add(Member(data, _item_name(key, data), member.name, None))
         return tensors
 
@@ -205,7 +244,7 @@ class _Tiler:
             raise BadInputError(
                 f"The chunks of {what} {'overlap' if chunks else 'leave a hole'}, so its values are unknown."
             )
-        if axis == len(shape):
+        if len(chunks) == 1 and chunks[0][1].shape[axis:] == shape[axis:] and not any(chunks[0][0][axis:]):
             return chunks[0][1]
         spans = [(offsets[axis], offsets[axis] + tensor.shape[axis]) for offsets, tensor in chunks]
         edges = sorted({0, shape[axis], *(edge for span in spans for edge in span)})
@@ -217,6 +256,6 @@ class _Tiler:
         slabs: list[Placed] = [[] for _ in pairwise(edges)]
         for (offsets, tensor), own in zip(chunks, covered, strict=True):
             for at in own:
-                piece = tensor.slice(axis, edges[at] - offsets[axis], edges[at + 1] - offsets[axis])
-                slabs[at].append((offsets, piece))
+                start, stop = edges[at] - offsets[axis], edges[at + 1] - offsets[axis]
+                slabs[at].append((offsets, tensor if len(own) == 1 else tensor.slice(axis, start, stop)))
         return concatenate([self._tile(slab, shape, axis + 1, what) for slab in slabs], axis)

@@ -14,6 +14,8 @@ from ...errors import BadInputError
 from .. import limits
 
 StandIns = Mapping[str, Callable[..., Any]]
+# By class. One is called where an object of it begins, with the class on the stack, and says whether it has read it.
+Shortcuts = Mapping[str, Callable[["Machine"], bool]]
 
 ORDERED_DICT, SIZE, SET = "collections.OrderedDict", "torch.Size", "builtins.set"
 MOST_ARGUMENTS = 16  # of a stand-in
@@ -23,6 +25,7 @@ LARGEST_KEY = 64  # values in a tuple, which is hashed anew each time
 FREE_SLOTS = 256  # of the memo, which may be filled in any order
 BYTES_PER_OBJECT = 4
 BATCH = 1 << 16  # opcodes between two counts of the objects
+FRAGMENTS = 1 << 16  # that are remembered
 
 
 class Inert:
@@ -65,10 +68,15 @@ def load(
 
 
 def load_from(
-    stream: io.BytesIO, where: str, stand_ins: StandIns | None = None, persistent: Callable[[Any], Any] | None = None
+    stream: io.BytesIO,
+    where: str,
+    stand_ins: StandIns | None = None,
+    persistent: Callable[[Any], Any] | None = None,
+    shortcuts: Shortcuts | None = None,
 ) -> Any:
     """The next pickle of several. The stream is left at its end."""
-    machine, start = _Machine(stream, where, stand_ins or {}, persistent), stream.tell()
+    machine, start = Machine(stream, where, stand_ins or {}, persistent), stream.tell()
+    machine.shortcuts = shortcuts or {}
     try:
         value = machine.run()
     except (ValueError, TypeError, LookupError, OverflowError, struct.error) as error:
@@ -80,7 +88,7 @@ def load_from(
     return value
 
 
-class _Machine:
+class Machine:
     """The stack machine that `pickletools` describes. Each method is the action of one or more opcodes."""
 
     def __init__(
@@ -92,10 +100,12 @@ class _Machine:
         self.memo: list[Any] = []
         self.recorded: list[Any] = []  # what inert objects hold
         self.objects = 0
+        self.shortcuts: Shortcuts = {}
+        self._fragments: dict[bytes, tuple[Any, list[Any]]] = {}
 
     def run(self) -> Any:
         """The opcodes that are most of a large pickle are carried out in place, without a call."""
-        stream, read, memo, stack = self.stream, self.stream.read, self.memo, self.stack
+        stream, read, memo, stack, shortcuts = self.stream, self.stream.read, self.memo, self.stack, self.shortcuts
         while True:
             for _ in range(BATCH):
                 code = read(1)[0]
@@ -119,7 +129,9 @@ class _Machine:
                 elif code == 0x4D:  # BININT2
                     stack.append(read(1)[0] | read(1)[0] << 8)
                 elif code == 0x29:  # EMPTY_TUPLE
-                    stack.append(())
+                    shortcut = shortcuts and stack and type(stack[-1]) is _Global and shortcuts.get(stack[-1].origin)
+                    if not (shortcut and shortcut(self)):
+                        stack.append(())
                 elif entry := OPCODES.get(code):
                     action, argument = entry
                     action(self, argument(stream)) if argument else action(self)
@@ -129,6 +141,18 @@ class _Machine:
                 else:
                     raise ValueError(f"the opcode {code:#x} is unknown or out of place")
             self.count(0)
+
+    def value_of(self, fragment: bytes) -> Any:
+        """What these opcodes push. Where they have been met before, their value and its parts are used again."""
+        if known := self._fragments.get(fragment):
+            self.memo += known[1]
+            return known[0]
+        if len(self._fragments) == FRAGMENTS:
+            self._fragments.clear()
+        inner, slot = Machine(io.BytesIO(fragment + b"."), self.where, {}, None), len(self.memo)
+        inner.memo, inner.recorded = self.memo, self.recorded
+        self._fragments[fragment] = (value := inner.run()), self.memo[slot:]
+        return value
 
     def count(self, objects: int) -> None:
         self.objects += objects
@@ -301,9 +325,9 @@ def _two_lines(stream: io.BytesIO) -> tuple[str, str]:
 # and the strings and persistent ids of protocol 0, which torch cannot save in.
 ACTIONS: dict[str, Callable[..., Any]] = {
     "PROTO FRAME": lambda machine, _number: None,
-    "BININT FLOAT BINFLOAT SHORT_BINUNICODE BINUNICODE BINUNICODE8": _Machine.push,
-    "SHORT_BINSTRING BINSTRING SHORT_BINBYTES BINBYTES BINBYTES8 BYTEARRAY8": _Machine.push,
-    "INT LONG LONG1 LONG4": _Machine.push_integer,
+    "BININT FLOAT BINFLOAT SHORT_BINUNICODE BINUNICODE BINUNICODE8": Machine.push,
+    "SHORT_BINSTRING BINSTRING SHORT_BINBYTES BINBYTES BINBYTES8 BYTEARRAY8": Machine.push,
+    "INT LONG LONG1 LONG4": Machine.push_integer,
     "NONE": lambda machine: machine.stack.append(None),
     "NEWTRUE": lambda machine: machine.stack.append(True),
     "NEWFALSE": lambda machine: machine.stack.append(False),
@@ -317,21 +341,21 @@ ACTIONS: dict[str, Callable[..., Any]] = {
     "FROZENSET": lambda machine: machine.instantiate(_Global(SET)),
     "APPEND": lambda machine: machine.extend([machine.stack.pop()]),
     "APPENDS ADDITEMS": lambda machine: machine.extend(machine.since_mark()),
-    "SETITEM": _Machine.set_item,
+    "SETITEM": Machine.set_item,
     "SETITEMS": lambda machine: machine.update(machine.since_mark()),
-    "POP": _Machine.pop,
-    "POP_MARK": _Machine.since_mark,
+    "POP": Machine.pop,
+    "POP_MARK": Machine.since_mark,
     "DUP": lambda machine: machine.push(machine.stack[-1]),
-    "PUT BINPUT LONG_BINPUT": _Machine.put,
-    "GET LONG_BINGET": _Machine.get,
+    "PUT BINPUT LONG_BINPUT": Machine.put,
+    "GET LONG_BINGET": Machine.get,
     "GLOBAL": lambda machine, names: machine.push(machine.name(*names)),
-    "STACK_GLOBAL": _Machine.stack_global,
-    "REDUCE NEWOBJ": _Machine.reduce,
-    "NEWOBJ_EX": _Machine.new_with_keywords,
+    "STACK_GLOBAL": Machine.stack_global,
+    "REDUCE NEWOBJ": Machine.reduce,
+    "NEWOBJ_EX": Machine.new_with_keywords,
     "INST": lambda machine, names: machine.instantiate(machine.name(*names)),
-    "OBJ": _Machine.instantiate,
-    "BUILD": _Machine.build,
-    "BINPERSID": _Machine.find_persistent,
+    "OBJ": Machine.instantiate,
+    "BUILD": Machine.build,
+    "BINPERSID": Machine.find_persistent,
 }
 # Where those of `pickletools` are slow, or do not give what torch's reader does.
 ARGUMENTS: dict[str, Callable[[io.BytesIO], Any]] = {

@@ -62,7 +62,7 @@ def header_of_a_late_tensor(source, to):
         with zipfile.ZipFile(path := source / "pytorch_model.bin") as archive:
             return path, archive.getinfo("archive/data/100").header_offset + 28
     folder = open_location(Storage(source), str(source / "release"))
-    place = dcp_reader.DcpFolder(folder).tensors["decoder.layers.mlp.linear_fc2.weight"].chunks[-1].place
+    place = dcp_reader.DcpFolder(folder).chunks("decoder.layers.mlp.linear_fc2.weight")[-1].place
     return source / "release" / folder.path_of(place.file), place.start + 200
 
 
