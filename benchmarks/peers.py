@@ -64,6 +64,23 @@ def torch(source: str, output: str, scheme: str) -> None:
     save_file(tensors, Path(output, WEIGHTS))
 
 
+def zero_to_fp32(source: str, output: str) -> None:
+    """In bfloat16, so that it writes as many bytes."""
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+    from safetensors.torch import save_file
+
+    lazy = get_fp32_state_dict_from_zero_checkpoint(source, lazy_mode=True)
+    Path(output).mkdir()
+    save_file({name: tensor.contiguous().bfloat16() for name, tensor in lazy.items()}, Path(output, WEIGHTS))
+
+
+def dcp_to_torch_save(source: str, output: str) -> None:
+    from torch.distributed.checkpoint import format_utils
+
+    Path(output).mkdir()
+    format_utils.dcp_to_torch_save(source, Path(output, "model.pt"))
+
+
 def s3fs(source: str, output: str, scratch: str) -> None:
     from s3fs import S3FileSystem
 
@@ -76,4 +93,5 @@ def s3fs(source: str, output: str, scratch: str) -> None:
 
 if __name__ == "__main__":
     peers = {peer.__name__: peer for peer in (transformers, safetensors, distributed_checkpoint, gguf, torch, s3fs)}
+    peers |= {peer.__name__: peer for peer in (zero_to_fp32, dcp_to_torch_save)}
     peers[sys.argv[1]](*sys.argv[2:])

@@ -8,6 +8,7 @@ from pathlib import Path
 import scale
 import speed
 import traffic
+import training
 from measuring import ckptflow, measure, print_table
 
 from support.environment import QUIET
@@ -19,6 +20,8 @@ def main() -> None:
         "depth": lambda: scale.depth(folder, options.rounds),
         "prefect": lambda: scale.prefect(folder, options.rounds),
         "deepseek": lambda: scale.deepseek(folder, options.rounds),
+        "training": lambda: training.speed(folder, options.layers, options.rounds),
+        "ranks": lambda: training.planning(folder, options.rounds),
         "traffic": lambda: traffic.run(folder),
     }
     parser = argparse.ArgumentParser(description=__doc__)
