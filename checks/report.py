@@ -34,6 +34,14 @@ class LayerError(BaseModel):
     native: float | None = None
 
 
+class QuantisationErrors(BaseModel):
+    """Of some values: the largest, their sum, and the largest as a share of its bound."""
+
+    largest: float = 0.0
+    total: float = 0.0
+    closest: float = 0.0
+
+
 class TaskCost(BaseModel):
     name: str
     seconds: float

@@ -18,7 +18,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
 from ..flows.convert import convert
-from ..flows.helpers import gpu_preflight, gpu_validate, write_share
+from ..flows.helpers import check_share, gpu_preflight, gpu_validate, write_share
 from ..flows.recover import recover
 from ..flows.watch import FLOW_NAME
 from ..tasks.client.policy import Policy
@@ -54,6 +54,7 @@ def register(client: SyncPrefectClient, changes: Changes) -> list[WorkPool]:
     pools = [_register_pool(client, kind, changes.limits.get(kind)) for kind in POOLS]
     apply(client, convert, "default", "cpu", policy, queue="default")
     apply(client, write_share, "default", "cpu", policy)
+    apply(client, check_share, "default", "cpu", policy)
     apply(client, gpu_preflight, "default", "gpu", policy)
     apply(client, gpu_validate, "default", "gpu", policy, queue="default")
     # A process pool's own workers recover its jobs. The flow is for Prefect's workers, which do not.

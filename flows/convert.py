@@ -3,6 +3,7 @@
 import math
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from prefect.client.schemas.objects import FlowRun, State
@@ -23,6 +24,7 @@ from ..tasks.client.artifacts import publish_report
 from ..tasks.client.events import announce
 from ..tasks.client.guarded import guarded_flow
 from ..tasks.gpu import GpuRoute
+from ..tasks.shares import check_all
 from ..tasks.support import Handle, call
 from ..tasks.writing import write_all
 
@@ -108,12 +110,13 @@ def _make(attempt: Attempt, work: Handle[Workload]) -> Result:
     output = workload.blueprint.plan.size
     attempt.count_as_written(output - sum(unit.size for unit in workload.pending()))
     crew = Crew(attempt, work) if attempt.is_deployed else None
-    run_models: steps.ModelRunner = validation.run_models
+    run_models: validation.ModelRunner = validation.run_models
     if crew and job.recipe.validate in MODEL_LEVELS and not validation.standing_report(job, workload):
         route = GpuRoute(crew, workload)
         route.preflight()
         run_models = route.run_models
-    report = call(steps.validate, job, work, run_models, wait_for=write_all(job, work, crew))
+    run_checks = partial(check_all, crew) if crew and job.recipe.workers > 1 else validation.run_checks
+    report = call(steps.validate, job, work, run_models, run_checks, wait_for=write_all(job, work, crew))
     result: Result = call(steps.upload, job, work, report).value
     result.bytes_downloaded += crew.bytes_downloaded if crew else 0
     return result

@@ -28,6 +28,13 @@ def write_share(recipe: Recipe, ticket: Ticket, parent: Parent, units: list[int]
         write_units(attempt.job, work, share)
 
 
+@guarded_flow(name="check-share", persist_result=False)
+def check_share(recipe: Recipe, ticket: Ticket, parent: Parent, units: list[int]) -> None:
+    """Check some of the output of a job with several workers. The job starts this itself."""
+    with _joined(recipe, ticket, parent) as (attempt, work):
+        call(steps.check, attempt.job, work, units)
+
+
 @guarded_flow(name="gpu-preflight", persist_result=False)
 def gpu_preflight(recipe: Recipe, ticket: Ticket, parent: Parent) -> None:
     """Show that a GPU worker reaches a job's files and can validate them. The job starts this itself."""

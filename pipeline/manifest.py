@@ -1,6 +1,6 @@
-"""Manifest entries, which say that a unit is staged, and the hashes by which that claim is checked."""
+"""Entries, which say that a unit is staged, the hashes by which that claim is checked, and the receipts of checks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -8,7 +8,8 @@ from typing import Literal
 import xxhash
 from pydantic import BaseModel
 
-from ..storage import File, Storage
+from ..checks.report import QuantisationErrors
+from ..storage import File, Range, Storage
 from ..storage.local.disk import read_fully
 
 HASH_BLOCK = 1 << 20
@@ -52,9 +53,19 @@ class Entry(BaseModel):
     is_finite: bool = False
 
 
-def parts_match(storage: Storage, file: File, parts: Iterable[HashedRange], advance: Callable[[int], None]) -> bool:
+class Receipt(BaseModel):
+    """A unit of the bytes check has passed. It read the source files in `unconfirmed` without the Hub's checksum."""
+
+    format_version: Literal[1] = 1
+    fingerprint: str
+    non_finite: list[str] = []
+    errors: QuantisationErrors = QuantisationErrors()
+    unconfirmed: list[str] = []
+
+
+def parts_match(storage: Storage, file: File, parts: Sequence[HashedRange], advance: Callable[[int], None]) -> bool:
     """Whether the file still holds these parts. Sizes and times can lie, so the bytes are read."""
-    storage.fetch([file.whole])
+    storage.fetch(Range(file, part.offset, part.offset + part.size) for part in parts)
     return _match(partial(storage.read_into, file), parts, advance)
 
 

@@ -105,8 +105,11 @@ class Storage:
 
     def retain(self, ranges: Iterable[Range]) -> None:
         """From now on, keep these streamed bytes when they pass, as far as memory allows, and no others."""
+        wanted = list(self._with_surroundings(ranges))
         if self._stream:
-            self._retained = Retained(self._with_surroundings(ranges), self._stream // 4)
+            self._retained = Retained(wanted, self._stream // 4)
+        if "_views" in vars(self):
+            self._views.retain(wanted)
 
     def _backend(self, location: str) -> Backend:
         if location.startswith("/"):

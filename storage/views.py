@@ -20,6 +20,8 @@ class Behind(Protocol):
 
     def fetch(self, ranges: Iterable[Range]) -> None: ...
 
+    def retain(self, ranges: Iterable[Range]) -> None: ...
+
 
 class Views:
     def __init__(self, behind: Behind) -> None:
@@ -72,7 +74,10 @@ class Views:
         return 0
 
     def fetch(self, ranges: Sequence[Range]) -> None:
-        self._behind.fetch([part for item in ranges if item.file in self._joined for part in self._resolve(item)])
+        self._behind.fetch(self._parts(ranges))
+
+    def retain(self, ranges: Iterable[Range]) -> None:
+        self._behind.retain(self._parts(ranges))
 
     def bytes_to_confirm(self, file: File) -> int:
         return 0
@@ -82,6 +87,9 @@ class Views:
 
     def distrust(self) -> None:
         """Nothing is kept."""
+
+    def _parts(self, ranges: Iterable[Range]) -> list[Range]:
+        return [part for item in ranges if item.file in self._joined for part in self._resolve(item)]
 
     def _resolve(self, wanted: Range) -> Iterator[Range]:
         offsets, ranges = self._joined[wanted.file]

@@ -1,7 +1,6 @@
 """One task per step. A task that finds nothing to do ends in the state Cached."""
 
 import time
-from collections.abc import Callable
 from itertools import count
 
 from prefect.states import State
@@ -17,8 +16,6 @@ from ..pipeline.run.survey import survey
 from ..pipeline.run.workload import Workload
 from ..storage.retries import Retrier
 from .support import Handle, finished, step
-
-ModelRunner = Callable[[Job, Workload], Evidence]
 
 LOCK_POLL_SECONDS = 3
 
@@ -72,9 +69,17 @@ def write(job: Job, work: Handle[Workload], number: int) -> State[Handle[None]]:
 
 
 @step("validate")
-def validate(job: Job, work: Handle[Workload], run_models: ModelRunner) -> State[Handle[Report]]:
+def validate(
+    job: Job, work: Handle[Workload], run_models: validation.ModelRunner, run_checks: validation.CheckRunner
+) -> State[Handle[Report]]:
     cached = validation.standing_report(job, work.value) is not None
-    return finished(validation.validate(job, work.value, run_models), cached=cached)
+    return finished(validation.validate(job, work.value, run_models, run_checks), cached=cached)
+
+
+@step("check")
+def check(job: Job, work: Handle[Workload], numbers: list[int]) -> State[Handle[None]]:
+    validation.check_share(job, work.value, set(numbers))
+    return finished(None, cached=False)
 
 
 @step("upload")

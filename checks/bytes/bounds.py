@@ -13,7 +13,7 @@ from ...tensors.floats import Array
 from ...tensors.operations.banded import Banded
 from ...tensors.operations.stacked import entries
 from ...transforms.encodings import Quantiser
-from ..report import Check
+from ..report import Check, QuantisationErrors
 from .comparison import Comparer, Pair
 
 SLACK = 1 + 1e-5  # for rounding in float32, which decodes the values and measures their errors
@@ -50,7 +50,7 @@ class _Errors(Banded):
             found[rows, 2] = errors.max(1)
 
 
-def check(pairs: Sequence[Pair], quantiser: Quantiser, comparer: Comparer) -> Check:
+def require_within(pairs: Sequence[Pair], quantiser: Quantiser, comparer: Comparer) -> QuantisationErrors:
     """The output's tensors are decoded to float32."""
 
     def bundles() -> Iterator[list[tuple[tuple[str, int], Tensor]]]:
@@ -71,7 +71,12 @@ def check(pairs: Sequence[Pair], quantiser: Quantiser, comparer: Comparer) -> Ch
             largest, closest = max(largest, float(errors.max())), max(closest, float(shares.max()))
             total += float(sums.sum(dtype=np.float64))
             comparer.advance(len(errors) * row_size)
-    mean = total / max(1, sum(pair.expected.count for pair in pairs))
+    return QuantisationErrors(largest=largest, total=total, closest=closest)
+
+
+def summary(pairs: Sequence[Pair], quantiser: Quantiser, measured: Sequence[QuantisationErrors]) -> Check:
+    largest, closest = max(own.largest for own in measured), max(own.closest for own in measured)
+    mean = sum(own.total for own in measured) / max(1, sum(pair.expected.count for pair in pairs))
     detail = (
         f"{len(pairs)} tensors in {quantiser.name} decode to within its error bound: the largest error is "
         f"{largest:.3g} and the mean error {mean:.3g}, and no value uses more than {closest:.0%} of its bound"

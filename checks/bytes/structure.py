@@ -1,8 +1,8 @@
 """The structure check: the output reads back as the model that was meant, around the weights and apart from them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...containers import size_of, total_size
 from ...errors import BadInputError, CheckFailedError, some
@@ -10,7 +10,7 @@ from ...families.common.hugging_face import by_role
 from ...formats import Output, SourceOptions, Writer
 from ...formats.carrying import selection
 from ...model import Checkpoint
-from ...storage import File, Folder
+from ...storage import Folder, Range
 from ...tensors import DType, computed
 from ...transforms.encodings.decoding import dequantise
 from ..report import Check
@@ -62,20 +62,38 @@ def _check_config(expected: Checkpoint, actual: Checkpoint) -> None:
             raise CheckFailedError(f"The output's config has {name} = {found:.80} in place of {wanted:.80}.")
 
 
-def check_headers(output: Output, folder: Folder) -> None:
-    """Bytes that our reader passes over may still matter to the framework's. Call it last: it names no tensor."""
-    literals: list[tuple[File, int, bytes]] = []
+class Literal(NamedTuple):
+    """Bytes that our reader passes over may still matter to the framework's."""
+
+    span: Range
+    content: bytes
+
+
+def literals_of(output: Output, folder: Folder) -> Iterator[Literal]:
+    """Of the files that have the right size."""
     for name, segments in output.files():
         file, offset = folder.find(name), 0
         if not file or file.size != total_size(segments):
-            raise CheckFailedError(f"{name} is missing from the output, or has the wrong size.")
+            continue
         for segment in segments:
-            literals += [(file, offset, segment)] if isinstance(segment, bytes) else []
+            if isinstance(segment, bytes) and segment:
+                yield Literal(Range(file, offset, offset + len(segment)), segment)
             offset += size_of(segment)
 
-    def compare(literal: tuple[File, int, bytes]) -> None:
-        file, offset, content = literal
-        if folder.storage.read(file, offset, len(content)) != content:
+
+def check_sizes(sizes: Mapping[str, int], folder: Folder) -> None:
+    """Call it after comparing tensors: it names none."""
+    for name, size in sizes.items():
+        if not (file := folder.find(name)) or file.size != size:
+            raise CheckFailedError(f"{name} is missing from the output, or has the wrong size.")
+
+
+def check_literals(literals: Iterable[Literal], folder: Folder) -> None:
+    """Likewise."""
+
+    def compare(literal: Literal) -> None:
+        file, offset, _ = literal.span
+        if folder.storage.read(file, offset, len(literal.content)) != literal.content:
             name = folder.path_of(file)
             raise CheckFailedError(f"{name} is damaged in the output, outside its tensors, near byte {offset}.")
 

@@ -20,12 +20,17 @@ MOST_NAMED = 20
 
 
 def pairs_of(expected: Checkpoint, actual: Checkpoint) -> list[Pair]:
-    """All that must be equal, for two checkpoints that have passed the structure check."""
-    pairs = [_as_stored(name, tensor, actual.tensors[name]) for name, tensor in expected.tensors.items()]
-    pairs += [Pair(f"{copy.name} against {copy.where}", copy.kept, copy.other) for copy in actual.copies]
+    """All that must be equal, for two checkpoints that have passed the structure check.
+
+    A tensor's copies and padding follow it, since they lie near it in the files.
+    """
+    by_tensor = {name: [_as_stored(name, tensor, actual.tensors[name])] for name, tensor in expected.tensors.items()}
+    for copy in actual.copies:
+        by_tensor.setdefault(copy.name, []).append(Pair(f"{copy.name} against {copy.where}", copy.kept, copy.other))
     for item in actual.padding:
         rows = expected.padding_for(item.name, item.rows, item.rows.shape[0])
-        pairs.append(Pair(f"the padding of {item.where}", rows, item.rows))
+        by_tensor.setdefault(item.name, []).append(Pair(f"the padding of {item.where}", rows, item.rows))
+    pairs = [pair for own in by_tensor.values() for pair in own]
     for name, file in expected.side_files.items():
         if actual.side_files[name] is not file:  # else the format has none
             pairs.append(Pair(name, whole_file(file), whole_file(actual.side_files[name])))
@@ -38,20 +43,27 @@ def _as_stored(name: str, expected: Tensor, actual: Tensor) -> Pair:
     return Pair(name, shifted(expected, -shift.by), shift.source) if shift else Pair(name, expected, actual)
 
 
-def check(expected: Checkpoint, pairs: list[Pair], comparer: Comparer, *, is_filled: bool) -> Evidence:
+def require_equal(expected: Checkpoint, pairs: list[Pair], comparer: Comparer) -> list[str]:
+    """Returns the names of the tensors that hold NaN or infinity."""
     non_finite: list[str] = []
     if differences := comparer.differences(pairs, non_finite=non_finite):
         first, *others = differences
         more = f" Also wrong: {some(other.pair.label for other in others)}." if others else ""
         cause = _cause(expected, first, comparer)
         raise CheckFailedError(f"The output is wrong in {first.pair.label}: {first}.{cause}{more}")
+    return [name for name in non_finite if name in expected.tensors]
+
+
+def evidence(
+    expected: Checkpoint, pairs: list[Pair], non_finite: list[str], comparer: Comparer, *, is_filled: bool
+) -> Evidence:
+    """For pairs that were found equal."""
     size = human_size(sum(pair.expected.nbytes for pair in pairs))
     whose = "the planned values" if is_filled else "the source's"
     is_worked_out = not is_filled and any(map(_is_worked_out, expected.tensors.values()))
     after = "the job's own arithmetic" if is_worked_out else "any cast"
     detail = f"{size} of tensors and side files equal {whose}, bit for bit after {after}"
-    names = [name for name in non_finite if name in expected.tensors]
-    hazards = non_finite_hazards(expected.tensors, names, replace(comparer, advance=lambda _: comparer.advance(0)))
+    hazards = non_finite_hazards(expected.tensors, non_finite, replace(comparer, advance=lambda _: comparer.advance(0)))
     return Evidence(checks=[Check(name="bytes", detail=detail)], hazards=hazards)
 
 

@@ -1,23 +1,25 @@
 """The validate step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import get_args
 
 from ...checks import MODEL_LEVELS, Check, Evidence, Report
-from ...checks.bytes import bounds, checksums, source_copies, structure, values
+from ...checks.bytes import checksums, source_copies
 from ...checks.bytes.comparison import Comparer
 from ...checks.report import TaskCost
 from ...errors import BadInputError, BadWeightsError, CheckFailedError, some
-from ...families.common.hugging_face import labelled
 from ...hazards import Hazard, HazardName, require_allowed
-from ...storage import Folder
+from ...storage import File
 from ..job import Job, timed
-from ..manifest import parts_match
 from ..plan.planning import Blueprint
 from ..plan.source import Source
 from ..plan.units import source_ranges
+from .output_check import OutputCheck
 from .workload import Workload
+
+CheckRunner = Callable[[OutputCheck], None]
+ModelRunner = Callable[[Job, Workload], Evidence]
 
 
 def admit(job: Job, blueprint: Blueprint, *, here: bool = True) -> None:
@@ -28,6 +30,10 @@ def admit(job: Job, blueprint: Blueprint, *, here: bool = True) -> None:
         from . import model_runs  # torch takes seconds to import
 
         model_runs.admit(job, blueprint, here=here)
+
+
+def run_checks(check: OutputCheck) -> None:
+    check.run(check.units)
 
 
 def run_models(job: Job, work: Workload) -> Evidence:
@@ -79,7 +85,9 @@ def earlier_hazards(work: Workload) -> list[Hazard]:
 
 
 @timed("validate")
-def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evidence] = run_models) -> Report:
+def validate(
+    job: Job, work: Workload, run_models: ModelRunner = run_models, run_checks: CheckRunner = run_checks
+) -> Report:
     """Whatever the level, check that the source was consistent and did not change. Then check the output."""
     if report := standing_report(job, work):
         return report
@@ -88,11 +96,13 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
     warnings = list(work.blueprint.warnings)
     job.storage.crcs.is_collecting = False  # the output's are not the source's
     job.storage.fetch(work.copy_ranges())
-    if level != "none" and not job.storage.is_streaming:  # so that whole files can be confirmed
+    if (
+        level != "none" and not job.storage.is_streaming and job.recipe.workers == 1
+    ):  # so that whole files can be confirmed
         job.storage.fetch(source_ranges(work.blueprint.plan.units))
     files = work.source_files()
     job.progress.begin("checksum", job.storage.bytes_to_confirm(files))
-    unconfirmed = job.storage.confirm(files, partial(job.advance, "checksum"))
+    unconfirmed = set(job.storage.confirm(files, partial(job.advance, "checksum")))
 
     if draft.expected.copies:
         comparer = Comparer(job.storage.read_into, job.memory, lambda _size: job.advance("validate", 0))
@@ -104,7 +114,7 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
     if level != "none":
         _check_source_crc(job, draft.source, report)
         try:
-            evidence = _check_output(job, work)
+            evidence = _check_output(job, work, unconfirmed, run_checks)
             require_allowed(evidence.hazards, job.recipe.allow)
             report.add(evidence)
             if level in MODEL_LEVELS:
@@ -115,7 +125,7 @@ def validate(job: Job, work: Workload, run_models: Callable[[Job, Workload], Evi
     units = (unit.ranges() for unit in work.units)
     checksums.finish_members(units, job.storage, job.memory, lambda _: job.advance("checksum", 0))
     if unconfirmed:
-        names = some(draft.source.folder.path_of(file) for file in unconfirmed)
+        names = some(draft.source.folder.path_of(file) for file in sorted(unconfirmed))
         report.not_checked.append(_unconfirmed(job, names))
     return report.accept([hazard for hazard in earlier_hazards(work) if hazard.name not in report.allowed])
 
@@ -135,41 +145,31 @@ def _check_source_crc(job: Job, source: Source, report: Report) -> None:
 
 def _unconfirmed(job: Job, names: str) -> str:
     if not job.storage.is_streaming:
-        return f"Only part of {names} was downloaded, and the Hub has no checksum for a part."
+        by_each = " by any one worker" if job.recipe.workers > 1 else ""
+        return f"Only part of {names} was downloaded{by_each}, and the Hub has no checksum for a part."
     twice = "" if job.recipe.validate == "none" else " Its tensors were downloaded twice, and both downloads agree."
     return f"{names} was streamed, so it could not be compared with the Hub's checksum.{twice}"
 
 
-def _check_output(job: Job, work: Workload) -> Evidence:
-    draft = work.blueprint.draft
-    folder = work.output_folder(job.storage)
-    read = structure.read_back(folder, draft.target, draft.expected, decodes=bool(quantiser := draft.quantiser))
-    expected, actual = labelled(draft.expected), labelled(read)
-    decoded = {name for name, tensor in expected.tensors.items() if quantiser and quantiser.covers(name, tensor)}
-    sound = structure.check(expected, actual, decoded)
-    draft.target.check(read, work.blueprint.layout)
-    pairs = values.pairs_of(expected, actual)
-    job.storage.fetch(span for _, *both in pairs for tensor in both for span in tensor.ranges())
-    job.progress.begin("validate", sum(pair.expected.nbytes for pair in pairs))
-    memory = job.memory if folder.is_local and not job.storage.is_streaming else job.memory // 4  # beside read-ahead
-    comparer = Comparer(job.storage.read_into, memory, partial(job.advance, "validate"))
-    exact = [pair for pair in pairs if pair.label not in decoded]
-    evidence = values.check(expected, exact, comparer, is_filled=job.recipe.fill != "real")
-    if quantiser:
-        evidence.checks.append(bounds.check([pair for pair in pairs if pair.label in decoded], quantiser, comparer))
-    structure.check_headers(work.blueprint.plan.output, folder)
-    if quantiser:
-        _require_as_written(job, work, folder)
-    if wrong := checksums.first_wrong(actual.checksums, job.storage, job.memory, lambda _: job.advance("validate", 0)):
-        raise CheckFailedError(f"{wrong.rpartition('/')[2]} fails its own CRC in the output.")
-    evidence.checks.insert(0, sound)
+def _check_output(job: Job, work: Workload, unconfirmed: set[File], run_checks: CheckRunner) -> Evidence:
+    """Takes from `unconfirmed` the files that other workers could confirm."""
+    check = OutputCheck(job, work, unconfirmed)
+    job.progress.begin("validate", sum(unit.size for unit in check.units))
+    job.advance("validate", sum(unit.size for unit in check.units if unit.number in check.receipts))
+    run_checks(check)
+    evidence = check.evidence()
+    unconfirmed &= check.unconfirmed
     return evidence
 
 
-def _require_as_written(job: Job, work: Workload, folder: Folder) -> None:
-    """Damage to a quantised value may stay within its bound."""
-    for name in work.new_files():
-        parts = [part for entry in work.finished.values() if name in entry.files for part in entry.files[name].parts]
-        file = folder.require(name, "the job wrote it")
-        if not parts_match(job.storage, file, parts, lambda _size: job.advance("validate", 0)):
-            raise CheckFailedError(f"{name} has changed in the output since it was written.")
+@timed("validate")
+def check_share(job: Job, work: Workload, numbers: Collection[int]) -> None:
+    """Some units of the bytes check, for the job of another worker."""
+    check = OutputCheck(job, work)
+    share = [unit for unit in check.pending() if unit.number in numbers]
+    sources = [span for unit in share for span in unit.source_ranges()]
+    if not job.storage.is_streaming:  # so that whole files can be confirmed
+        job.storage.fetch(sources)
+    check.unconfirmed = set(job.storage.confirm({span.file for span in sources}, partial(job.advance, "checksum")))
+    job.progress.begin("validate", sum(unit.size for unit in share))
+    check.run(share)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -10,10 +10,11 @@ from pydantic import ValidationError
 
 from ...errors import BadInputError
 from ...storage import Range
-from ..manifest import Entry, StagedObject
+from ..manifest import Entry, Receipt, StagedObject
 from ..plan.units import Plan, Unit
 
 SUFFIX = ".ckptflow"
+RECEIPTS = "receipts"
 JOURNAL = "publishing.json"  # the destination's; see destination/switch.py
 
 
@@ -74,7 +75,7 @@ class Staging(ABC):
 
     @abstractmethod
     def lay_out(self, plan: Plan, units: Sequence[Unit], finished: Collection[Entry]) -> None:
-        """Make room for these units, and remove all else."""
+        """Make room for these units, and remove all else. Receipts stay only if nothing is left to write."""
 
     @abstractmethod
     def laid_out_plan(self) -> str | None:
@@ -88,8 +89,31 @@ class Staging(ABC):
     def add_entry(self, entry: Entry) -> None: ...
 
     @abstractmethod
+    def read_receipts(self, names: Collection[str]) -> Iterable[bytes | None]: ...
+
+    @abstractmethod
+    def write_receipt(self, name: str, content: bytes) -> None: ...
+
+    @abstractmethod
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         """Where the bytes of these files lie, once all units are finished."""
+
+    def receipts(self, fingerprints: Iterable[str]) -> dict[str, Receipt]:
+        """A check whose receipt is absent or unreadable is simply not done."""
+        found = {}
+        for content in self.read_receipts({f"{fingerprint}.json" for fingerprint in fingerprints}):
+            with suppress(ValidationError):
+                receipt = Receipt.model_validate_json(content or b"")
+                found[receipt.fingerprint] = receipt
+        return found
+
+    def add_receipt(self, plan: Plan, receipt: Receipt) -> None:
+        self.require_wanted(plan)
+        self.write_receipt(f"{receipt.fingerprint}.json", receipt.model_dump_json().encode())
+
+    def require_wanted(self, plan: Plan) -> None:
+        """Fences off the workers of a job that has ended."""
+        self.require_plan(plan)
 
     def require_plan(self, plan: Plan) -> None:
         if self.laid_out_plan() != plan.fingerprint:
@@ -97,6 +121,10 @@ class Staging(ABC):
                 f"The staging at {self} is not this job's: this worker cannot reach it, or the job has ended. "
                 "Workers share work through --staging, on S3 or in a folder that all of them mount at one path."
             )
+
+
+def is_complete(units: Sequence[Unit], finished: Collection[Entry]) -> bool:
+    return len(finished) == sum(bool(unit.sizes) for unit in units)
 
 
 def parse_entry(content: bytes | None, unit: Unit) -> Entry | None:

@@ -4,6 +4,7 @@ lock        the lease of the one job that may write
 plan        the fingerprint of the plan that was laid out
 units/      the objects, under their unit's fingerprint and a name that no other attempt uses
 manifest/   an entry per finished unit, named by its fingerprint
+receipts/   a receipt per passed unit of the bytes check
 uploads/    the keys at which multipart uploads were started
 whole/      the output's files as one object each, where they replace others
 rehearsal/  small objects that show what the store can do
@@ -27,7 +28,7 @@ from ...storage.threads import map_in_threads
 from ...storage.uploads.s3_rehearsal import rehearse_parts
 from ..manifest import Entry, StagedObject
 from ..plan.units import Plan, Unit
-from .base import JOURNAL, Sink, Staging, parse_entry
+from .base import JOURNAL, RECEIPTS, Sink, Staging, is_complete, parse_entry
 
 LOCK = "lock"
 WHOLE = "whole"
@@ -120,6 +121,8 @@ class BucketStaging(Staging):
         self.uploads.abort_all()
         if any(size > SMALLEST_PART for unit in units for size in unit.sizes.values()):
             rehearse_parts(self.uploads, self.root / REHEARSAL)
+        if not is_complete(units, finished):
+            self._client.delete(self.root / RECEIPTS / name for name in self._receipt_names())
         entries = {self._entry_key(entry.fingerprint) for entry in finished}
         present, _ = self._client.list(self.root / "manifest", deep=True)
         self._client.delete({self.root / "manifest" / name for name in present} - entries)
@@ -131,11 +134,11 @@ class BucketStaging(Staging):
 
     @contextmanager
     def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Callable[[str], Sink]]:
-        self._require_wanted(plan)
+        self.require_wanted(plan)
         with closing(PartSender(memory)) as sender:
             yield lambda name: _BucketSink(self, sender, unit, unit.sizes[name])
 
-    def _require_wanted(self, plan: Plan) -> None:
+    def require_wanted(self, plan: Plan) -> None:
         if self._lease:
             self._lease.require_held()
         else:
@@ -143,6 +146,16 @@ class BucketStaging(Staging):
 
     def add_entry(self, entry: Entry) -> None:
         self._client.put(self._entry_key(entry.fingerprint), entry.model_dump_json().encode())
+
+    def read_receipts(self, names: Collection[str]) -> Iterable[bytes | None]:
+        keys = [self.root / RECEIPTS / name for name in self._receipt_names() if name in names]
+        return map_in_threads(self._client.read, keys, CONNECTIONS, self._client.retry.stop)
+
+    def write_receipt(self, name: str, content: bytes) -> None:
+        self._client.put(self.root / RECEIPTS / name, content)
+
+    def _receipt_names(self) -> Collection[str]:
+        return self._client.list(self.root / RECEIPTS, deep=True)[0]
 
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         objects: dict[str, list[StagedObject]] = {name: [] for name in sizes}

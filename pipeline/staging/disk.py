@@ -4,6 +4,7 @@ lock        held by the one job that may write
 plan        the fingerprint of the plan that the files belong to
 files/      the output
 manifest/   an entry per finished unit, named by its fingerprint
+receipts/   a receipt per passed unit of the bytes check
 outgoing/   the destination's old files, while they are replaced one by one
 """
 
@@ -21,7 +22,7 @@ from ...storage.local.disk import disk_errors, pin
 from ...storage.local.writer import CopyRace, FileWriter, reserve
 from ..manifest import Entry, StagedObject, parts_match_on_disk
 from ..plan.units import Plan, Unit
-from .base import JOURNAL, Sink, Staging, parse_entry
+from .base import JOURNAL, RECEIPTS, Sink, Staging, is_complete, parse_entry
 
 LOCK = "lock"
 OUTGOING = "outgoing"
@@ -96,6 +97,9 @@ class DiskStaging(Staging):
             # open are removed below, unless they are the same in both plans.
             kept = names if self.laid_out_plan() == plan.fingerprint else {n for entry in finished for n in entry.files}
             atomic.write_atomically(self.root / "plan", plan.fingerprint.encode(), self.root / "plan.partial")
+            if not is_complete(units, finished):
+                remove(self.root / RECEIPTS)
+            (self.root / RECEIPTS).mkdir(exist_ok=True)
             entries = {self._entry_path(entry.fingerprint) for entry in finished}
             self._manifest.mkdir(exist_ok=True)
             for path in set(self._manifest.iterdir()) - entries:
@@ -128,9 +132,13 @@ class DiskStaging(Staging):
         return writer
 
     def add_entry(self, entry: Entry) -> None:
-        path = self._entry_path(entry.fingerprint)
-        with disk_errors("write", path):
-            atomic.write_atomically(path, entry.model_dump_json().encode(), path.with_suffix(f".{uuid.uuid4().hex}"))
+        _write(self._entry_path(entry.fingerprint), entry.model_dump_json().encode())
+
+    def read_receipts(self, names: Collection[str]) -> Iterable[bytes | None]:
+        return (_read(self.root / RECEIPTS / name) for name in names)
+
+    def write_receipt(self, name: str, content: bytes) -> None:
+        _write(self.root / RECEIPTS / name, content)
 
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         with disk_errors("read", self.files):
@@ -171,6 +179,11 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _write(path: Path, content: bytes) -> None:
+    with disk_errors("write", path):
+        atomic.write_atomically(path, content, path.with_suffix(f".{uuid.uuid4().hex}"))
 
 
 def _read(path: Path) -> bytes | None:

@@ -6,13 +6,14 @@ in a bad order costs requests but never multiplies the traffic.
 
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ..files import File, Range, merge_ranges
 
 WINDOWS = 8
+WINDOWS_PER_FILE = 3
 SMALLEST_WINDOW = 16 << 10
 LARGEST_WINDOW = 32 << 20
 CELLS_AHEAD = 3
@@ -36,19 +37,25 @@ class ReadAhead:
 
     def __init__(self, download: Callable[[File, int, memoryview], None], budget: int) -> None:
         self._download = download
-        self._cell = min(max(budget // WINDOWS, SMALLEST_WINDOW), LARGEST_WINDOW)
-        self._budget = max(budget, self._cell)
+        self._budget = max(budget, SMALLEST_WINDOW)
+        self._cells: dict[File, int] = {}  # a file is fetched in cells of this size
+        self._side_by_side = 1
         self._lock = threading.Lock()
         self._announced: dict[tuple[File, int], list[Range]] = defaultdict(list)
         self._windows: list[_Window] = []
         self._pages: OrderedDict[tuple[File, int], bytes] = OrderedDict()
         self._clock = 0  # bytes read so far
 
-    def announce(self, ranges: Iterable[Range]) -> None:
+    def announce(self, ranges: Sequence[Range]) -> None:
+        """The files of one call may be read side by side, as those of ranks are, so each gets a part of the budget."""
+        files = {span.file for span in ranges}
+        self._side_by_side = max(1, sum(file.size > self._budget // WINDOWS // len(files) for file in files))
+        share = self._budget // max(WINDOWS, WINDOWS_PER_FILE * self._side_by_side)
         added: dict[tuple[File, int], list[Range]] = defaultdict(list)
         for file, start, stop in ranges:
-            for cell in range(start // self._cell, (stop - 1) // self._cell + 1):
-                added[file, cell].append(Range(file, max(start, cell * self._cell), min(stop, (cell + 1) * self._cell)))
+            size = self._cells.setdefault(file, min(max(share, SMALLEST_WINDOW), LARGEST_WINDOW))
+            for cell in range(start // size, (stop - 1) // size + 1):
+                added[file, cell].append(Range(file, max(start, cell * size), min(stop, (cell + 1) * size)))
         with self._lock:
             for key, spans in added.items():
                 self._announced[key] = merge_ranges([*self._announced[key], *spans])
@@ -71,7 +78,7 @@ class ReadAhead:
     def _route(self, wanted: Range) -> tuple[_Window | None, int]:
         """The window that holds the start of `wanted`, if any, and how far this answer holds."""
         file, start, stop = wanted
-        cell = start // self._cell
+        cell = start // self._cells.get(file, LARGEST_WINDOW)
         with self._lock:
             window = next((window for window in self._windows if _holds(window.span, file, start)), None)
             spans = self._announced.get((file, cell), [])
@@ -92,9 +99,10 @@ class ReadAhead:
         return window, stop
 
     def _look_ahead(self, file: File, cell: int) -> None:
-        for number in range(cell + 1, cell + 1 + CELLS_AHEAD):
+        spare = min(self._cells[file] * self._side_by_side, self._budget // 2)
+        for number in range(cell + 1, cell + 1 + max(1, CELLS_AHEAD // self._side_by_side)):
             spans = self._announced.get((file, number), [])
-            if spans and not self._start(spans[0], spans, spare=self._cell):
+            if spans and not self._start(spans[0], spans, spare):
                 return
 
     def _start(self, span: Range, among: list[Range], spare: int = 0) -> _Window | None:

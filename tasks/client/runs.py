@@ -22,6 +22,7 @@ POOLS: dict[Kind, str] = {"cpu": "ckptflow-cpu", "gpu": "ckptflow-gpu"}
 TAG = "ckptflow"
 CONVERT = "convert/default"
 WRITE_SHARE = "write-share/default"
+CHECK_SHARE = "check-share/default"
 GPU_PREFLIGHT = "gpu-preflight/default"
 GPU_VALIDATE = "gpu-validate/default"
 LOG_BATCH_SECONDS = 20  # each unit logs a line, and each batch is a request

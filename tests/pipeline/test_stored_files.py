@@ -3,7 +3,7 @@
 import pytest
 
 from ckptflow.pipeline.destination.switch import Journal
-from ckptflow.pipeline.manifest import Entry
+from ckptflow.pipeline.manifest import Entry, Receipt
 from ckptflow.pipeline.record import Record
 from ckptflow.storage.s3.lease import Holder
 from support.environment import STORED
@@ -26,3 +26,8 @@ def test_a_version_1_manifest_entry_opens_whole(name):
 def test_what_version_1_leaves_on_s3_opens_whole(model, name):
     path = STORED / f"s3-{name}-v1.json"
     assert model.model_validate_json(path.read_bytes()).model_dump(exclude_unset=True) == read_json(path)
+
+
+def test_a_version_1_receipt_opens_whole():
+    path = STORED / "receipt-v1.json"
+    assert Receipt.model_validate_json(path.read_bytes()).model_dump() == read_json(path)

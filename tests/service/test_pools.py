@@ -44,6 +44,7 @@ class TestWithASecondWorker:
         assert worker_of(share) != worker_of(run)
         assert 0 < share["labels"]["ckptflow.done"] < result["bytes_written"] == sum(result["files"].values())
         stack.logged(run, f"{worker_of(share)} wrote share-2")
+        stack.logged(run, f"{worker_of(stack.children(run)['check-2'])} passed check-2")
         assert s3.snapshot("out") == snapshot(made(model, tmp_path / "alone", **RANKS))
 
     def test_a_lost_share_costs_only_its_unfinished_units(self, stack, model, gate, tmp_path, out):

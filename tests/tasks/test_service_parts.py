@@ -21,7 +21,7 @@ from ckptflow.hazards import HazardError
 from ckptflow.pipeline.recipe.locations import absolute, require_absolute, run_name
 from ckptflow.tasks.client.policy import Policy
 from ckptflow.tasks.client.runs import LONGEST_LABEL, Notes, failure_of
-from ckptflow.tasks.writing import divide
+from ckptflow.tasks.shares import divide
 from support.environment import ROOT, STORED
 from support.models import read_json
 

@@ -146,10 +146,10 @@ def test_wrong_arithmetic_fails_the_bound(monkeypatch, out, options, module, nam
 
 
 def test_damage_within_the_bound_is_found_too(monkeypatch, uneven, out):
-    def damaging(job, work, check=validation._check_output):
+    def damaging(job, work, *rest, check=validation._check_output):
         file = next(work.staging.files.glob("*.safetensors"))
         flip_bit(file, -sum(own.numel() for name, own in weights(uneven).items() if "proj" in name) - 4)
-        return check(job, work)
+        return check(job, work, *rest)
 
     monkeypatch.setattr(validation, "_check_output", damaging)
     with pytest.raises(CheckFailedError, match="has changed in the output"):
