@@ -19,6 +19,8 @@ def tune() -> None:
     # With an arena for each thread, glibc keeps as many sets of freed network buffers.
     if hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
         libc.mallopt(M_ARENA_MAX, 1)
+        # It keeps freed memory up to twice the largest block freed so far. Else NumPy's temporaries fault in anew.
+        bytes(4 << 20)
 
 
 def _interrupt_again(lost: "sys.UnraisableHookArgs") -> None:

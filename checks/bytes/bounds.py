@@ -44,9 +44,15 @@ class _Errors(Banded):
         (bits, decoded), found = inputs, out.view(np.float32)
         for rows, _, largest in self.chunks(bits):
             values = self.widened(bits[rows])
-            errors = np.abs(values - decoded[rows].view(np.float32))
-            found[rows, 0], found[rows, 1] = errors.max(1), errors.sum(1)
-            errors /= self.quantiser.bound(np.abs(values, out=values), self.spread(largest))
+            errors = values - decoded[rows].view(np.float32)
+            np.abs(errors, out=errors)
+            found[rows, 0], found[rows, 1] = errors.max(1), np.einsum("ij->i", errors)  # quicker than `sum`
+            bounds = self.spread(self.quantiser.block_error(largest))
+            if share := self.quantiser.relative_error:
+                np.abs(values, out=values)
+                values *= share
+                bounds = np.maximum(values, bounds, out=values)
+            errors /= bounds
             found[rows, 2] = errors.max(1)
 
 

@@ -12,7 +12,7 @@ from ..computed import Operation, Region, within
 from ..dtypes import DType
 from ..expressions import Tensor
 from ..floats import Array
-from .banded import Banded, maxima
+from .banded import Banded
 
 BLOCK = 32
 BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))  # adding 0.5 itself would carry this very value to 1
@@ -62,9 +62,9 @@ class Q4Blocks(Blocks):
     kind, size = "Q4_0", 18
 
     def rounded(self, bits: Array, magnitudes: Array, largest: Array) -> tuple[Array, Array]:
-        inverses = 1 / (steps := self._first_largest(bits, magnitudes, largest) / -8)
-        inverses[is_tiny := np.isinf(inverses)] = 0
         values = self.widened(bits)
+        inverses = 1 / (steps := self._first_largest(bits, values, largest) / -8)
+        inverses[is_tiny := np.isinf(inverses)] = 0
         values *= self.spread(inverses)
         values += np.float32(8.5)
         codes = values.astype(np.uint8)
@@ -75,13 +75,12 @@ class Q4Blocks(Blocks):
         words[:-2] |= words[2:] << 4
         return steps, codes.view("V16")[:, ::2]
 
-    def _first_largest(self, bits: Array, magnitudes: Array, largest: Array) -> Array:
-        """With its sign. The largest of the signed bits is positive, if any is, and of the unsigned ones negative."""
-        highest, lowest = (self.widened(maxima(own, BLOCK).view(bits.dtype)) for own in (_signed(bits), bits))
-        found = np.where(highest == largest, highest, lowest)
-        tied = np.flatnonzero(highest == -lowest)
-        first = magnitudes.reshape(-1, BLOCK)[tied].argmax(1)
-        found.reshape(-1)[tied] = self.widened(bits.reshape(-1, BLOCK)[tied, first])
+    def _first_largest(self, bits: Array, values: Array, largest: Array) -> Array:
+        """With its sign. A block's 32 flags are the bits of one word, since NumPy searches short rows slowly."""
+        flags = (np.abs(values) == self.spread(largest), _signed(bits) < 0)
+        is_largest, is_negative = (np.packbits(own.reshape(-1), bitorder="little").view("<u4") for own in flags)
+        signs = (is_largest & -is_largest & is_negative != 0).astype(np.uint32) << 31
+        found: Array = (largest.view(np.uint32) | signs.reshape(largest.shape)).view(np.float32)
         return found
 
 

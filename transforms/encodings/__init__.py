@@ -42,6 +42,7 @@ class Quantiser(Encoding):
 
     name: str  # as the option spells it
     dtype: ClassVar[DType | None] = None  # of the codes, if they are numbers by themselves
+    relative_error: ClassVar[float] = 0  # a value may be off by this share of itself, where that is more
 
     @abstractmethod
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -59,5 +60,5 @@ class Quantiser(Encoding):
         """The rows and columns that share a scale."""
 
     @abstractmethod
-    def bound(self, magnitudes: Array, largest: Array) -> Array:
-        """The most by which values may decode to others, given the largest magnitude in the block of each."""
+    def block_error(self, largest: Array) -> Array:
+        """By how much any value may be off in blocks of these largest magnitudes."""

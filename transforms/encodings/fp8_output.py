@@ -3,8 +3,6 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-import numpy as np
-
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Config
 from ...tensors import DType, Tensor
@@ -16,6 +14,7 @@ from .fp8 import USUAL_BLOCK, Fp8
 
 class Fp8Output(Fp8, Quantiser):
     dtype = DType.F8_E4M3
+    relative_error = 1 / 17  # half a step among the normal numbers
     scale_suffix: ClassVar[str]
 
     @abstractmethod
@@ -47,10 +46,9 @@ class Fp8Output(Fp8, Quantiser):
             name + self.scale_suffix: Fp8Scales(matrix, self.block(matrix), name).result(DType.F32),
         }
 
-    def bound(self, magnitudes: Array, largest: Array) -> Array:
-        """Half a step among the normal numbers or the subnormal ones."""
-        bounds: Array = np.maximum(magnitudes * np.float32(1 / 17), largest / (LARGEST * 1024) + 1e-40)
-        return bounds
+    def block_error(self, largest: Array) -> Array:
+        """Half a step among the subnormal numbers."""
+        return largest / (LARGEST * 1024) + 1e-40
 
 
 class InBlocks(Fp8Output):

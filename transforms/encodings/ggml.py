@@ -48,7 +48,7 @@ class Ggml(Quantiser):
     def block(self, matrix: Tensor) -> tuple[int, int]:
         return 1, BLOCK
 
-    def bound(self, magnitudes: Array, largest: Array) -> Array:
+    def block_error(self, largest: Array) -> Array:
         return self.error * largest + SUBNORMAL_ERROR
 
 
