@@ -41,10 +41,10 @@ def is_inside(name: str) -> bool:
 
 
 def with_fast_tokenizer(checkpoint: Checkpoint[Any], storage: Storage) -> Checkpoint[Any]:
-    """transformers makes a `tokenizer.json` from older files."""
+    """transformers makes a `tokenizer.json` from older files, if the settings say which class reads those."""
     checkpoint = raw_tokenizer.converted(checkpoint, storage)
     files = checkpoint.side_files
-    if FAST in files or not side_files.has_hugging_face_tokenizer(files):
+    if FAST in files or hf_tokenizer.SETTINGS not in files:
         return checkpoint
     from transformers import AutoTokenizer
 
@@ -69,7 +69,7 @@ def describe(checkpoint: Checkpoint, storage: Storage, rows: int, own: Gguf) -> 
     """`rows` are those of the embedding."""
     files = checkpoint.side_files
     if FAST not in files:
-        warning = "The source has no tokenizer, so the file takes only token ids. Give one with --tokenizer."
+        warning = f"The source has no {FAST}, so the file takes only token ids. Give a tokenizer with --tokenizer."
         return Vocabulary({Key.MODEL: "none"}, [warning])
     try:
         vocabulary = _Reader(checkpoint, storage, rows).vocabulary(own)

@@ -1,6 +1,7 @@
 """llama.cpp gives transformers' logits and token ids from the files that are written."""
 
 import random
+from itertools import product
 
 import pytest
 import tokenizers
@@ -9,7 +10,7 @@ import transformers
 
 from ckptflow.families.common.llama_cpp import SPLITTERS
 from ckptflow.families.common.registry import for_transformers
-from support import demo, llama_cpp
+from support import current, demo, llama_cpp
 from support.environment import with_real_hub
 from support.gguf_models import FAMILIES, case, contents, make
 from support.jobs import command, made, run
@@ -28,6 +29,7 @@ LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 5000.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096, "rope_theta": 5000.0}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2, 3, 4, 5], "long_factor": [2.0, 3, 5, 7, 9, 11]}
 SLIDING, FULL = "sliding_attention", "full_attention"
+REMOVED = [["tokenizer.model"], ["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]]
 UNUSUAL = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, {}),
     "short Llama 3 rope": ("llama", {"rope_parameters": SCALED | {"original_max_position_embeddings": 64}}, {}),
@@ -68,6 +70,13 @@ def test_each_family_from_transformers_and_from_megatron(tmp_path, model_type):
     assert distance(made(core, tmp_path / "back.gguf"), source) < TOLERANCES.get(model_type, 1e-4)
     assert distance(made(source, tmp_path / "narrow.gguf"), source) < 0.5
     assert llama_cpp.logits(made(source, tmp_path / "small.gguf", quantize="q4_0")).isfinite().all()
+
+
+@pytest.mark.parametrize("name", sampled(own for own in current.TEXT_CASES if own in FAMILIES))
+def test_checkpoints_that_bridge_wrote(tmp_path, name):
+    options = {"model_type": name, "dtype": "fp32", "exclude": "tokenizer*"}
+    file = made(current.case(name) / "checkpoint", tmp_path / "model.gguf", **options)
+    assert largest_difference(llama_cpp.logits(file), current.right_logits(name)) < TOLERANCES.get(name, 1e-4)
 
 
 @pytest.mark.parametrize("name", sampled(UNUSUAL))
@@ -121,10 +130,7 @@ def test_a_retrained_vocabulary_gives_its_own_ids(tmp_path, name):
         assert llama_cpp.token_ids(file, text) == tokenizer.encode(text).ids, text
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
-@pytest.mark.parametrize(
-    "removed", [["tokenizer.model"], ["tokenizer.json"], ["tokenizer.json", "tokenizer_config.json"]]
-)
+@pytest.mark.parametrize(("name", "removed"), sampled(product(["llama", "gemma3_text"], REMOVED)))
 def test_pieces_from_either_file(tmp_path, name, removed):
     source = copy_of(case(name) / "hf", tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)

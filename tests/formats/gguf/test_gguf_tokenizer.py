@@ -1,6 +1,7 @@
 """The tokenizer and the chat template in a GGUF file. llama.cpp's ids are compared in tests/slow."""
 
 import pytest
+from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel, Whitespace
 
 from ckptflow.families.common.llama_cpp import SPLITTERS
@@ -55,6 +56,7 @@ def test_other_tokenizers_are_refused(source, file, fields, match):
 
 
 def test_without_a_tokenizer_the_file_takes_ids(source, file):
+    Tokenizer.from_file(f"{source}/tokenizer.json").model.save(str(source))  # vocab.json and merges.txt say no rule
     assert "takes only token ids" in str(run(source, file, exclude="tokenizer*").report.warnings)
     assert (values(file)[f"{KEY}model"], values(file)["qwen3moe.vocab_size"]) == ("none", 448)
 
