@@ -1,5 +1,7 @@
 """DeepSeek-V3: latent attention, and experts with a routing bias after the first layers."""
 
+from typing import Any
+
 from ..model import Config, Facts, Model
 from ..model.blocks.experts import Experts
 from ..model.blocks.latent_attention import LatentAttention
@@ -75,13 +77,9 @@ def describe(config: DeepseekV3Config) -> Model:
     return predicting(model, config.num_nextn_predict_layers, attention, experts)
 
 
-def write_rest(facts: Facts, is_listed: bool = False) -> Config:
+def write_rest(facts: Facts, **spelling: Any) -> Config:
     heads = {"num_key_value_heads": facts.num_attention_heads}
-    return (
-        write_experts(facts, is_listed=is_listed)
-        | heads
-        | {"qk_nope_head_dim": facts.head_dim - facts.qk_rope_head_dim}
-    )
+    return write_experts(facts, **spelling) | heads | {"qk_nope_head_dim": facts.head_dim - facts.qk_rope_head_dim}
 
 
 def write_fields(writing: Writing) -> Fields:

@@ -20,6 +20,7 @@ from .common.settings import Settings, key
 
 LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "experts"}
 LISTED = {"linear_attention": "mamba", "full_attention": "attention", "moe": "experts"}
+UNLIMITED = ([0, float("inf")], [0, {"__float__": "Infinity"}], (0, float("inf")))
 
 
 class NemotronHConfig(Settings):
@@ -134,7 +135,7 @@ FAMILY = Family(
     fixed={"mlp_hidden_act": ("relu2",), "mamba_hidden_act": ("silu", "swish")}
     | dict.fromkeys(("use_conv_bias", "mamba_conv_bias"), (True,))
     | dict.fromkeys(("use_bias", "mlp_bias", "attention_bias"), (False,))
-    | dict.fromkeys(("time_step_limit", "mamba_dt_limit"), ([0, float("inf")], [0, {"__float__": "Infinity"}])),
+    | dict.fromkeys(("time_step_limit", "mamba_dt_limit"), UNLIMITED),
     constants={},
     write_rest=_write_rest,
     megatron=Megatron(

@@ -1,13 +1,16 @@
 """Qwen3.5 with experts and a vision tower."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
 from ..model import Model
+from ..model.rules import under
 from ..model.structure import VISION
 from . import qwen3_5_moe_text as text
 from .common import qwen_tower
+from .common.decoder import STACKED_EXPERTS, in_layers
 from .common.family import Family
 from .common.frameworks import BridgeClasses, Fields, Megatron, Writing
 from .common.settings import Settings
@@ -63,4 +66,7 @@ def with_tower(model_type: str, title: str, stem: str, settings: type[Settings],
     )
 
 
-FAMILY = with_tower("qwen3_5_moe", "Qwen3.5-MoE", "Qwen3_5Moe", Qwen35MoeConfig, text.FAMILY)
+# The releases stack their experts. The language model alone has a tensor for each, as transformers saves it.
+STACKED = in_layers(*text.MIXERS, *under("mlp.", STACKED_EXPERTS), *text.SHARED_EXPERT)
+LANGUAGE = replace(text.FAMILY, names={**text.FAMILY.names, **STACKED})
+FAMILY = with_tower("qwen3_5_moe", "Qwen3.5-MoE", "Qwen3_5Moe", Qwen35MoeConfig, LANGUAGE)

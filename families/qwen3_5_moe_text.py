@@ -8,12 +8,11 @@ from ..model.blocks.base import Block
 from ..model.blocks.experts import Experts
 from ..model.blocks.gated_delta import GatedDelta
 from ..model.rope import write_rope_scaling
-from ..model.rules import fused, modules, plain, under
+from ..model.rules import fused, modules, plain
 from ..model.structure import TEXT
 from ..model.typed import Count, Number, Size
 from .common.decoder import (
     ATTENTION,
-    STACKED_EXPERTS,
     all_but_every,
     decoder,
     in_layers,
@@ -112,7 +111,7 @@ FAMILY = Family(
     ("Qwen3_5MoeForCausalLM",),
     Qwen35MoeTextConfig,
     describe,
-    in_layers(*MIXERS, *under("mlp.", STACKED_EXPERTS), *SHARED_EXPERT) | under_mtp(*MIXERS, *SHARED_EXPERT),
+    in_layers(*MIXERS, *SHARED_EXPERT) | under_mtp(*MIXERS, *SHARED_EXPERT),
     write_rest=write_rest,
     megatron=Megatron(
         BridgeClasses(f"{HYBRID}Config", f"{HYBRID}Builder"),

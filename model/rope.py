@@ -47,7 +47,7 @@ def rope_fields(config: Config) -> Config:
     by_kind = config.get(NEW)
     if isinstance(by_kind, dict) and by_kind and by_kind.keys() <= {SLIDING, FULL}:
         local = _flat(by_kind, SLIDING)
-        if _kind(local) != "default" or local.get(SHARE, 1) != 1:
+        if _kind(local) != "default" or local.get(SHARE, 1) not in (1, _flat(by_kind, FULL).get(SHARE)):
             raise BadInputError("The config's rope_parameters scale the sliding layers, which ckptflow cannot carry.")
         base = {"rope_local_base_freq": local[THETA]} if THETA in local else {}
         return _flat(by_kind, FULL) | _flat(config, "rope_scaling") | base
@@ -78,7 +78,8 @@ def new_spelling(config: Config) -> Config:
     rope: Config = {name: config[name] for name in (THETA, SHARE) if name in config}
     rope |= rope_fields(config) | {"rope_type": _kind(rope_fields(config))}
     local = config.get("rope_local_base_freq")
-    return {FULL: rope, SLIDING: {"rope_type": "default", THETA: local}} if local else rope
+    share = {SHARE: config[SHARE]} if SHARE in config else {}
+    return {FULL: rope, SLIDING: {"rope_type": "default", THETA: local} | share} if local else rope
 
 
 def with_old_spelling(config: Config) -> Config:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...errors import BadInputError
 from ...model import Checkpoint, Config, Facts, Model, Rule
 from ...model.blocks.base import NEUTRAL
 from ...model.naming import Repeat
 from ...model.rope import NEW, THETA, new_spelling, write_rope_scaling
-from ...model.typed import refusing, typed
+from ...model.typed import CONFIG, refusing, typed
 from .frameworks import Megatron
 from .llama_cpp import Gguf
 from .settings import Settings
@@ -59,6 +60,7 @@ class Family:
     ships_code: bool = False  # its releases come with model code, which computes what this declaration says
     needs_code: bool = False  # and transformers has no class for it
     runs_as: str = ""  # or it has, but knows it only by this other model_type
+    loads_as_llama: bool = False  # transformers gives its modules Llama's names as it loads them
     is_strict: bool = False  # its releases have no tensors of their own, so any misfit is a fault
     impostor: Callable[[Config], str | None] = lambda _config: None  # why this is another model of the same model_type
 
@@ -107,4 +109,11 @@ class Family:
             absent := [n for n in kinds if not facts[n] and self.settings.model_fields[n].default]
         ):
             return absent
-        return list(facts.differences(self.read(self.write(facts)).facts, among))
+        try:
+            return list(facts.differences(self.read(self.write(facts)).facts, among))
+        except BadInputError as error:  # its config cannot even hold the value
+            named = [name for name in {**NEUTRAL, **facts} if f"{CONFIG}{self.key(name)} " in str(error)]
+            named += ["num_nextn_predict_layers"] * ("prediction layers" in str(error))
+            if not named:
+                raise
+            return named

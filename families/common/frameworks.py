@@ -78,6 +78,7 @@ class Megatron:
     prefix: str = ""  # of the language model's keys
     stacks: Mapping[str, str] = field(default_factory=dict)  # the prefix of each further component's layers
     rules: Callable[[Model], Mapping[str, Sequence[Rule]]] = lambda _model: {}  # by component; they come first
+    renamed: Mapping[str, str] = field(default_factory=dict)  # its own names for modules of Core's layers
     stacked_apart: Callable[[Block], str] = lambda _block: ""  # a suffix for blocks that are stacked by kind
     has_key_per_layer: Callable[[Facts], bool] = lambda _facts: False
     beyond_flags: str = ""  # what Megatron-LM has no flag for
@@ -93,10 +94,10 @@ class Megatron:
         return sum(map(len, model.text.layers)) if self.is_hybrid else len(model.text.layers)
 
 
-def with_spec(spec: str, **more: Any) -> Callable[[Writing], Fields]:
-    """A `write` for layers that a function under `megatron.bridge.models` builds."""
+def with_spec(spec: str, *lacking: str, **more: Any) -> Callable[[Writing], Fields]:
+    """A `write` for layers that a function under `megatron.bridge.models` builds, without some fields."""
     own = {"transformer_layer_spec": Symbol(f"megatron.bridge.models.{spec}"), **more}
-    return lambda writing: writing.fields | own
+    return lambda writing: without(writing.fields, *lacking) | own
 
 
 def whole(number: float) -> int | float:

@@ -12,6 +12,7 @@ from ...model.structure import PREDICTOR, TEXT
 from ...model.tensor_names import DERIVED_BUFFER, first_index
 from ...tensors import Tensor
 from ...tensors.expressions import Shape
+from .decoder import in_layers
 from .registry import family, known_model, model_of, portable_model, tied_as
 
 UNUSED_RULE = "weight that the model does not use"
@@ -33,6 +34,11 @@ HUGGING_FACE = Naming(
     lambda model, place: family(model.family).names.get(place.component, ()),
     repeats=lambda model: family(model.family).repeats(model),
     respell=_with_base_prefix,
+)
+# For a family that `loads_as_llama`.
+AS_LOADED = Naming(
+    "transformers",
+    lambda model, place: (in_layers() | {PREDICTOR: family(model.family).names.get(PREDICTOR, ())})[place.component],
 )
 
 
@@ -168,10 +174,10 @@ def _named(checkpoint: Checkpoint[Any], naming: Naming, tensors: dict[str, Tenso
     return replace(checkpoint, naming=naming, model=None, tensors=tensors, padding=padding)
 
 
-def respelled(stored: Stored, naming: Naming, model: Model) -> dict[str, Tensor]:
-    """Under Hugging Face's usual names, as far as the tensors fit the model. The others keep their own."""
-    usual, left, roles = list(HUGGING_FACE.bind(model)), dict(stored), dict[Role, Tensor]()
-    staying = {bound.name for bound in usual} if naming is HUGGING_FACE else ()
+def respelled(stored: Stored, naming: Naming, model: Model, wanted: Naming = HUGGING_FACE) -> dict[str, Tensor]:
+    """Under the usual names of `wanted`, as far as the tensors fit the model. The others keep their own."""
+    usual, left, roles = list(wanted.bind(model)), dict(stored), dict[Role, Tensor]()
+    staying = {bound.name for bound in usual} if naming is wanted else ()
     for bound in naming.bind(model, stored):
         if bound.name not in staying and bound.name in left and left[bound.name].shape == bound.shape:
             roles.update(bound.separate(left.pop(bound.name)))

@@ -12,7 +12,7 @@ from ...model.typed import Count, Number, Size
 # For these, null in a config means "none" or "follows from the other sizes", and not "the default".
 NULLABLE = (
     *("num_key_value_heads", "head_dim", "sliding_window", "q_lora_rank", "rope_scaling"),
-    *("attn_logit_softcapping", "final_logit_softcapping"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "attention_value_scale", "mamba_d_ssm"),
 )
 
 

@@ -11,10 +11,10 @@ from ...containers import safetensors, signatures
 from ...containers.torch import torch_save
 from ...errors import BadInputError, some
 from ...families.common.hugging_face import by_name
-from ...model import Checkpoint
+from ...model import Checkpoint, prediction
 from ...model.tensor_names import DERIVED_BUFFER, first_index
 from ...storage import File, Storage
-from ...tensors import Tensor
+from ...tensors import Tensor, Zeros
 
 SHARD_NUMBER = re.compile(r"-\d+-of-\d+|\.index(\.\w+)?\.json$")
 WHOLE_MODEL = re.compile(
@@ -130,6 +130,8 @@ class Judge:
         return Verdict(Kind.FURTHER)
 
     def _copy(self, tensors: Tensors) -> Verdict:
+        if all(isinstance(own, Zeros) for own in self._checkpoint.tensors.values()):  # as a config describes them
+            tensors = {name: own for name, own in tensors.items() if not prediction.MODULE.search(name)}
         if heads := [
             name for name in self._further(tensors) if HEAD.search(name) and self._module(name) not in self._modules
         ]:

@@ -89,7 +89,8 @@ def _rules(on_disk: bool, model: Model, place: Place) -> Sequence[Rule]:
         rules += modules("head", norm="decoder.final_norm")
     if entry := entries().get(type(place.block)):
         rules += [*(entry.on_disk if on_disk else ()), *entry.rules]
-    rules = [replace(rule, name=rule.name.replace(f"{ATTENTION}.", f"{ATTENTION}{site.suffix}.")) for rule in rules]
+    for usual, own in {ATTENTION: ATTENTION + site.suffix, **megatron.renamed}.items():
+        rules = [replace(rule, name=rule.name.replace(f"{usual}.", f"{own}.")) for rule in rules]
     rules = [replace(rule, name=site.of(rule.name, len(model.text.layers)).prefix + rule.name) for rule in rules]
     return [*rules, *(_rules(False, model, place) if on_disk and (site.suffix or site.inner) else ())]
 

@@ -57,6 +57,12 @@ class Target:
             range(own.start * size, own.stop * size) for own in stage_layers(len(self.model.text.layers), self.layout)
         ]
         stages = [Stage(layers, [], [[] for _ in range(self.layout.ep)]) for layers in splits]
+        starts = (own.start // size for own in splits if naming is names.IN_MEMORY)
+        if torn := [layer for layer in starts if layer in self.facts.index_sharing_layers]:
+            raise BadInputError(
+                f"A pipeline stage would start at layer {torn[0]}, which uses the index of an earlier layer. "
+                "Choose another --pp or --first-stage-layers, or write --to bridge, which places the stages itself."
+            )
         stage_of = {layer: stage for stage in stages for layer in stage.layers}
         sites = names.sites(self.model, naming is names.TORCH_DIST)
         for bound, tensor in fused(self.checkpoint, naming):

@@ -150,7 +150,7 @@ def closing_files(builder: dcp_writer.Builder, common: list[Segment]) -> list[Fi
 class _ChunkWriter:
     def __init__(self, target: Target, prefix: str) -> None:
         self.builder = dcp_writer.Builder()
-        self._is_hybrid, self._prefix = target.family.megatron.is_hybrid, prefix
+        self._prefix = prefix
         self._first_of_key: dict[str, Placed] = {}
 
     def add(self, files: list[str], tensors: list[Placed]) -> None:
@@ -174,7 +174,7 @@ class _ChunkWriter:
             place, name = placed.bound.place, placed.within("experts.")
             if (match := MODULE_WITH_STATE.match(name)) and not isinstance(place.block, Opaque):
                 by_layer[place.component, place.layer].append((placed, match[0]))
-            elif self._is_hybrid and name == "output_layer.weight":
+            if name == "decoder.final_norm.weight":  # in such a stack the head has one too, even if it is tied
                 by_layer[place.component, None].append((placed, "output_layer"))
         for _, modules in sorted(by_layer.items(), key=lambda item: item[0][1] is None):
             cores = [(placed, re.sub("linear_proj$", "core_attention", module)) for placed, module in modules]

@@ -40,6 +40,7 @@ class Attention(Rotary):
     qk_norm: bool = False
     qk_norm_span: str = "head"  # or all heads at once: `cut` over the ranks, or `copied` to each
     output_gate: bool = False
+    gate_bias: bool = False  # one for each head
     sinks: bool = False  # a learned score for each head, which takes its share of the softmax
     pre_norms: bool = True
     post_norms: bool = False
@@ -80,6 +81,8 @@ class Attention(Rotary):
             yield from stream.norm("query_norm", self.head_dim)
             for part in stream.norm("key_norm", self.head_dim):
                 yield part._replace(unused=is_borrowed, like="query_norm")
+        if self.gate_bias:
+            yield Part("gate_bias", (self.num_attention_heads,), ROWS)
         if self.sinks:
             yield Part("sinks", (self.num_attention_heads,), ROWS)
         yield from linear("output", (hidden, self.num_attention_heads * value_size), COLUMNS, self.attention_bias)

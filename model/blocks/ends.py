@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from ..partition import COPY, ROWS
 from .base import Block, Part, Stated, Stream, block
 
+PREDICTOR_SETTINGS = "predictor_settings"  # config fields that only concern prediction layers; they are handed on
+
 
 @block
 class Embedding(Block):
@@ -51,4 +53,4 @@ class Predictor(Block):
     @classmethod
     def moot(cls, facts: Stated) -> Iterable[str]:
         # They change no logit, and the tensors show whether they are there.
-        return ["num_nextn_predict_layers", "predictor_blocks"]
+        return ["num_nextn_predict_layers", "predictor_blocks", PREDICTOR_SETTINGS]

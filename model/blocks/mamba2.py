@@ -16,6 +16,8 @@ class Mamba2(Block):
     n_groups: int
     ssm_state_size: int
     conv_kernel: int = 4
+    mamba_rms_norm: bool = True
+    mamba_norm_before_gate: bool = False
 
     def parts(self, stream: Stream) -> Iterator[Part]:
         width, state = self.mamba_num_heads * self.mamba_head_dim, self.n_groups * self.ssm_state_size
@@ -26,7 +28,8 @@ class Mamba2(Block):
         for name, rows in convolved.items():
             yield from linear(f"conv_{name}", (rows, 1, self.conv_kernel), ROWS, bias=True)
         yield from (Part(name, (self.mamba_num_heads,), ROWS) for name in ("A_log", "D", "dt_bias"))
-        yield Part("output_norm", (width,), ROWS)
+        if self.mamba_rms_norm:
+            yield Part("output_norm", (width,), ROWS)
         yield Part("output", (stream.hidden_size, width), COLUMNS)
 
     def tp_obstacle(self, tp: int) -> str | None:
@@ -36,4 +39,4 @@ class Mamba2(Block):
 
     @classmethod
     def moot(cls, facts: Stated) -> Iterable[str]:
-        return () if cls.slot in (facts["layer_blocks"] or ()) else [field.name for field in fields(cls)]
+        return () if cls.slot in (facts["layer_blocks"] or [cls.slot]) else [field.name for field in fields(cls)]

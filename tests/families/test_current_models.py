@@ -44,7 +44,9 @@ def test_bridges_import_becomes_the_model_that_it_was_made_from(out, name):
     assert largest_difference(current.logits(out), current.right_logits(name)) < 1e-4
 
 
-@each_case
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.conformance) if name in current.FURTHER else name for name in CASES]
+)
 def test_through_every_format_and_back(tmp_path, out, name):
     folder = source = case(name) / "hf"
     for to, layout in {"megatron-ranks": {"tp": 2, "pp": 2}, "megatron": {"tp": 2}, "bridge": {"pp": 2}}.items():

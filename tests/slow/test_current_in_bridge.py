@@ -12,7 +12,9 @@ from support.oracles import bridge_failures, largest_difference
 pytestmark = pytest.mark.conformance
 CASES = current.sample()
 # Bridge also exports these from several ranks, and imports them at that layout.
-PARALLEL = [name for name in CASES if name in ("deepseek_v3", "minimax_m2", "nemotron_h", "qwen3_next", "qwen3_5_text")]
+CUT = ("deepseek_v3", "minimax_m2", "nemotron_h", "qwen3_next", "qwen3_5_text")
+CUT += ("beam", "exaone_moe", "mimo_v2_flash")
+PARALLEL = [name for name in CASES if name in CUT]
 # Where Bridge's export leaves the padding in the embedding.
 UNPADDED = ("nemotron_h",)
 

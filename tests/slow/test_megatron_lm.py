@@ -13,8 +13,14 @@ from support.sampling import sampled
 
 pytestmark = pytest.mark.conformance
 
-OLDER = "deepseek_v3-plain"  # its job warns that it needs Megatron-LM 0.16
-CASES = sampled([*(f"current {name}" for name in current.CASES), *(name for name in families.MODELS if name != OLDER)])
+OLDER = (
+    "deepseek_v3-plain",
+    "current moonlight",
+    "current sarvam_mla",
+)  # their jobs warn that they need Megatron-LM 0.16
+CASES = sampled(
+    name for name in (*(f"current {name}" for name in current.CASES), *families.MODELS) if name not in OLDER
+)
 OPTIONS = {"dtype": "fp32", "allow": "different-arithmetic"}
 STILL = ["--lr", "0", "--weight-decay", "0", "--moe-router-bias-update-rate", "0"]
 

@@ -25,12 +25,22 @@ TEXT_CASES += [
     "olmoe",
     "qwen3_next",
 ]
+# Those of current-text.tar.xz. The last six are other forms of a family.
+FURTHER = ["exaone4", "exaone_moe", "ernie4_5_moe", "hy_v3", "sarvam_moe", "sarvam_mla", "beam", "mimo_v2_flash"]
+FURTHER += ["falcon_h1", "qwen3_5_moe_text"]
+FURTHER += ["falcon_h1_plain", "exaone_moe_plain", "moonlight", "qwen3_next_mtp", "nemotron_h_mtp", "glm_moe_dsa_mtp"]
+TEXT_CASES += FURTHER
 
 TOWER_CASES = ["qwen3_5_moe", "gemma4_vl", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
 
 CASES = TEXT_CASES + TOWER_CASES
-UNSETTLED = {"kimi_k2", "glm4_moe_lite"}  # another family could have made the same checkpoint
-TEXT_PARTS = {"qwen3_5_moe_text"}  # families that are tested as the language model of another
+UNSETTLED = {
+    "kimi_k2",
+    "glm4_moe_lite",
+    "hy_v3",
+    "sarvam_mla",
+    "moonlight",
+}  # another family could have made the same checkpoint
 
 
 @functools.cache

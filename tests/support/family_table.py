@@ -23,6 +23,8 @@ def render():
         cells = dict(CONFIRMED_BY) if name in MODELS else dict.fromkeys(CONFIRMED_BY, "unconfirmed")
         if name not in MODELS and name in map(current.model_type, current.CASES):
             cells |= CONFIRMED_BY | ({"megatron": "unconfirmed"} if megatron.beyond_flags or family.text else {})
+        if name == "sarvam_mla":  # its job asks for Megatron-LM 0.16
+            cells["megatron"] = "unconfirmed"
         cells |= {} if megatron.nemo2 else {"nemo2": "no"}
         if megatron.beyond_flags or family.text:
             cells |= {to: f"{cells[to]} ¹" for to in ("megatron", "megatron-ranks")}

@@ -1,12 +1,13 @@
 """Merging a LoRA adapter into an unquantised checkpoint under Hugging Face's names."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...errors import BadInputError, some
-from ...families.common.hugging_face import HUGGING_FACE, respelled
-from ...families.common.registry import follows_family, model_of
+from ...families.common.hugging_face import AS_LOADED, HUGGING_FACE, respelled
+from ...families.common.registry import family_of, follows_family, model_of
 from ...hazards import Hazard
 from ...model.checkpoint import Checkpoint, Copy
 from ...tensors import DType, Tensor, cast, concatenate
@@ -20,6 +21,9 @@ from .lora_coverage import missing_parts
 from .lora_effect import Change, Examiner, Replacement
 from .lora_places import STACKS, Delta, Places
 from .lora_vocabulary import find_vocabulary, follow, resizable
+
+OWN_CODE = re.compile(r"\.(attention|shared_mlp)\.|word_embeddings")  # modules as a release's own code names them
+FUSED_PARTS = tuple(f"{part}_proj.{parameter}" for part in "qkv" for parameter in ("weight", "bias"))
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,19 @@ class Arithmetic:
 
 
 def merge(checkpoint: Checkpoint, adapter: Adapter, arithmetic: Arithmetic) -> Checkpoint:
+    """An adapter has the names of the modules in memory, which may be parts of a stored tensor."""
+    stored, config = checkpoint.tensors, checkpoint.config
+    is_renamed = follows_family(config) and family_of(config).loads_as_llama
+    if not is_renamed or any(OWN_CODE.search(update.module) for update in adapter.updates):
+        return _merge(checkpoint, adapter, arithmetic)
+    loaded = respelled(stored, HUGGING_FACE, model_of(config), AS_LOADED)
+    merged = _merge(replace(checkpoint, tensors=loaded), adapter, arithmetic)
+    parts = {name: own for name, own in merged.tensors.items() if name.endswith(FUSED_PARTS) and name not in stored}
+    parts = {name: cast(own, arithmetic.dtype_of(name, own), name) for name, own in parts.items()}  # to be joined
+    return replace(merged, tensors=respelled(merged.tensors | parts, AS_LOADED, model_of(merged.config)))
+
+
+def _merge(checkpoint: Checkpoint, adapter: Adapter, arithmetic: Arithmetic) -> Checkpoint:
     """Whole tensors are replaced first, as peft loads them before it merges."""
     checkpoint = _with_experts_apart(checkpoint, adapter)
     merger = _Merger(checkpoint, adapter, arithmetic)

@@ -44,6 +44,8 @@ def with_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[An
             "different-arithmetic",
             "Megatron weights a single chosen expert by its score, and transformers by 1 (norm_topk_prob).",
         )
+    if model.mamba_num_heads and model.mamba_rms_norm and model.rms_norm_eps != 1e-5:
+        return checkpoint.warn(f"Megatron's epsilon in Mamba's norm is 1e-5, and transformers' {model.rms_norm_eps}.")
     if model.kv_lora_rank and model.rms_norm_eps != 1e-6:
         return checkpoint.warn("Megatron uses rms_norm_eps in the two latent norms too, and transformers 1e-6.")
     return checkpoint

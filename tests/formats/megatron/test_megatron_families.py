@@ -35,7 +35,7 @@ def exported_weights(tiny):
 
 
 def test_every_family_has_a_model_here():
-    assert {*map(family_of, MODELS), *map(current.model_type, current.CASES)} == set(MODEL_TYPES) - current.TEXT_PARTS
+    assert {*map(family_of, MODELS), *map(current.model_type, current.CASES)} == set(MODEL_TYPES)
 
 
 @pytest.mark.parametrize("name", MODELS)

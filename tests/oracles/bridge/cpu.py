@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import engine
-import kernels
+import recurrences
 import torch
 
 sys.dont_write_bytecode = False  # from here on only installed packages are imported, and compiling them is slow
@@ -30,12 +30,12 @@ STAND_INS: dict[str, dict[str, Any]] = {
     f"{TE}.fp8": {"FP8GlobalStateManager": engine.FP8GlobalStateManager},
     f"{TE}.quantization": {"FP8GlobalStateManager": engine.FP8GlobalStateManager},
     f"{TE}.module.base": {"TransformerEngineBaseModule": engine.Projection},
-    "fla.modules.convolution": {"causal_conv1d": kernels.causal_conv1d},
-    "fla.modules.l2norm": {"l2norm": kernels.l2norm},
-    "fla.ops.gated_delta_rule": {"chunk_gated_delta_rule": kernels.gated_delta_rule},
-    "mamba_ssm.ops.triton.layernorm_gated": {"RMSNorm": kernels.GroupedRMSNorm},
-    "mamba_ssm.ops.triton.ssd_combined": {"mamba_split_conv1d_scan_combined": kernels.mamba_scan},
-    "fast_hadamard_transform": {"hadamard_transform": kernels.hadamard_transform},
+    "fla.modules.convolution": {"causal_conv1d": recurrences.causal_conv1d},
+    "fla.modules.l2norm": {"l2norm": recurrences.l2norm},
+    "fla.ops.gated_delta_rule": {"chunk_gated_delta_rule": recurrences.gated_delta_rule},
+    "mamba_ssm.ops.triton.layernorm_gated": {"RMSNorm": recurrences.GroupedRMSNorm},
+    "mamba_ssm.ops.triton.ssd_combined": {"mamba_split_conv1d_scan_combined": recurrences.mamba_scan},
+    "fast_hadamard_transform": {"hadamard_transform": recurrences.hadamard_transform},
     # ModelOpt has nothing to save or restore for a model that it has not changed.
     "modelopt.torch.opt.plugins": dict.fromkeys(
         ("save_sharded_modelopt_state", "restore_modelopt_state"), lambda *_: None

@@ -26,7 +26,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from megatron.core.utils import unwrap_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, DeepseekV3Config
+from transformers import AutoConfig, DeepseekV3Config, Glm4MoeConfig
 
 Model = list[torch.nn.Module]
 NOT_WEIGHTS = re.compile(r"^(optimizer|chained_\d+|rng_state|rerun_state|common_state)|_extra_state")
@@ -40,6 +40,7 @@ PLAIN_KERNELS = {
     "moe_shared_expert_overlap": False,
     "moe_token_dispatcher_type": "allgather",
     "gradient_accumulation_fusion": False,
+    "recompute_modules": [],
     "bf16": False,
     "fp16": False,
     "params_dtype": torch.float32,
@@ -47,10 +48,8 @@ PLAIN_KERNELS = {
 }
 
 
-class KimiK2Config(DeepseekV3Config):
-    """Kimi K2 ships this class as code of its own, which the oracle does not run."""
-
-    model_type = "kimi_k2"
+# These releases ship their config's class as code of their own, which the oracle does not run.
+STAND_INS = {"kimi_k2": DeepseekV3Config, "sarvam_mla": DeepseekV3Config, "sarvam_moe": Glm4MoeConfig}
 
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
@@ -93,7 +92,11 @@ def load_strictly(
     for entry in tensors:
         if entry.data.is_floating_point():
             entry.data.detach().fill_(torch.nan)
-    state, spare, missing = core_load(wanted, folder, strategy, strict="return_all")
+    # In Bridge's Falcon-H1, every TP rank claims the last norm's empty state, which Core's check of the ranks refuses.
+    is_checked = not any(".mamba_mixer." in entry.key for entry in tensors)
+    state, spare, missing = core_load(
+        wanted, folder, strategy, validate_access_integrity=is_checked, strict="return_all"
+    )
     spare = [key for key in spare if not NOT_WEIGHTS.search(key)]
     if missing or spare:
         raise ValueError(f"missing: {sorted(missing)[:8]}, spare: {sorted(spare)[:8]}")
@@ -201,7 +204,9 @@ def run(words: list[str]) -> None:
 
 
 def main() -> None:
-    AutoConfig.register(KimiK2Config.model_type, KimiK2Config)
+    for name, base in STAND_INS.items():
+        own = {"model_type": name, "rope_theta": property(lambda config: config.rope_parameters["rope_theta"])}
+        AutoConfig.register(name, type(base.__name__, (base,), own))
     failures = {}
     for at, words in enumerate(
         json.loads(Path(sys.argv[2]).read_text()) if sys.argv[1] == "--batch" else [sys.argv[1:]]

@@ -17,7 +17,7 @@ from .stacks import COUNTS, Stack
 ONE_PER_LAYER = re.compile(
     r"layer_types|mlp_layer_types|layers_block_type|hybrid_(override|layer)_pattern|no_rope_layers|layer_rope_theta"
     r"|indexer_types|index_topk_pattern|compress_ratios|activation_sparsity_pattern|att(n|ention)_layers|block_configs"
-    r"|attn_type_list|attention_windows?|moe_layer_freq|sparse_attention_freq|.*_per_layer|.*swiglu_limit.*"
+    r"|attn_type_list|attention_windows?|sliding_windows|is_moe_layer|moe_layer_freq|sparse_attention_freq|.*_per_layer|.*swiglu_limit.*"
 )
 # These are one value for all layers, or a list with one for each.
 PER_LAYER_IF_LISTED = re.compile(
