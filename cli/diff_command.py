@@ -22,6 +22,7 @@ def diff(
     *,
     flags: SourceFlags = NO_FLAGS,
     atol: float | None = None,
+    optimizer: bool = False,
     json: bool = False,
     cache_dir: Path | None = None,
 ) -> int:
@@ -35,6 +36,8 @@ def diff(
         The one to compare with it.
     atol
         Take values that are at most this far apart as equal, whatever their dtypes.
+    optimizer
+        Compare the optimizer state and the counters of two Megatron-LM runs too.
     json
         Print the differences as one JSON object.
     cache_dir
@@ -44,7 +47,7 @@ def diff(
         raise BadInputError(f"--atol {atol}: give a number, zero or more.")
     storage = Storage(find_cache_dir(cache_dir), stream=STREAM_MEMORY)
     with ProgressBars() as progress:
-        found = difference.diff(storage, (a, b), source_options(**vars(flags)), atol, progress)
+        found = difference.diff(storage, (a, b), source_options(**vars(flags)), atol, progress, optimizer=optimizer)
     if json:
         print_json(found)
     else:

@@ -5,7 +5,7 @@ from pathlib import Path
 from ..errors import BadInputError, CheckFailedError, human_size, some
 from ..formats import open_checkpoint
 from ..pipeline.inspecting import inspection
-from ..pipeline.inspecting.inspection import Inspection, Provenance, Verification
+from ..pipeline.inspecting.inspection import Inspection, Provenance, Resumption, Verification
 from ..pipeline.job import find_cache_dir
 from ..pipeline.plan.source import open_source
 from ..pipeline.recipe import Recipe
@@ -81,6 +81,7 @@ def _rows(found: Inspection) -> Rows:
             rows.append(("Allows", f"{name.upper()} {', '.join(map(str, sizes))}{uneven}"))
     rows.append(("Weights", f"{human_size(found.bytes)} in {some(found.files)}"))
     rows.append(("Side files", some(found.side_files, limit=12) or "none"))
+    rows += _resuming(found.resume) if found.resume or found.format.startswith("megatron") else []
     rows += _history(found.provenance) if found.provenance else []
     rows += [("Obstacle", found.obstacle)] if found.obstacle else []
     rows += [("Tensor", f"{name}  {tensor.dtype} {tensor.shape}") for name, tensor in (found.tensors or {}).items()]
@@ -89,6 +90,15 @@ def _rows(found: Inspection) -> Rows:
         rows.append(("Verified", f"{len(verification.intact)} of {total} files match ckptflow.json"))
         rows += _faults(verification) + ([("Unlisted", some(verification.unlisted))] if verification.unlisted else [])
     return rows
+
+
+def _resuming(run: Resumption | None) -> Rows:
+    if not run:
+        return [("Resumes", "no: it holds no optimizer state")]
+    at = f", at iteration {run.iteration:,} after {run.consumed_samples:,} samples" if run.iteration is not None else ""
+    moved = f"no. {run.obstacle}" if run.obstacle else "at any layout that the model allows"
+    as_it_is = [("Resumes", f"as it is: at {run.layouts}")] if run.layouts else []
+    return [("Optimizer", run.form + at), *as_it_is, ("Resumes", f"through convert --optimizer: {moved}")]
 
 
 def _history(made: Provenance) -> Rows:

@@ -10,8 +10,8 @@ from ..storage.opening import open_location
 from . import mindspore
 from .files import download_faults
 from .hf import hf_shards
+from .megatron import grid
 from .megatron.directory import ITERATION, RELEASE, iteration_folder
-from .megatron.ranks import grid
 from .nemo1 import archive
 from .nemo1.merging import RANK_FOLDER
 from .nemo1.model import WEIGHTS as UNPACKED_WEIGHTS

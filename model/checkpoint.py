@@ -1,6 +1,6 @@
 """A model in memory: whole lazy tensors, a config, side files, and an account of all that was left out."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple
 
@@ -11,7 +11,7 @@ from ..storage import File, Range
 from ..tensors import Tensor, cast, pad
 from .config_parts import Config
 from .naming import Naming
-from .structure import Model
+from .structure import EMBEDDING, HEAD, Model, Role
 
 Key = TypeVar("Key", default=str)
 
@@ -68,6 +68,32 @@ class Checksum(NamedTuple):
     crc32: int
 
 
+MASTER = "param"
+STATE_KINDS = (MASTER, "exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a training run needs beside its weights.
+
+    `state` has each of `STATE_KINDS` for every parameter, the tables with all their stored rows. `progress` has the
+    counters, the schedule and the optimizer's settings, and `settings` are those that a writer hands on.
+    """
+
+    state: dict[str, dict[Role, Tensor]]
+    progress: dict[str, Any]
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A run that a reader has found. `layouts` are those at which its framework resumes it as it is."""
+
+    form: str
+    layouts: str | None
+    read: Callable[["Checkpoint[Role]"], "Checkpoint[Role]"]  # gives the checkpoint its `run`, or refuses
+
+
 @dataclass(frozen=True)
 class Checkpoint(Generic[Key]):
     """Tensors are keyed by `Role` where there is a `model`, and else by their names under `naming`.
@@ -97,6 +123,8 @@ class Checkpoint(Generic[Key]):
     settings: dict[str, Any] = field(default_factory=dict)
     checksums: tuple[Checksum, ...] = ()
     model: Model | None = None
+    saved_run: SavedRun | None = None
+    run: Run | None = None
 
     @property
     def known_model(self) -> Model:
@@ -110,6 +138,16 @@ class Checkpoint(Generic[Key]):
         """`count` rows of the dtype and width of `like`: the source's own, which training may have used, then zeros."""
         own = next((item.rows for item in self.padding if item.name == name), like.slice(0, 0, 0))
         return pad(cast(own.slice(0, 0, min(count, own.shape[0])), like.dtype, "padding"), 0, count)
+
+    def state(self: "Checkpoint[Role]", kind: str) -> "Checkpoint[Role]":
+        """With one kind of the optimizer's state in place of the weights. What is no parameter is left out."""
+        assert self.run, "it has no optimizer state"
+        tensors, padding, size = dict(self.run.state[kind]), [], self.known_model.facts.vocab_size
+        for role in (role for role in (EMBEDDING, HEAD) if role in tensors):
+            table = tensors[role]
+            tensors[role], rows = table.slice(0, 0, size), table.slice(0, size, table.shape[0])
+            padding += [replace(item, rows=rows) for item in self.padding if item.name == role][:1]
+        return replace(self, tensors=tensors, padding=tuple(padding), copies=(), run=None)
 
     def without(self, names: Collection[str], rule: str) -> "Checkpoint[Key]":
         return replace(

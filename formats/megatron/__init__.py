@@ -20,7 +20,8 @@ def _writer(name: str, module: ModuleType, naming: Naming = TORCH_DIST, **more: 
     reader = Reader(
         name, MEGATRON_CORE, naming, module.detect, module.read, examine=with_trained_rows, export=crossing.leaving
     )
-    return Writer(reader, module.plan, takes=(*core.LAYOUT_FIELDS,), adopt=adopt, check=check_padding, **more)
+    takes = (*core.LAYOUT_FIELDS, *["optimizer"] * (module in (dist, ranks)))
+    return Writer(reader, module.plan, takes=takes, adopt=adopt, check=check_padding, **more)
 
 
 WRITERS = (

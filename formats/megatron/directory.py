@@ -5,7 +5,7 @@ import re
 from ...containers import json_text, limits
 from ...containers.torch import torch_save
 from ...errors import BadInputError
-from ...storage import Folder
+from ...storage import File, Folder
 from ...tensors import DType, Stored
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -34,19 +34,27 @@ def is_trained(iteration: Folder) -> bool:
     return not iteration.location.endswith((f"/{RELEASE}", f"/{FIRST}"))
 
 
+def iteration_name(number: int) -> str:
+    return f"iter_{number:07d}"
+
+
+def counter(folder: Folder, file: File, state: object, name: str) -> int:
+    """One of a train state's, which keeps them as tensors."""
+    value = state.get(name) if isinstance(state, dict) else None
+    if not isinstance(value, Stored) or value.dtype not in (DType.I32, DType.I64) or value.count != 1:
+        raise BadInputError(f"{file.location} is damaged: it holds no {name}.")
+    return int.from_bytes(folder.storage.read(file, value.offset, value.nbytes), "little")
+
+
 def _named_by_tracker(folder: Folder) -> str:
     tracker = folder.require(TRACKER, "it was just listed")
     text = json_text.decode(limits.INDEX.read(folder.storage, tracker.whole)).strip()
     if text != RELEASE and not (text.isascii() and text.isdigit() and len(text) < 20):
         raise BadInputError(f"{tracker.location} must hold an iteration number or the word release, not {text!r:.60}.")
-    return text if text == RELEASE else f"iter_{int(text):07d}"
+    return text if text == RELEASE else iteration_name(int(text))
 
 
 def _named_by_state(folder: Folder) -> str | None:
     if not (file := folder.find(LATEST_STATE)):
         return None
-    state = torch_save.read(folder.storage, file)
-    step = state.get("step") if isinstance(state, dict) else None
-    if not isinstance(step, Stored) or step.dtype not in (DType.I32, DType.I64) or step.count != 1:
-        raise BadInputError(f"{file.location} is damaged: it holds no step.")
-    return f"iter_{int.from_bytes(folder.storage.read(file, step.offset, step.nbytes), 'little'):07d}"
+    return iteration_name(counter(folder, file, torch_save.read(folder.storage, file), "step"))

@@ -12,7 +12,8 @@ from ..files.carried import CARRIED
 from ..load_line import for_shell
 from ..tokenizers import hf_tokenizer
 from ..tokenizers.hf_tokenizer import TOKEN_IDS
-from .directory import RELEASE, TRACKER
+from .directory import RELEASE, TRACKER, iteration_name
+from .resume import writing
 from .settings import args, flags
 from .target import Target
 
@@ -34,6 +35,7 @@ class LoadDirectory:
             "tokenizer_type": "HuggingFaceTokenizer" if self._has_tokenizer else None,
             **checkpoint.settings,
         }
+        self.args |= writing.args_of(checkpoint.run) if checkpoint.run else {}
         if checkpoint.vocab_is_padded:
             self.args["vocab_size"] = None
             if target.rows != target.facts.vocab_size:
@@ -41,15 +43,20 @@ class LoadDirectory:
 
     def common_state(self) -> dict[str, Any]:
         saved = Instance("argparse.Namespace", self.args)
-        return {"args": saved, "checkpoint_version": 3.0, "iteration": 0, "num_floating_point_operations_so_far": 0}
+        common = {"args": saved, "checkpoint_version": 3.0, "iteration": 0, "num_floating_point_operations_so_far": 0}
+        run, has_rank_files = self._target.checkpoint.run, self.args["ckpt_format"] == "torch"
+        return common | (writing.common_state(run, self._target, has_rank_files) if run else {})
 
     def output(self, iteration: list[Files]) -> Output:
         """As `release`, an iteration needs no optimizer or RNG state."""
-        groups = [{f"{RELEASE}/{name}": segments for name, segments in group.items()} for group in iteration]
+        run = self._target.checkpoint.run
+        tracked = str(run.progress["iteration"]) if run else RELEASE
+        folder = iteration_name(int(tracked)) if run else RELEASE
+        groups = [{f"{folder}/{name}": segments for name, segments in group.items()} for group in iteration]
         groups += side_files.plan(self._target.checkpoint, f"{CARRIED}/", with_config=self._config_adds_to_args())
         warnings = flags.flag_warnings(self.args)
         warnings += side_files.tokenizer_warnings(self._target.checkpoint.side_files)
-        return Output([*groups, *self._tokenizer, {TRACKER: [RELEASE.encode()]}], self._how_to_load(), warnings)
+        return Output([*groups, *self._tokenizer, {TRACKER: [tracked.encode()]}], self._how_to_load(), warnings)
 
     def _config_adds_to_args(self) -> bool:
         """A config that is only derived from args would hide what they leave open."""
@@ -61,6 +68,8 @@ class LoadDirectory:
         return len(plain) != 1 or plain[0].write(facts) != stated or any(stated.get(name) for name in TOKEN_IDS)
 
     def _how_to_load(self) -> str:
+        if self._target.checkpoint.run:
+            return writing.how_to_resume(self._target, self.args)
         if reason := self._beyond_flags:
             others = "--to bridge and --to nemo2" if self._target.family.megatron.nemo2 else "--to bridge"
             return f"Megatron-Core with a model of your own. {reason}. {others} can."

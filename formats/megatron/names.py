@@ -99,6 +99,11 @@ TORCH_DIST = Naming("Megatron-Core", partial(_rules, True), has_room_for_unused=
 IN_MEMORY = Naming("Megatron-Core", partial(_rules, False), has_room_for_unused=True)
 
 
+def is_parameter(name: str) -> bool:
+    """Whether an optimizer trains it."""
+    return not name.endswith((EXTRA_STATE, ".expert_bias"))
+
+
 def unique(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     result: dict[str, Tensor] = {}
     for name, tensor in tensors:

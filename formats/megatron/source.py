@@ -15,6 +15,11 @@ from .directory import is_trained, iteration_folder
 from .names import TRAINING_STATE_RULE
 from .settings.description import Description
 
+WEIGHTS_ONLY = (
+    "The source's optimizer, scheduler and RNG state is dropped. The output holds weights only: it can start a new "
+    "training run (--finetune), but cannot resume this one. --optimizer moves a run of Megatron-LM's whole."
+)
+
 
 def check_version(saved: dict[str, Any], where: object) -> None:
     version = saved.get("checkpoint_version", 0)
@@ -58,8 +63,5 @@ def with_side_files(checkpoint: Checkpoint, folder: Folder) -> Checkpoint:
 
 def with_training_notice(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
     if any(item.rule == TRAINING_STATE_RULE for item in checkpoint.dropped):
-        return checkpoint.warn(
-            "The source's optimizer, scheduler and RNG state is dropped. The output holds weights only: "
-            "it can start a new training run (--finetune), but cannot resume this one."
-        )
+        return checkpoint.warn(WEIGHTS_ONLY)
     return checkpoint

@@ -1,6 +1,6 @@
 """What writing has in common for all forms: checking the layout, and placing whole tensors on stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...errors import BadInputError, CheckFailedError
@@ -49,7 +49,16 @@ class Target:
             self.model.text.layers
         )  # as Core counts
         self.tables: dict[Role, Placed] = {}
-        self.stages = self._place(naming)
+        self._naming, self.stages = naming, self._place(naming)
+
+    def states(self) -> dict[str, "Target"]:
+        """Each kind of the optimizer's state, placed as the weights are. Those stand in for what is no parameter."""
+        weights, run = self.checkpoint, self.checkpoint.run
+        kinds = {kind: weights.state(kind) for kind in (run.state if run else ())}
+        return {
+            kind: Target(replace(own, tensors=weights.tensors | own.tensors), self.layout, self._naming)
+            for kind, own in kinds.items()
+        }
 
     def _place(self, naming: Naming) -> list[Stage]:
         size = self.blocks_per_layer

@@ -31,6 +31,7 @@ BACKENDS = "metadata.json"
 COMMON = "common.pt"
 COMMON_ITEM = "common_state/shard_0_1"  # where newer versions of Core keep what was common.pt
 NO_STATE = torch_layout.layout([None])
+RESHARDABLE = "fully_reshardable"  # optimizer state as whole tensors
 NEMO_PREFIX = "module."
 STACKED_LAYERS = re.compile(rf"(.*(?:{re.escape(names.LAYERS)}|decoder\.\w+_list\.))(\D.*)")
 STACKED_EXPERTS = re.compile(r"(.*\.mlp\.experts\.)experts\.(.+)")
@@ -119,26 +120,35 @@ def unstacked(stored: dict[str, Tensor], where: Folder) -> dict[str, Tensor]:
 
 def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files]:
     """A data file per rank, chunked as Megatron would at this layout, so that each rank reads only its own share."""
-    writer, layout = _ChunkWriter(target, prefix), target.layout
+    writer, states = _ChunkWriter(target, prefix), target.states()
     groups: list[Files] = []
-    for number, stage in enumerate(target.stages):
-        for expert_rank, experts in enumerate(stage.experts):
-            first, dense = (number * layout.ep + expert_rank) * layout.tp, [] if expert_rank else stage.shared
-            shares = [([f"__{first + rank}_0.distcp" for rank in range(layout.tp)], dense + experts)]
-            if target.etp != layout.tp:  # files keep in step only with slices of the same tensors
-                first = (number * layout.ep + expert_rank) * target.etp
-                shares = [
-                    (shares[0][0], dense),
-                    ([f"__{first + rank}_1.distcp" for rank in range(target.etp)], experts),
-                ]
-            for files, tensors in shares:
-                writer.add(files, tensors)
-                groups += [{file: writer.builder.files[file] for file in files}] if tensors else []
+    for (files, tensors), *others in zip(*map(_shares, (target, *states.values())), strict=True):
+        writer.add(files, tensors)
+        writer.add_extra_states(files[0], tensors)
+        for kind, (_, state) in zip(states, others, strict=True):
+            parameters = [placed for placed in state if names.is_parameter(placed.bound.name)]
+            writer.add(files, parameters, f"optimizer.state.{kind}.")
+        groups += [{file: writer.builder.files[file] for file in files}] if tensors else []
 
-    content = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
+    content: dict[str, Any] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if names.has_key_per_layer(target.model) and not target.family.megatron.stacks:  # it would unstack a tower's too
         content["non_homogeneous_layers"] = True
+    content |= {"distrib_optim_sharding_type": RESHARDABLE} if states else {}
     return groups + closing_files(writer.builder, torch_layout.layout(common | {"content_metadata": content}))
+
+
+def _shares(target: Target) -> Iterator[tuple[list[str], list[Placed]]]:
+    """The files of each group of tensor-parallel ranks, and the whole tensors that are cut over them."""
+    layout = target.layout
+    for number, stage in enumerate(target.stages):
+        for expert_rank, experts in enumerate(stage.experts):
+            group, dense = number * layout.ep + expert_rank, [] if expert_rank else stage.shared
+            files = [f"__{group * layout.tp + rank}_0.distcp" for rank in range(layout.tp)]
+            if target.etp == layout.tp:
+                yield files, dense + experts
+            else:  # files keep in step only with slices of the same tensors
+                yield files, dense
+                yield [f"__{group * target.etp + rank}_1.distcp" for rank in range(target.etp)], experts
 
 
 def closing_files(builder: dcp_writer.Builder, common: list[Segment]) -> list[Files]:
@@ -153,19 +163,21 @@ class _ChunkWriter:
         self._prefix = prefix
         self._first_of_key: dict[str, Placed] = {}
 
-    def add(self, files: list[str], tensors: list[Placed]) -> None:
+    def add(self, files: list[str], tensors: list[Placed], before: str = "") -> None:
         """Add whole tensors, cut over the files of the tensor-parallel ranks."""
         # Copies are stored once, and last, so that the files keep in step for as long as they hold slices.
         for placed in sorted(tensors, key=lambda placed: placed.bound.partition == COPY):
             tensor, partition = placed.tensor, placed.bound.partition
             key, counts, position = self._place(placed, placed.within("experts."))
-            self._require_one_dtype(key, placed)
+            self._require_one_dtype(key := before + key, placed)
             for rank, file in enumerate(files[:1] if partition == COPY else files):
                 for offsets, piece in partition.pieces(tensor, rank, len(files)):
                     self.builder.add_chunk(file, key, (*counts, *tensor.shape), (*position, *offsets), piece)
+
+    def add_extra_states(self, file: str, tensors: list[Placed]) -> None:
         for key, counts, position in dict.fromkeys(self._states(tensors)):
             shard = "_".join(".".join(map(str, numbers)) for numbers in (position or (0,), counts or (1,)))
-            self.builder.add_object(files[0], f"{key}.{names.EXTRA_STATE}/shard_{shard}", NO_STATE)
+            self.builder.add_object(file, f"{key}.{names.EXTRA_STATE}/shard_{shard}", NO_STATE)
 
     def _states(self, tensors: list[Placed]) -> Iterator[tuple[str, Shape, Shape]]:
         """A missing `_extra_state` is an error and a spare one is not, so these are all that some build asks for."""

@@ -5,12 +5,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ...checks import run_state
 from ...checks.bytes import mistakes
 from ...checks.bytes.comparison import Comparer, Difference, Pair
 from ...checks.bytes.mistakes import Diagnosis, Mistake
 from ...checks.diff.alignment import Side, align, config_differences
 from ...errors import BadInputError, some
 from ...formats import SourceOptions, open_checkpoint
+from ...model import Checkpoint
 from ...storage import Storage
 from ..job import Progress
 from .pairing import Reading, read_both
@@ -50,7 +52,13 @@ class Diff(BaseModel):
 
 
 def diff(
-    storage: Storage, locations: tuple[str, str], options: SourceOptions, atol: float | None, progress: Progress
+    storage: Storage,
+    locations: tuple[str, str],
+    options: SourceOptions,
+    atol: float | None,
+    progress: Progress,
+    *,
+    optimizer: bool = False,
 ) -> Diff:
     """With `atol`, values that close are equal, whatever their dtypes."""
     folders = [open_checkpoint(storage, location, options) for location in locations]
@@ -58,6 +66,17 @@ def diff(
     first, second = (reading.checkpoint for reading in readings)
     a, b = align(first, second)
     _require_matching_names(readings, a, b)
+    config, lacking = config_differences(first, second), []
+    if optimizer:
+        runs = _with_runs(first, second)
+        lacking = [
+            f"{letter} holds no optimizer state" for letter, side in zip("AB", runs, strict=True) if not side.run
+        ]
+        if not lacking:
+            config |= run_state.progress_differences(*runs)
+            for side, own, whole in zip((a, b), (first, second), runs, strict=True):
+                side.tensors |= run_state.state_of(whole).tensors
+                side.copies += whole.copies[len(own.copies) :]
 
     shared = [name for name in a.tensors if name in b.tensors]
     pairs = [Pair(name, a.tensors[name], b.tensors[name]) for name in shared]
@@ -77,10 +96,9 @@ def diff(
     diagnosis = Diagnosis(a.tensors, first.config or second.config, comparer, atol or 0.0)
     explained = {name: diagnosis.explain(name, actual, differences.get(name)) for name, _, actual in differing}
     in_a, in_b = (_own_faults(*own, comparer, atol or 0.0) for own in zip(readings, (a, b), strict=True))
-    findings = mistakes.summarise(explained)
+    findings = mistakes.summarise(explained) + lacking
     findings += [f"in A: {fault}" for fault in in_a if fault not in in_b]
     findings += [f"in B: {fault}" for fault in in_b if fault not in in_a]
-    config = config_differences(first, second)
     missing, spare = ([name for name in one.tensors if name not in other.tensors] for one, other in ((a, b), (b, a)))
     return Diff(
         a=folders[0].location,
@@ -96,6 +114,14 @@ def diff(
         findings=findings,
         notes=_notes(readings, non_finite),
     )
+
+
+def _with_runs(*sides: Checkpoint[Any]) -> list[Checkpoint[Any]]:
+    if not any(side.saved_run for side in sides):
+        raise BadInputError("--optimizer needs a run that Megatron-LM saved with its optimizer, and neither is one.")
+    if obstacle := next((side.obstacle for side in sides if side.saved_run and side.obstacle), None):
+        raise BadInputError(f"--optimizer compares only models of a known family. {obstacle}")
+    return [side.saved_run.read(side) if side.saved_run else side for side in sides]
 
 
 def _require_matching_names(readings: list[Reading], a: Side, b: Side) -> None:

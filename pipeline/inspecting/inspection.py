@@ -12,6 +12,7 @@ from ...families.common.hugging_face import by_name
 from ...families.common.registry import known_model
 from ...formats.files.side_files import RECORD
 from ...formats.parallel_sizes import allowed_sizes
+from ...model import Checkpoint
 from ...storage import Folder
 from ...storage.threads import map_in_threads
 from ...tensors import Tensor
@@ -50,6 +51,16 @@ class Verification(BaseModel):
         return not (self.changed or self.missing)
 
 
+class Resumption(BaseModel):
+    """A run of Megatron-LM's. It resumes as it is at `layouts`, and `obstacle` is why --optimizer would refuse it."""
+
+    form: str
+    layouts: str | None
+    iteration: int | None
+    consumed_samples: int | None
+    obstacle: str | None
+
+
 class Inspection(BaseModel):
     """`dtypes` counts parameters. `files` are those that hold weights. `obstacle` is why `convert` would refuse."""
 
@@ -71,6 +82,7 @@ class Inspection(BaseModel):
     files: dict[str, int]
     side_files: list[str]
     obstacle: str | None
+    resume: Resumption | None
     provenance: Provenance | None
     verification: Verification | None
     tensors: dict[str, TensorSummary] | None
@@ -101,6 +113,7 @@ def inspect(source: Source, *, list_tensors: bool, verification: Verification | 
         files={source.folder.path_of(file): file.size for file in sorted(checkpoint.weight_files())},
         side_files=sorted(checkpoint.side_files),
         obstacle=checkpoint.obstacle,
+        resume=_resumption(checkpoint),
         provenance=_provenance(source.folder),
         verification=verification,
         tensors=_summaries(tensors) if list_tensors else None,
@@ -134,6 +147,23 @@ def _names(folder: Folder, recorded: set[str], prefix: str = "") -> Iterator[str
     for name in sorted(name for name in folder.listing.folders if not name.startswith(".")):
         path = f"{prefix}{name}/"
         yield from _names(folder / name, recorded, path) if any(file.startswith(path) for file in recorded) else [path]
+
+
+def _resumption(checkpoint: Checkpoint[Any]) -> Resumption | None:
+    if not (saved := checkpoint.saved_run):
+        return None
+    run, obstacle = None, checkpoint.obstacle
+    try:
+        run = None if obstacle else saved.read(checkpoint).run
+    except BadInputError as error:
+        obstacle = str(error)
+    return Resumption(
+        form=saved.form,
+        layouts=saved.layouts,
+        iteration=run.progress["iteration"] if run else None,
+        consumed_samples=run.progress["consumed_train_samples"] if run else None,
+        obstacle=obstacle,
+    )
 
 
 def _provenance(folder: Folder) -> Provenance | None:

@@ -30,6 +30,8 @@ def _layout(recipe: Recipe, source: Source, target: Writer) -> Layout:
     chosen = {name: value for name in vars(Layout()) if (value := getattr(recipe, name)) is not None}
     stays = target.name in (source.format.name, source.format.written_as)
     inherited = source.checkpoint.layout if stays else target.default_layout
+    if recipe.optimizer:  # the run goes on with its own flags
+        inherited = replace(inherited, vocab_multiple=source.checkpoint.layout.vocab_multiple)
     if recipe.layers is not None or recipe.pp not in (None, inherited.pp):
         inherited = replace(inherited, first_stage_layers=None, last_stage_layers=None)
     if recipe.pp not in (None, inherited.pp):

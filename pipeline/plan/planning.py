@@ -5,6 +5,7 @@ from typing import Any
 
 from ...families.common.hugging_face import by_name, by_role
 from ...families.common.registry import in_both_spellings
+from ...formats import WRITERS
 from ...formats.base import MEGATRON_CORE, TRANSFORMERS
 from ...formats.tokenizers import raw_tokenizer, stop_tokens
 from ...hazards import Hazard, require_allowed
@@ -12,7 +13,7 @@ from ...model import ROLES, Checkpoint, Layout
 from ...transforms.head import with_head_warning, with_unit_head
 from ..job import Job, timed
 from ..recipe import DEFAULT_SHARD_SIZE
-from . import arithmetic
+from . import arithmetic, resuming
 from .layout import choose_options
 from .source import choose_target, open_job_source
 from .transforms import Draft, choose_quantiser, transformed
@@ -39,8 +40,10 @@ class Blueprint:
 @timed("download")
 def download(job: Job) -> Draft:
     """Pin the source and the adapter, and fetch their configs and tensor headers."""
+    resuming.admit(job.recipe, WRITERS.get(job.recipe.to or ""))
     source = open_job_source(job)
     target = choose_target(job.recipe, source.format)
+    source = resuming.with_run(job, source, target)
     quantiser = choose_quantiser(job.recipe.quantize, target)
     return Draft(source, target, source.checkpoint, source.checkpoint, arithmetic.open_adapter(job, source), quantiser)
 

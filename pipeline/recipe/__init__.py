@@ -156,6 +156,7 @@ class Recipe(BaseModel):
     dtype: DTypeName | None = _option(None, "Cast the weights, and dequantise FP8, MXFP4 or INT4. Default: unchanged.")
     quantize: QuantiserName | None = _option(None, "Quantise: fp8 or fp8-channel for hf, q8_0 or q4_0 for gguf.")
     lora: Location | None = _option(None, "A PEFT LoRA adapter to merge: a folder, s3://bucket/key or org/name.")
+    optimizer: bool = _option(False, "Carry a Megatron-LM run's optimizer state and counters, so that it can resume.")
     fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
     max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
     crc: bool = _option(False, "End a MindSpore file with a CRC. Default: only if the source has one.")

@@ -3,7 +3,7 @@
 from ...checks import Report
 from ...checks.bytes import values
 from ...checks.bytes.comparison import Comparer
-from ...families.common.hugging_face import labelled
+from ...checks.run_state import labelled_with_state
 from ...hazards import require_allowed
 from ..job import Job
 from .validation import standing_report
@@ -17,7 +17,7 @@ def require_finite(job: Job, work: Workload, report: Report) -> None:
     if "non-finite" in report.allowed and "non-finite" in job.recipe.allow:
         return
     if _doubts_published_files(work) or not all(entry.is_finite for entry in work.finished.values()):
-        tensors = labelled(work.blueprint.draft.expected).tensors
+        tensors = labelled_with_state(work.blueprint.draft.expected).tensors
         job.storage.fetch(span for tensor in tensors.values() for span in tensor.ranges())
         comparer = Comparer(job.storage.read_into, job.memory, lambda _size: job.advance("validate", 0))
         hazards = values.non_finite_hazards(tensors, comparer.non_finite(tensors), comparer)

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 
-from ...checks import Evidence
+from ...checks import Evidence, run_state
 from ...checks.bytes import bounds, checksums, structure, values
 from ...checks.bytes.comparison import Comparer, Pair
 from ...errors import CheckFailedError
-from ...families.common.hugging_face import labelled
 from ...model.checkpoint import Checksum
 from ...storage import File, Range
 from ..job import Job
@@ -25,9 +24,13 @@ from .workload import Workload
 
 @dataclass
 class CheckUnit:
-    """Beside tensors, it has the `literals` that lie next to them, the hashed `parts` of files, or a file's CRC."""
+    """Beside tensors, it has the `literals` that lie next to them, the hashed `parts` of files, or a file's CRC.
+
+    `masters` are weights of the output, each with its master weight there.
+    """
 
     pairs: list[Pair] = field(default_factory=list)
+    masters: list[Pair] = field(default_factory=list)
     literals: list[structure.Literal] = field(default_factory=list)
     parts: list[tuple[File, HashedRange]] = field(default_factory=list)
     checksums: list[Checksum] = field(default_factory=list)
@@ -52,7 +55,8 @@ class OutputCheck:
         job.storage.crcs.is_collecting = False  # the output's are not the source's
         self._folder, self._quantiser = work.output_folder(job.storage), draft.quantiser
         read = structure.read_back(self._folder, draft.target, draft.expected, decodes=bool(draft.quantiser))
-        self._expected, actual = labelled(draft.expected), labelled(read)
+        read = run_state.read_back(read, draft.expected) if draft.expected.run else read
+        self._expected, actual = map(run_state.labelled_with_state, (draft.expected, read))
         tensors = self._expected.tensors
         self._decoded = {name for name in tensors if draft.quantiser and draft.quantiser.covers(name, tensors[name])}
         self._sound = structure.check(self._expected, actual, self._decoded)
@@ -60,7 +64,8 @@ class OutputCheck:
         is_on_disk = self._folder.is_local and not job.storage.is_streaming
         memory = job.memory if is_on_disk else job.memory // 4  # beside read-ahead
         self._comparer = Comparer(job.storage.read_into, memory, partial(job.advance, "validate"))
-        self.units = self._divide(values.pairs_of(self._expected, actual), actual.checksums)
+        masters = run_state.masters_and_weights(read) if read.run else []
+        self.units = self._divide(values.pairs_of(self._expected, actual), masters, actual.checksums)
         self.receipts: dict[int, Receipt] = {}
         self.collect()
 
@@ -94,6 +99,7 @@ class OutputCheck:
         if self._quantiser:
             decoded = [pair for pair in pairs if pair.label in self._decoded]
             evidence.checks.append(bounds.summary(decoded, self._quantiser, [own.errors for own in receipts]))
+        evidence.checks += [run_state.MASTERS_ROUND] * any(unit.masters for unit in self.units)
         if self.unconfirmed:
             doubted = {location for receipt in receipts for location in receipt.unconfirmed}
             read = {span.file for unit in self.units for span in unit.source_ranges()}
@@ -114,6 +120,8 @@ class OutputCheck:
             decoded = [pair for pair in unit.pairs if pair.label in self._decoded]
             receipt.errors = bounds.require_within(decoded, self._quantiser, self._comparer)
         structure.check_literals(unit.literals, self._folder)
+        if unit.masters:
+            run_state.require_rounding(unit.masters, storage, self._comparer)
         advance = partial(job.advance, "validate")
         for file, part in unit.parts:
             if not parts_match(storage, file, [part], advance):
@@ -123,7 +131,7 @@ class OutputCheck:
         receipt.unconfirmed = sorted({span.file.location for span in sources if span.file in self.unconfirmed})
         return receipt
 
-    def _divide(self, pairs: list[Pair], stated: Iterable[Checksum]) -> list[CheckUnit]:
+    def _divide(self, pairs: list[Pair], masters: list[Pair], stated: Iterable[Checksum]) -> list[CheckUnit]:
         units = [CheckUnit()]
 
         def with_room(size: int) -> CheckUnit:
@@ -134,6 +142,8 @@ class OutputCheck:
 
         for pair in pairs:
             with_room(pair.expected.nbytes).pairs.append(pair)
+        for pair in masters:
+            with_room(pair.expected.nbytes).masters.append(pair)
         _place(structure.literals_of(self._work.blueprint.plan.output, self._folder), units)
         for file, part in self._written_parts() if self._quantiser else ():  # damage may stay within a value's bound
             with_room(part.size).parts.append((file, part))

@@ -111,6 +111,8 @@ def validate(
         warnings += drifted
     job.storage.retain(())
     report = Report.of(level, checks, draft.converted.dropped, warnings).accept(work.blueprint.hazards)
+    if level == "none" and draft.expected.run:
+        report.not_checked.append("Only the first and last values of each master weight were held against its weight.")
     if level != "none":
         _check_source_crc(job, draft.source, report)
         try:

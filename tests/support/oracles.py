@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 ORACLES = Path(__file__).parents[1] / "oracles"
 ENVIRONMENTS = Path(os.environ.get("ORACLE_CACHE") or ORACLES.parents[1] / ".venv" / "oracles")
+BORROWED = {"resume": "bridge"}  # environments: that one has Megatron-LM's training code
 
 
 def run_script(script, *arguments, env=None):
@@ -41,11 +42,11 @@ def batch_logits(name, lines, script="oracle.py"):
         return {key: load_file(path)["logits"].clone() for key, path in saved.items()}
 
 
-def bridge_failures(lines, script="oracle.py"):
-    """For a dict of command lines of the bridge oracle, why each failed, or None."""
+def bridge_failures(lines, script="oracle.py", oracle="bridge"):
+    """For a dict of command lines of the bridge oracle, or of one in its environment, why each failed, or None."""
     with tempfile.TemporaryDirectory() as folder:
         (batch := Path(folder, "batch.json")).write_text(json.dumps([*map(_plain, lines.values())], default=str))
-        run_script(f"bridge/{script}", "--batch", batch)
+        run_script(f"{oracle}/{script}", "--batch", batch)
         failures = json.loads(batch.read_text())
     return {key: failures.get(str(at)) for at, key in enumerate(lines)}
 
@@ -56,6 +57,7 @@ def _plain(line):
 
 def python_for(name):
     """An oracle with requirements of its own gets an environment, which is built on first use."""
+    name = BORROWED.get(name, name)
     folder, home = ORACLES / name, ENVIRONMENTS / name
     if not (folder / "requirements.txt").exists():
         return sys.executable

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from ....containers import limits
@@ -17,12 +18,13 @@ from ....tensors import DType, Zeros
 from ...base import Files, Output, SourceOptions, Sureness, TargetOptions
 from .. import names, source
 from ..directory import iteration_folder
+from ..grid import RANK_FOLDER, Rank, layout_of_folders, saving_ranks, stage_ranks
 from ..load_directory import LoadDirectory
+from ..resume import buffers, from_ranks, writing
 from ..settings import args
 from ..settings.description import describe
 from ..settings.stated_settings import StatedSettings
-from ..target import Stage, Target
-from .grid import RANK_FOLDER, Rank, layout_of_folders, saving_ranks, stage_ranks
+from ..target import Target
 from .merging import Merger
 
 FILE = "model_optim_rng.pt"
@@ -50,48 +52,65 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint[Any]:
     _check_one_save(iteration, saved, layout)
     grid = [[rank for rank in stage_ranks(layout, stage) if rank.folder in saved] for stage in range(layout.pp)]
 
-    merger = Merger(description.model, layout.ep)
-    # Whatever the split, layers run through every stage's first virtual chunk, then every stage's second.
-    for key in sorted({key for file in saved.values() for key in file if MODEL_KEY.fullmatch(key)}, key=_chunk_number):
-        for stage in grid:
-            merger.add_chunk({rank: saved[rank.folder].get(key) or {} for rank in stage})
+    chunks = sorted({key for file in saved.values() for key in file if MODEL_KEY.fullmatch(key)}, key=_chunk_number)
+
+    def merge(files: dict[str, Saved]) -> Checkpoint:
+        merger = Merger(description.model, layout.ep)
+        # Whatever the split, layers run through every stage's first virtual chunk, then every stage's second.
+        for key, stage in product(chunks, grid):
+            merger.add_chunk({rank: files[rank.folder].get(key) or {} for rank in stage if rank.folder in files})
+        return merger.checkpoint()
 
     training = [key for key in TRAINING_KEYS if any(file.get(key) is not None for file in saved.values())]
     training += sorted({name for rank in present for name in (iteration / rank).listing.files if "optim.pt" in name})
-    checkpoint = merger.checkpoint()
+    checkpoint = merge(saved)
     dropped = (*checkpoint.dropped, *(Dropped(name, names.TRAINING_STATE_RULE) for name in training))
-    return source.complete(replace(checkpoint, dropped=dropped), folder, description)
+    run = from_ranks.saved_run(iteration, saved, chunks, merge, layout)
+    return source.complete(replace(checkpoint, dropped=dropped, saved_run=run), folder, description)
 
 
 def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
     layout = options.layout
     target = Target(checkpoint, layout, names.IN_MEMORY)
     directory = LoadDirectory(target, "torch", options.storage)
-    embedding, head = target.tables[EMBEDDING], names.IN_MEMORY.name_of(HEAD, target.model)
-    if layout.pp > 1:  # the last stage has copies of its own, for a prediction layer and for the logits
+    states = target.states()
+    for each in (target, *states.values()):
+        _add_copies(each)
+    groups: list[Files] = []
+    for number in range(layout.pp):
+        for process, rank in enumerate(stage_ranks(layout, number)):
+            groups += [] if process % layout.tp else [{}, {}]
+            weights = _rank_state(target, number, rank, directory.args)
+            groups[-2][f"{rank.folder}/{FILE}"] = torch_layout.layout(directory.common_state() | {"model": weights})
+            state = {kind: _rank_state(own, number, rank, directory.args) for kind, own in states.items()}
+            if state and (flat := writing.flat_buffers(target, process, weights, state)):
+                groups[-1][f"{rank.folder}/{from_ranks.FILE}"] = torch_layout.layout(flat, keep_ties=True)
+    return directory.output([group for group in groups if group])
+
+
+def _add_copies(target: Target) -> None:
+    """The last stage has embeddings of its own, for a prediction layer and for the logits."""
+    if target.layout.pp > 1:
+        embedding, head = target.tables[EMBEDDING], names.IN_MEMORY.name_of(HEAD, target.model)
         tied = embedding._replace(bound=embedding.bound._replace(name=head))
         target.stages[-1].shared.extend([embedding] * (PREDICTOR in target.model.components))
         target.stages[-1].shared.extend([tied] * target.facts.tie_word_embeddings)
-    is_grouped = bool(directory.args.get("moe_grouped_gemm"))
-    groups: list[Files] = []
-    for number, stage in enumerate(target.stages):
-        for process, rank in enumerate(stage_ranks(layout, number)):
-            groups += [] if process % layout.tp else [{}]
-            state = _rank_state(target, stage, rank, is_grouped)
-            groups[-1][f"{rank.folder}/{FILE}"] = torch_layout.layout(directory.common_state() | {"model": state})
-    return directory.output(groups)
 
 
-def _rank_state(target: Target, stage: Stage, rank: Rank, is_grouped: bool) -> Saved:
+def _rank_state(target: Target, number: int, rank: Rank, saved_args: Saved) -> Saved:
+    stage, is_grouped = target.stages[number], buffers.is_grouped(saved_args)
+    held = stage.shared + stage.experts[rank.ep]
+    if not saved_args["no_save_optim"]:  # their order is then that of the flat buffers
+        held.sort(key=lambda placed: buffers.position(placed.bound.name, saved_args))
     state: Saved = {}
     modules = []
-    for placed in stage.shared + stage.experts[rank.ep]:
+    for placed in held:
         bound, site, tensor = placed
         prefix = site.prefix if site.layer is None else site._replace(number=site.layer - stage.layers.start).prefix
         local = "" if bound.expert is None else str(bound.expert % target.local_experts)
         name = prefix + (placed.within("") + local if is_grouped else placed.within(f"local_experts.{local}."))
         share = (rank.tp, target.layout.tp) if bound.expert is None else (rank.etp, target.etp)
-        state[name] = bound.partition.shard(tensor, *share)
+        state[name := buffers.spelled(name, saved_args)] = bound.partition.shard(tensor, *share)
         modules += [match[1]] if not isinstance(bound.place.block, Opaque) and (match := LINEAR.fullmatch(name)) else []
     state |= {module + names.EXTRA_STATE: Zeros(DType.U8, (0,)) for module in modules}
     if stage is target.stages[-1]:

@@ -11,7 +11,7 @@ from ....model.naming import Bound
 from ....model.partition import COPY, ROWS, Partition
 from ....tensors import Stored, Tensor
 from .. import names
-from .grid import Rank
+from ..grid import Rank
 
 SEQUENTIAL = re.compile(r"(?P<before>.*mlp\.experts\.)local_experts\.(?P<expert>\d+)\.(?P<within>.+)")
 GROUPED = re.compile(r"(?P<before>.*mlp\.experts\.)(?P<within>linear_fc[12]\.(?:weight|bias))(?P<expert>\d+)")

@@ -50,6 +50,8 @@ SOURCE_ROWS = "source_vocab_rows"  # where the padding surely starts, if the voc
 def read(args: Fields) -> StatedSettings:
     fields = args | {ours: args[theirs] for ours, theirs in RENAMED.items() if theirs in args}
     fields |= {"rope_scaling": args["rope_scaling"]} if args.get("rope_scaling") else {}
+    if args.get("consumed_train_samples") and args.get("use_distributed_optimizer"):
+        fields.setdefault("rope_scaling", False)  # a run saves every flag that its release has
     epsilons = {stated(args, name, float) for name in EPSILONS} - {None}
     fields["layernorm_epsilon"] = epsilons.pop() if len(epsilons) == 1 else None
     if args.get("apply_layernorm_1p"):

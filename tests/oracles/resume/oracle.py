@@ -2,6 +2,7 @@
 
   train OUT    trains --steps steps, saves OUT/checkpoint, and notes the next three losses in OUT/losses.json
   CHECKPOINT   resumes from that load directory, optimizer included, and notes the next three losses in --losses
+  --batch FILE runs a JSON list of such command lines, and replaces it with their failures
 
 Both also note the counters and a hash of every weight, master weight and moment, as they are at the checkpoint.
 """
@@ -134,5 +135,15 @@ def main(argv: list[str]) -> None:
         sys.exit("\n".join(faults))
 
 
+def run_batch(batch: Path) -> None:
+    failures = {}
+    for at, words in enumerate(json.loads(batch.read_text())):
+        try:
+            main(words)
+        except SystemExit as error:
+            failures[at] = str(error)[-3000:]
+    batch.write_text(json.dumps(failures))
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    run_batch(Path(sys.argv[2])) if sys.argv[1:2] == ["--batch"] else main(sys.argv[1:])

@@ -4,8 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
-from ....errors import BadInputError
-from ....model import Layout
+from ...errors import BadInputError
+from ...model import Layout
 
 RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?")
 
@@ -38,6 +38,15 @@ def stage_ranks(layout: Layout, stage: int) -> list[Rank]:
 def saving_ranks(layout: Layout, stage: int) -> list[Rank]:
     """Those that Megatron-LM saves. Any further ones repeat their slices."""
     return stage_ranks(layout, stage)[: max(layout.tp, layout.ep * (layout.etp or layout.tp))]
+
+
+def optimizer_processes(layout: Layout) -> list[int]:
+    """For each optimizer, how many of a stage's first processes hold different slices.
+
+    The routed experts have one of their own if they are spread otherwise than the rest.
+    """
+    etp = layout.etp or layout.tp
+    return [layout.tp] + [layout.ep * etp] * (layout.ep > 1 or etp != layout.tp)
 
 
 def layout_of_folders(present: list[str]) -> Layout:
