@@ -4,7 +4,7 @@ import json
 import shlex
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class Row:
     peer: str = ""
     computes: bool = False
     quantises: bool = False
+    limit: float | None = None  # unvalidated, if it has a target of its own
     runs: dict[str, dict[str, list[Run]]] = field(default_factory=dict)
 
     def time(self, rounds: int) -> None:
@@ -94,6 +95,13 @@ class Paths:
         measure(convert(packed, plain := self._folder / "plain", f"--dtype bf16 {UNCHECKED}"))
         yield self._row("MXFP4 to bf16", packed, "--dtype bf16", plain)
         remove(self._other, self._output, plain)
+        hybrid = synthetic(self._other, "hybrid", self._layers)
+        yield replace(self._row("hybrid MoE to `bridge`, EP 2", hybrid, "--to bridge --ep 2", hybrid), limit=1.5)
+        remove(self._other, self._output)
+        saved = self._training_run()
+        row = self._row("`--optimizer`, TP 2, DP 2 to TP 1, PP 2", saved, "--optimizer --tp 1 --pp 2", saved)
+        yield replace(row, limit=1.25)
+        remove(self._other, self._output)
 
     def s3_rows(self) -> Iterator[Row]:
         cache, scratch = self._folder / "cache", self._folder / "scratch"
@@ -115,6 +123,15 @@ class Paths:
     def _made(self, options: str) -> Path:
         remove(self._other)
         measure(convert(self._model, self._other, f"{options} {UNCHECKED}"))
+        return self._other
+
+    def _training_run(self) -> Path:
+        """Of a narrower model, since the state is six times the weights."""
+        model, ranks = synthetic(self._folder / "narrow", "narrow", max(self._layers // 3, 1) * 2), self._output
+        for to, folder in {"megatron": self._other, "megatron-ranks": ranks}.items():
+            measure(convert(model, folder, f"--to {to} --tp 2 {UNCHECKED}"))
+        measure(script("optimizer_state.py", self._other, ranks))
+        remove(model, ranks)
         return self._other
 
     def _to_nemo(self) -> str:
@@ -184,12 +201,15 @@ def _line(row: Row) -> list[str]:
 
 def _findings(rows: list[Row]) -> Iterator[Finding]:
     quantising, others = ([row for row in rows if row.quantises == quantises] for quantises in (True, False))
-    moving, computing = ([row for row in others if row.computes == computes] for computes in (False, True))
+    moving, computing = (
+        [row for row in others if row.computes == computes and not row.limit] for computes in (False, True)
+    )
     for what, chosen, level, limit in (
         ("Byte-moving rows, `--validate none`", moving, PLAIN, 1.15),
         ("The same, validated", moving, VALIDATED, 1.7),
         ("Cast and dequantising rows, `--validate none`", computing, PLAIN, 1.5),
         ("Quantising rows, `--validate none`", quantising, PLAIN, 2),
+        *((f"{row.name}, `--validate none`", [row], PLAIN, row.limit) for row in rows if row.limit),
     ):
         medians = [(statistics.median(row.ratios(cache, level)), row.name) for row in chosen for cache in CACHES]
         if medians:

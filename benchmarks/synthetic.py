@@ -46,6 +46,27 @@ GPT_OSS = {  # gpt-oss-20b, with a quarter of its experts
     "torch_dtype": "bfloat16",
     "quantization_config": {"quant_method": "mxfp4"},
 }
+HYBRID = {  # Qwen3.5-35B-A3B, with a quarter of its experts
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "vocab_size": 32000,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+}
 DEEPSEEK_V3 = {
     "architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3",
@@ -91,6 +112,9 @@ def entries(config: Config) -> Iterator[Entry]:
         if config["model_type"] == "gpt_oss":
             yield from _gpt_oss_layer(config, prefix)
             continue
+        if "linear_key_head_dim" in config:
+            yield from (Entry(prefix + name, "BF16", shape) for name, shape in _hybrid_layer(config, layer).items())
+            continue
         plain, linear = _deepseek_layer(config, layer) if "kv_lora_rank" in config else ({}, _llama_layer(config))
         plain |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
         if layer == layers:
@@ -133,6 +157,33 @@ def _gpt_oss_layer(config: Config, prefix: str) -> Iterator[Entry]:
         yield Entry(f"{prefix}mlp.experts.{name}_proj_bias", "BF16", (experts, rows))
         yield Entry(f"{prefix}mlp.experts.{name}_proj_blocks", "U8", (experts, rows, columns // 32, 16))
         yield Entry(f"{prefix}mlp.experts.{name}_proj_scales", "U8", (experts, rows, columns // 32))
+
+
+def _hybrid_layer(config: Config, layer: int) -> Config:
+    hidden, width, experts = config["hidden_size"], config["moe_intermediate_size"], config["num_experts"]
+    weights = _mlp("mlp.shared_expert", hidden, config["shared_expert_intermediate_size"])
+    weights |= {"mlp.gate": (experts, hidden), "mlp.shared_expert_gate": (1, hidden)}
+    weights |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    bare: Config = {
+        "mlp.experts.gate_up_proj": (experts, 2 * width, hidden),
+        "mlp.experts.down_proj": (experts, hidden, width),
+    }
+    if (layer + 1) % config["full_attention_interval"]:
+        keys, values = (
+            config[f"linear_num_{kind}_heads"] * config[f"linear_{kind}_head_dim"] for kind in ("key", "value")
+        )
+        heads = config["linear_num_value_heads"]
+        rows = {"qkv": 2 * keys + values, "z": values, "a": heads, "b": heads}
+        mixer: Config = {f"in_proj_{name}": (count, hidden) for name, count in rows.items()}
+        mixer |= {"conv1d": (rows["qkv"], 1, config["linear_conv_kernel_dim"]), "norm": (values // heads,)}
+        weights |= {f"linear_attn.{name}": shape for name, shape in (mixer | {"out_proj": (hidden, values)}).items()}
+        bare |= {"linear_attn.A_log": (heads,), "linear_attn.dt_bias": (heads,)}
+    else:
+        queries, keys = (config[f"num_{kind}_heads"] * config["head_dim"] for kind in ("attention", "key_value"))
+        shapes = {"q": (2 * queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+        weights |= {f"self_attn.{name}_proj": shape for name, shape in shapes.items()}
+        weights |= {f"self_attn.{name}_norm": (config["head_dim"],) for name in "qk"}
+    return {f"{name}.weight": shape for name, shape in weights.items()} | bare
 
 
 def _deepseek_layer(config: Config, layer: int) -> tuple[Config, Config]:
@@ -206,7 +257,7 @@ def main(folder: str, kind: str, layers: str) -> None:
         write_checkpoint(Path(folder), DEEPSEEK_V3, 163, sparse=True)
         return
     widths = {"wide": WIDE, "fp8": WIDE | {"quantization_config": FP8}, "narrow": NARROW, "thin": THIN}
-    widths["mxfp4"] = GPT_OSS
+    widths |= {"mxfp4": GPT_OSS, "hybrid": HYBRID}
     write_checkpoint(Path(folder), widths[kind] | {"num_hidden_layers": int(layers)})
 
 
