@@ -2,15 +2,17 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 
 from ...containers.dcp.dcp_reader import INDEX, DcpFolder
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped
-from ...storage import Folder
+from ...storage import File, Folder
+from ...tensors import Stored
 from ..base import SourceOptions
 from ..files.side_files import Reason
 from ..megatron.torch_dist import BACKENDS, COMMON
-from . import live, runs
+from . import live, ranks, runs
 
 SAMPLE = 1 << 16  # of the index, which starts with keys
 MEGATRONS_KEYS = re.compile(rb"self_attention\.linear_|/shard_\d|[^.]embedding\.word_embeddings\.weight")
@@ -20,6 +22,8 @@ STATE = re.compile(
     r"(\w+_)?(optim\w*|opt|sched\w*|train_state|data_?loader|rng\w*|scaler|callbacks|loops)(_\w+)?|param_groups", re.I
 )
 MOMENT = re.compile(r"(.*\.)?(exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer)")
+COUNTER = re.compile(r"(.*\.)?state\..*\.step")
+SURE_COUNTERS = 4  # fewer can agree by chance
 AVERAGE = re.compile(r"(\w+_)?ema(_\w+)?")
 MODEL = re.compile(r"|model|module|model_state(_dict)?|state_dict|weights")
 
@@ -39,6 +43,7 @@ def read(folder: Folder, options: SourceOptions) -> Checkpoint:
     parts = _parts(index)
     chosen = _choose(folder, parts, options.own.get("checkpoint_name"))
     stored = index.read_tensors(parts[chosen].values())
+    _require_one_step(folder, index)
     others = [name for name in parts if name != chosen]
     kept = {key for part in parts.values() for key in part.values()}
     state = {".".join(_path(index, key)[:2]) for key in (*index.tensors, *index.objects) if key not in kept}
@@ -64,6 +69,21 @@ def _require_index(folder: Folder) -> None:
         f"{folder}/{INDEX} is missing, which torch writes last. If the run is still saving, wait for it. "
         "If this is a copy, copy that hidden file too."
     )
+
+
+def _require_one_step(folder: Folder, index: DcpFolder) -> None:
+    """torch deals the optimizer's step counters out among the ranks. On a server, each would cost requests.
+
+    Parameters can have had different numbers of steps, but not file by file.
+    """
+    keys = [key for key, entry in index.tensors.items() if COUNTER.fullmatch(key) and not entry.shape]
+    steps: dict[File, list[int | None]] = defaultdict(list)
+    with suppress(BadInputError):  # the weights do not need them
+        for counter in index.read_tensors(keys if folder.is_local else ()).values():
+            if isinstance(counter, Stored):
+                steps[counter.file].append(ranks.counted(folder, counter))
+    if all(len(set(own)) == 1 for own in steps.values()):
+        ranks.require_one_step((file, own[0]) for file, own in steps.items() if len(own) >= SURE_COUNTERS)
 
 
 def _path(index: DcpFolder, key: str) -> tuple[str, ...]:

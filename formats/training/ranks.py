@@ -1,5 +1,6 @@
 """What the layouts with a file for each rank have in common."""
 
+import math
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ from ...containers import limits
 from ...containers.torch import torch_save
 from ...errors import BadInputError, some
 from ...storage import File, Folder
+from ...tensors import DType, Stored
 
 
 def found(folder: Folder, pattern: re.Pattern[str]) -> dict[int, File]:
@@ -38,6 +40,13 @@ def require_one_step(steps: Iterable[tuple[File, object]]) -> None:
     if len(first) > 1:
         listed = some(f"{file.location} is of step {step}" for step, file in reversed(first.items()))
         raise BadInputError(f"The ranks are of different steps: {listed}. Download or copy the checkpoint again.")
+
+
+def counted(folder: Folder, step: Any) -> int | None:
+    """An optimizer's step counter, which is a number or a tensor."""
+    if isinstance(step, Stored) and step.count == 1 and step.dtype == DType.F32:
+        step = memoryview(folder.storage.read(step.file, step.offset, step.nbytes)).cast("f")[0]
+    return int(step) if type(step) in (int, float) and math.isfinite(step) else None
 
 
 def mismatch(file: File, first: File, what: str) -> BadInputError:

@@ -12,7 +12,7 @@ from ...containers.torch.zip_archive import Archive
 from ...errors import BadInputError, some
 from ...model.wrappers import Tensors
 from ...storage import File, Folder
-from ...tensors import DType, Stored, Tensor, cast, concatenate
+from ...tensors import DType, Tensor, cast, concatenate
 from ...tensors.expressions import Shape
 from ...tensors.operations.reshaped import reshaped
 from . import ranks
@@ -252,9 +252,7 @@ def _step(folder: Folder, state: dict[Any, Any]) -> float | None:
     """As the optimizer counts, in its state or in its groups."""
     match state.get("optimizer_state_dict") or state.get("base_optimizer_state"):
         case {"state": {0: {"step": step}}} | {"param_groups": [{"step": step}, *_]}:
-            if isinstance(step, Stored) and step.count == 1 and step.dtype == DType.F32:
-                step = memoryview(folder.storage.read(step.file, step.offset, step.nbytes)).cast("f")[0]
-            return int(step) if type(step) in (int, float) and math.isfinite(step) else None
+            return ranks.counted(folder, step)
     return None
 
 

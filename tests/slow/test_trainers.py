@@ -15,8 +15,10 @@ FSDP = ["fsdp1-dcp", "fsdp1-verl", "fsdp1-rank-files", "replicated-dcp-fp16", "r
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    run_script("training/make.py", folder := tmp_path_factory.mktemp("runs"))
+def runs(request, tmp_path_factory):
+    """Only the cases of the tests that are to run."""
+    cases = {item.callspec.params["case"] for item in request.session.items if item.module is request.module}
+    run_script("training/make.py", folder := tmp_path_factory.mktemp("runs"), *sorted(cases))
     return folder
 
 
@@ -45,10 +47,10 @@ def test_a_lora_run_is_merged_as_by_peft(runs, out, case):
     assert (logits(out) - logits(runs / case / "base")).abs().max() > 0.1
 
 
-def test_torchtitans_qwen3_gives_its_logits(runs, out):
-    case = runs / "torchtitan-qwen3"
-    made(case / "checkpoint", out, config=case / "hf")
-    torch.testing.assert_close(logits(out), load_file(case / "logits.safetensors")["logits"], atol=1e-5, rtol=0)
+@pytest.mark.parametrize("case", ["torchtitan-qwen3"])
+def test_torchtitan_gives_the_same_logits(runs, out, case):
+    made(runs / case / "checkpoint", out, config=runs / case / "hf")
+    torch.testing.assert_close(logits(out), load_file(runs / case / "logits.safetensors")["logits"], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

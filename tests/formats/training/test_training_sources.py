@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
 
@@ -213,6 +214,21 @@ def test_a_fault_is_refused_by_name(tmp_path, out, message):
     name, damage = FAULTS[message]
     damage(source := copy(name, tmp_path / "run"))
     refuses(message, source, out, config=case(name) / "hf")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distcp_file_of_another_step_is_refused_but_uneven_counters_are_not(llama, tmp_path, out):
+    def saved(name, steps):
+        state = {key: {"step": torch.tensor(float(step))} for key, step in zip(live, steps, strict=False)}
+        writer = dcp.FileSystemWriter(tmp_path / name, thread_count=2)
+        evenly = {"model": live, "ema": live, "optim": {"state": state}}  # so that both files get counters
+        dcp.save(evenly, storage_writer=writer, no_dist=True)
+        return tmp_path / name
+
+    live = weights(llama)
+    assert_same_weights(made(saved("uneven", [1, 1, 1, *[2] * 99]), tmp_path / "fine", base=llama), live)
+    shutil.copy(saved("earlier", [1] * 99) / "__0_1.distcp", source := saved("run", [2] * 99))
+    refuses("different steps.*__0_1.distcp is of step 1", source, out, base=llama)
 
 
 def test_the_wrong_config_and_the_optimizers_folder_are_refused(llama, out):

@@ -92,6 +92,8 @@ def batches(case):
 def write_hf(case, weights):
     if dist.get_rank() == 0:
         model = build(case)
+        for name, tensor in model.state_dict(keep_vars=True).items():  # DeepSpeed keeps some in float32
+            tensor.data = tensor.data.to(weights.get(name, tensor).dtype)
         model.load_state_dict(weights, strict=not case.lora)
         with mock.patch.object(dist, "is_initialized", return_value=False):  # it would wait for the other ranks
             (model.merge_and_unload() if case.lora else model).save_pretrained("hf")
