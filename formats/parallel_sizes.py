@@ -6,8 +6,10 @@ from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 
 from ..errors import BadInputError
+from ..families.common.registry import family
 from ..model import Layout, Model
 from ..model.blocks.base import Block, Part
+from ..model.blocks.loose import Loose
 
 NO_EXPERTS = "needs a model with experts"
 CUT_WITH_OTHERS = ("tokens", "key", "value")  # with their padding, or with the queries
@@ -42,8 +44,10 @@ def check_layout(model: Model, layout: Layout) -> None:
         obstacles["ep"] = f"does not divide the {experts} experts" if experts else NO_EXPERTS
     if layout.etp and layout.etp not in sizes:
         uneven = f"does not divide an expert's intermediate size, {model.facts.moe_intermediate_size}"
-        biased = "would cut experts with biases, which Megatron cannot"
-        obstacles["etp"] = NO_EXPERTS if not sizes else biased if model.facts.mlp_bias else uneven
+        kind = "with biases" if model.facts.mlp_bias else "of this family"
+        is_barred = model.facts.mlp_bias or (sizes and model.facts.moe_intermediate_size % layout.etp == 0)
+        barred = f"would cut experts {kind}, which Megatron cannot"
+        obstacles["etp"] = NO_EXPERTS if not sizes else barred if is_barred else uneven
     for name, obstacle in obstacles.items():
         if obstacle:
             allowed = _listed(allowed_sizes(model).get(name, [1]))
@@ -64,7 +68,7 @@ def _expert_tps(model: Model) -> list[int]:
     if not model.facts.num_experts:
         return []
     width = math.gcd(model.facts.moe_intermediate_size, *(size for _, part, size in _cut_parts(model) if part.experts))
-    return [1] if model.facts.mlp_bias else _divisors(width)
+    return [1] if model.facts.mlp_bias or family(model.family).megatron.has_whole_experts else _divisors(width)
 
 
 def _tp_obstacle(model: Model, tp: int) -> str | None:
@@ -72,7 +76,7 @@ def _tp_obstacle(model: Model, tp: int) -> str | None:
     uneven = (
         f"does not divide the {length} rows or columns of the {block.slot}'s {part.name}"
         for block, part, length in _cut_parts(model)
-        if length % tp and not part.experts and part.name not in CUT_WITH_OTHERS
+        if length % tp and not part.experts and part.name not in CUT_WITH_OTHERS and not isinstance(block, Loose)
     )
     return next(filter(None, chain(stated, uneven)), None)
 

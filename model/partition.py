@@ -33,8 +33,10 @@ class Partition:
         return pieces
 
     def shard(self, tensor: Tensor, rank: int, ranks: int) -> Tensor:
+        if self.axis is None:
+            return tensor
         alike = self._alike(ranks)
-        return concatenate([piece for _, piece in self.pieces(tensor, rank // alike, ranks // alike)], self.axis or 0)
+        return concatenate([piece for _, piece in self.pieces(tensor, rank // alike, ranks // alike)], self.axis)
 
     def merge(self, shards: Sequence[Tensor]) -> Tensor:
         if (axis := self.axis) is None:

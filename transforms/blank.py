@@ -7,7 +7,7 @@ from ..errors import UnknownShapesError
 from ..families.common.hugging_face import HUGGING_FACE
 from ..families.common.registry import follows_family, model_of, tied_as
 from ..model import prediction
-from ..model.blocks.loose import Opaque
+from ..model.blocks.loose import Integers, Opaque
 from ..model.checkpoint import Checkpoint
 from ..tensors import DType, Tensor, Zeros
 from .encodings.quantisation import without_statements
@@ -21,7 +21,8 @@ def blank_from_config(described: Checkpoint[Any], dtype: DType | None) -> Checkp
     described = _without_quantisation(described)
     config = described.config
     dtype = dtype or stated_dtype(config) or DType.F32
-    if follows_family(config) and Opaque() not in (model := model_of(config).predicting(0)).blocks():
+    model = model_of(config).predicting(0) if follows_family(config) else None
+    if model and not any(isinstance(block, Opaque | Integers) for block in model.blocks()):
         shapes, config = HUGGING_FACE.shapes(model), tied_as(config, model.facts.tie_word_embeddings)
         tensors: dict[str, Tensor] = {name: Zeros(dtype, shape) for name, shape in shapes.items()}
     else:

@@ -75,7 +75,8 @@ def config_differences(first: Checkpoint, second: Checkpoint) -> dict[str, tuple
         found.pop("vocab_size", None)
     if not any(side.config_is_derived for side in sides):
         covered = {name.partition(".")[0] for side in (one, other) for name in _fields_of(side)}
-        found |= {name: pair for name, pair in stated.items() if None not in pair and name.split(".")[0] not in covered}
+        rest = (name for name in stated if name.removeprefix("text_config.").split(".")[0] not in covered)
+        found |= {name: stated[name] for name in rest if None not in stated[name]}
     return found
 
 

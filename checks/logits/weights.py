@@ -15,7 +15,7 @@ JITTER = 2.0**-23  # one step of float32
 
 @dataclass
 class Weights:
-    """Without a `comparer` to read through, every weight is zero.
+    """Without a `comparer` to read through, every weight is zero, and every integer one: a model may divide by those.
 
     torch, and not our own cast, rounds the tensors named in `rounded`. `jitter` moves each value by about one step of
     float32. NaN and infinity are taken as zero: they would spread to every state, and leave nothing to compare.
@@ -28,15 +28,17 @@ class Weights:
 
     def defer(self, name: str, tensor: Tensor) -> Deferred:
         dtype = torch.float32 if tensor.dtype.is_plain_float else _torch_dtype(tensor.dtype)
+        is_integer = not dtype.is_floating_point
 
         def read(part: Tensor) -> torch.Tensor:
             self.used.add(name)
             if not self.comparer or not part.count:
-                return torch.zeros(part.shape, dtype=dtype)
+                return torch.full(part.shape, int(is_integer), dtype=dtype)
             values = _read(part, self.comparer)
             return self._adjusted(name, values) if part.dtype.is_plain_float else values
 
-        supply = Supply(lambda: read(tensor), lambda start, stop: read(tensor.slice(0, start, stop)), not self.comparer)
+        is_zero = not (self.comparer or is_integer)
+        supply = Supply(lambda: read(tensor), lambda start, stop: read(tensor.slice(0, start, stop)), is_zero)
         return Deferred(torch.empty(tensor.shape, dtype=dtype, device="meta"), torch.device("cpu"), supply)
 
     def _adjusted(self, name: str, values: torch.Tensor) -> torch.Tensor:

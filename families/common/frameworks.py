@@ -7,10 +7,13 @@ from typing import Any, Literal, NamedTuple
 from ...hazards import Hazard
 from ...model import Config, Facts, Model, Rule
 from ...model.blocks.base import Block
+from ...model.blocks.loose import Loose
 
 Fields = dict[str, Any]  # Core's settings, by its own names
 Dialect = Literal["args", "bridge", "nemo2"]
 TARGET = "_target_"
+# For `OwnSettings.fields`, where each letter of a hybrid's pattern is a whole layer and not one block.
+NO_PATTERN = dict.fromkeys(("hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model"))
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,12 @@ class Megatron:
     is_hybrid: bool = False  # Core's HybridModel, in which each block is a layer
     prefix: str = ""  # of the language model's keys
     stacks: Mapping[str, str] = field(default_factory=dict)  # the prefix of each further component's layers
+    beside_layers: Mapping[str, str] = field(default_factory=dict)  # or of those that go with the language model's
     rules: Callable[[Model], Mapping[str, Sequence[Rule]]] = lambda _model: {}  # by component; they come first
     renamed: Mapping[str, str] = field(default_factory=dict)  # its own names for modules of Core's layers
     stacked_apart: Callable[[Block], str] = lambda _block: ""  # a suffix for blocks that are stacked by kind
     has_key_per_layer: Callable[[Facts], bool] = lambda _facts: False
+    has_whole_experts: bool = False  # no expert can be cut over ranks
     beyond_flags: str = ""  # what Megatron-LM has no flag for
     own_rope: bool = False  # its classes compute a rope that Core does not have
     own_predictor: bool = False  # its prediction layer is not built like its last layer
@@ -90,8 +95,9 @@ class Megatron:
     hazards: Callable[[Facts, Dialect], Sequence[Hazard]] = lambda _facts, _dialect: ()
 
     def layer_count(self, model: Model) -> int:
-        """As Core counts."""
-        return sum(map(len, model.text.layers)) if self.is_hybrid else len(model.text.layers)
+        """As Core counts. In a hybrid, loose parts belong to the block before them."""
+        blocks = (block for layer in model.text.layers for block in layer if not isinstance(block, Loose))
+        return len([*blocks] if self.is_hybrid else model.text.layers)
 
 
 def with_spec(spec: str, *lacking: str, **more: Any) -> Callable[[Writing], Fields]:

@@ -12,7 +12,7 @@ from ...model.blocks.base import Stream
 from ...model.blocks.loose import Opaque
 from ...model.facts import WRAPPER
 from ...model.rope import NEW, rope_fields, write_rope_scaling
-from ...model.typed import Count
+from ...model.typed import SETTINGS, Count, typed
 from ...model.wrappers import renamed
 from .family import OMITTED, TEXT_CONFIG, TIED, Family
 from .frameworks import TARGET, Dialect, Fields, Megatron, OwnSettings, Symbol, Writing, without
@@ -50,7 +50,8 @@ class Around:
 
     def read(self, fields: Fields) -> Config:
         found = {name: bare(fields[name]) for name in self.configs if isinstance(fields.get(name), dict)}
-        return found and found | {name: fields[theirs] for name, theirs in self.fields.items() if theirs in fields}
+        rest = {name: fields[theirs] for name, theirs in self.fields.items() if theirs in fields}
+        return found | rest if found or not self.configs else {}
 
 
 def same(*names: str) -> dict[str, str]:
@@ -69,6 +70,11 @@ def _bare(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [*map(_bare, value)]
     return bare(value) if isinstance(value, dict) else value
+
+
+def outer_part(fields: Fields, name: str) -> Config:
+    """Of a whole config that the settings hold. They state the language model themselves."""
+    return without(bare(typed(fields, name, dict, {}, SETTINGS)), TEXT_CONFIG, TIED, "model_type")
 
 
 def as_saved(config: Mapping[str, Any], config_class: str) -> Fields:

@@ -8,6 +8,7 @@ from ...errors import BadInputError, some
 from ...families.common.frameworks import Fields
 from ...model import Model
 from ...model.blocks.base import Block
+from ...model.blocks.loose import Loose
 from .blocks import entries, stated
 
 PATTERNS = ("hybrid_layer_pattern", "hybrid_override_pattern")
@@ -45,4 +46,4 @@ def from_plain(fields: Fields, model: Model) -> Fields:
 
 
 def _letters(blocks: Iterable[Block]) -> str:
-    return "".join(entries()[type(block)].letter for block in blocks)
+    return "".join(entries()[type(block)].letter for block in blocks if not isinstance(block, Loose))

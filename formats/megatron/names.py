@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from ...errors import BadInputError
 from ...families.common.registry import family
 from ...model import Model, Naming, Rule
 from ...model.blocks.ends import Head, Predictor
+from ...model.blocks.loose import Loose
 from ...model.rules import modules
 from ...model.structure import PREDICTOR, TEXT, Place
 from ...tensors import Tensor
@@ -63,8 +65,9 @@ def sites(model: Model, on_disk: bool) -> dict[Place, Site]:
     is_stacked, total = on_disk and not has_key_per_layer(model), megatron.layer_count(model)
     suffixes = {place: megatron.stacked_apart(place.block) if is_stacked else "" for place in in_text}
     counts, seen, found = Counter(suffixes.values()), Counter[str](), {}
-    for at, (place, suffix) in enumerate(suffixes.items()):
-        layer = at if megatron.is_hybrid else place.layer
+    blocks = accumulate(not isinstance(place.block, Loose) for place in in_text)
+    for so_far, (place, suffix) in zip(blocks, suffixes.items(), strict=True):
+        layer = so_far - 1 if megatron.is_hybrid else place.layer
         number, count = (seen[suffix], counts[suffix]) if suffix else (layer, total)
         found[place] = Site(megatron.prefix + LAYERS, number, count if is_stacked else None, layer, suffix=suffix)
         seen[suffix] += 1
@@ -76,6 +79,8 @@ def sites(model: Model, on_disk: bool) -> dict[Place, Site]:
             inner = f"mtp_model_layer.layers.{place.position - 1}." if megatron.is_hybrid else inner
             inner = "" if isinstance(place.block, Predictor) else inner
             found[place] = Site(megatron.prefix + PREDICTION, place.layer, inner=inner)
+        elif place.component in megatron.beside_layers:  # its number is the same on every stage
+            found[place] = Site(f"{megatron.beside_layers[place.component]}{place.layer}.", layer=place.layer)
         elif place.component != TEXT:
             count = len(model.components[place.component].layers)
             found[place] = Site(megatron.stacks[place.component], place.layer, count if on_disk else None)

@@ -75,7 +75,7 @@ class Target:
         stage_of = {layer: stage for stage in stages for layer in stage.layers}
         sites = names.sites(self.model, naming is names.TORCH_DIST)
         for bound, tensor in fused(self.checkpoint, naming):
-            if not tensor.dtype.is_plain_float and bound.place.block.slot != "opaque":
+            if not tensor.dtype.is_plain_float and bound.place.block.slot not in ("opaque", "integers"):
                 raise BadInputError(f"{bound.name} is {tensor.dtype}, and Megatron needs plain floats.")
             placed = Placed(bound, site := sites[bound.place].of(bound.name, len(self.model.text.layers)), tensor)
             if bound.place.layer is None and (role := bound.roles()[0][0]) in (EMBEDDING, HEAD):

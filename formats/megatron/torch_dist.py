@@ -36,6 +36,7 @@ NEMO_PREFIX = "module."
 STACKED_LAYERS = re.compile(rf"(.*(?:{re.escape(names.LAYERS)}|decoder\.\w+_list\.))(\D.*)")
 STACKED_EXPERTS = re.compile(r"(.*\.mlp\.experts\.)experts\.(.+)")
 MODULE_WITH_STATE = re.compile(r"(.*\.)?(linear_\w+|\w*norm|\w*proj)(?=\.weight(\.\w+)?$)")
+CORE_ATTENTION = "core_attention"
 ITERATION = re.compile(r"/(iter_\d+|release)$")
 TRAINING_KEY = re.compile(r"optimizer|opt_param_scheduler|lr_schedulers|chained_|rng_state|rerun_state")
 GATE_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_w")
@@ -160,7 +161,7 @@ def closing_files(builder: dcp_writer.Builder, common: list[Segment]) -> list[Fi
 class _ChunkWriter:
     def __init__(self, target: Target, prefix: str) -> None:
         self.builder = dcp_writer.Builder()
-        self._prefix = prefix
+        self._prefix, self._core = prefix, target.family.megatron.renamed.get(CORE_ATTENTION, CORE_ATTENTION)
         self._first_of_key: dict[str, Placed] = {}
 
     def add(self, files: list[str], tensors: list[Placed], before: str = "") -> None:
@@ -186,10 +187,10 @@ class _ChunkWriter:
             place, name = placed.bound.place, placed.within("experts.")
             if (match := MODULE_WITH_STATE.match(name)) and not isinstance(place.block, Opaque):
                 by_layer[place.component, place.layer].append((placed, match[0]))
-            if name == "decoder.final_norm.weight":  # in such a stack the head has one too, even if it is tied
+            if name.startswith("decoder.final_norm."):  # in such a stack the head has one too, even if it is tied
                 by_layer[place.component, None].append((placed, "output_layer"))
         for _, modules in sorted(by_layer.items(), key=lambda item: item[0][1] is None):
-            cores = [(placed, re.sub("linear_proj$", "core_attention", module)) for placed, module in modules]
+            cores = [(placed, re.sub("linear_proj$", self._core, module)) for placed, module in modules]
             yield from (self._place(placed, module) for placed, module in modules + cores)
 
     def _place(self, placed: Placed, name: str) -> tuple[str, Shape, Shape]:

@@ -30,3 +30,10 @@ class Opaque(Loose):
     """Modules that every format keeps as transformers has them. Their parts are what a checkpoint holds."""
 
     slot = "opaque"
+
+
+@dataclass(frozen=True)
+class Integers(Loose):
+    """Tables that a model derives from its config, and saves all the same."""
+
+    slot = "integers"

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 import yaml
 from safetensors.torch import save_file
 
@@ -155,6 +156,10 @@ def test_gemma_4s_attention_within_an_image_is_derived(tmp_path):
         ("qwen3_5", "vision_config.rope_parameters.rope_theta", 100.0),
         ("qwen3_vl_moe", "text_config.norm_topk_prob", False),
         ("mistral3", "text_config.model_type", "llama"),
+        ("exaone4_5", "vision_config.window_size", 56),
+        ("muse_spark", TIED, True),
+        ("muse_glimmer", "projector_hidden_act", "relu"),
+        ("minimax_m3_vl", "text_config.swiglu_alpha", 1.5),
         ("gemma3", "text_config.final_logit_softcapping", 30.0),
         ("gemma3", "vision_config.hidden_act", "${oc.env:HOME}"),
     ],
@@ -197,6 +202,39 @@ def test_gemma3_as_a_model_type_still_names_the_language_model_of_a_checkpoint_w
     (tmp_path / "text" / "config.json").write_text(json.dumps(text))
     made(made(tmp_path / "text", tmp_path / "there", to="bridge", fill="random"), out, to="hf", model_type="gemma3")
     assert read_json(out / "config.json")["model_type"] == "gemma3_text"
+
+
+def test_muse_sparks_experts_stay_whole(out):
+    refuses("ETP 2 would cut experts of this family", case("muse_spark") / "hf", out, to="bridge", tp=2, etp=2)
+
+
+def test_minimax_m3s_indexers_matter_beyond_their_reach(tmp_path, out):
+    source = variant("minimax_m3_vl", tmp_path, stating("text_config.max_position_embeddings", 65))
+    refuses("up to 64 tokens", source, out, to="bridge")
+
+
+def test_minimax_m3_cut_to_layers_without_an_indexer_has_a_config_that_loads(tmp_path):
+    cut = through_bridge(case("minimax_m3_vl") / "hf", tmp_path, False, layers=1)
+    assert current.load(cut).config.text_config.layer_types == ["full_attention"]
+
+
+def test_glm_45v_has_no_place_for_its_prediction_layer(tmp_path):
+    source = variant("glm4v_moe", tmp_path, stating("text_config.num_nextn_predict_layers", 1))
+    edit_weights(source, {"model.language_model.layers.2.enorm.weight": torch.ones(24)})
+    back = through_bridge(source, tmp_path)
+    assert_same_weights(back, case("glm4v_moe") / "hf")
+    assert read_json(back / "config.json")["text_config"]["num_nextn_predict_layers"] == 0
+
+
+@pytest.mark.parametrize(("parts", "rows"), [(3, [10, 10, 8]), (None, [28])])
+def test_an_ngram_table_is_read_in_uneven_shards_or_whole(tmp_path, parts, rows):
+    source = variant("qwen4_exp_text", tmp_path, stating("split_ngram_parts", parts or 1))
+    tensors, stem = weights(source), "model.layers.0.ple.ple_embedding.ngram_embedding."
+    table = torch.cat([tensors.pop(f"{stem}shard_{row}.weight") for row in range(sum(rows))])
+    shards = {f"{stem}shard_{number}.weight": own.clone() for number, own in enumerate(table.split(rows))}
+    save_file(tensors | (shards if parts else {f"{stem}weight": table}), source / "model.safetensors", {"format": "pt"})
+    ranks = made(source, tmp_path / "ranks", to="megatron-ranks", tp=2)
+    assert_same_weights(made(ranks, tmp_path / "back", to="hf"), tensors | shards)
 
 
 def test_the_processors_files_travel(tmp_path):

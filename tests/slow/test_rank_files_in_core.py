@@ -15,7 +15,7 @@ pytestmark = pytest.mark.conformance
 # Each size is the largest that the model allows, up to this. At TP 4, most have fewer key/value heads than ranks.
 LAYOUTS = {"staged": {"tp": 2, "pp": 2, "ep": 2, "etp": 1}, "wide": {"tp": 4, "pp": 1, "ep": 2, "etp": 2}}
 CASES = sampled((name, layout) for name in current.CASES for layout in LAYOUTS)
-WITHOUT_STAGES = ("gemma4", "gemma4_vl")  # in Bridge
+WITHOUT_STAGES = ("gemma4", "gemma4_vl", "gemma4_audio", "qwen4_exp", "qwen4_exp_text")  # in Bridge
 
 
 @pytest.fixture(scope="module")

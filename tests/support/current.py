@@ -32,6 +32,11 @@ FURTHER += ["falcon_h1_plain", "exaone_moe_plain", "moonlight", "qwen3_next_mtp"
 TEXT_CASES += FURTHER
 
 TOWER_CASES = ["qwen3_5_moe", "gemma4_vl", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"]
+# Those of current-vision.tar.xz.
+FURTHER_TOWERS = ["glm4v_moe", "minimax_m3_vl", "muse_glimmer", "muse_spark", "gemma4_audio", "exaone4_5", "qwen4_exp"]
+TOWER_CASES += FURTHER_TOWERS
+TEXT_CASES += ["qwen4_exp_text"]
+FURTHER += [*FURTHER_TOWERS, "qwen4_exp_text"]
 
 CASES = TEXT_CASES + TOWER_CASES
 UNSETTLED = {

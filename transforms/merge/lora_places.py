@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...errors import BadInputError, some
-from ...families.common.registry import follows_family
+from ...families.common.registry import family_of, follows_family
 from ...model import Config
 from ...model.config_parts import model_types
 from ...tensors import Tensor
@@ -64,8 +64,9 @@ class Places:
         return found[0] if found else None
 
     def look_up(self, name: str) -> str | None:
-        """As `find`, but transformers is asked too, unless the family is known."""
-        return self.find(name) or (None if follows_family(self._config) else self._by_loaded_name.get(name))
+        """As `find`, but transformers is asked too, unless the family is known and has no tower."""
+        is_known = follows_family(self._config) and not family_of(self._config).text
+        return self.find(name) or (None if is_known else self._by_loaded_name.get(name))
 
     def require(self, name: str) -> str:
         if found := self.look_up(name):
@@ -77,14 +78,24 @@ class Places:
         if self._stacks(update.module):
             yield from self._of_experts(update)
             return
-        name = self.require(weight)
+        names = self._halves(update.module) or [self.require(weight)]
         key = weight if config.targets(weight) else update.module
         is_turned = update.is_embedding or self._is_conv1d(update.module)
-        shape, rank = self._tensors[name].shape, config.rank(key)
+        rank, (rows, *columns) = config.rank(key), self._tensors[names[0]].shape or (1,)
+        shape = (rows * len(names), *columns)
         if (update.up.shape[0], update.down.shape[1]) != (shape[::-1] if is_turned else shape):
-            raise _misfit(update, f"{name}, of shape {list(shape)}")
+            raise _misfit(update, f"{' and '.join(names)}, of shape {list(shape)}")
         _require_rank(update, rank)
-        yield Delta(name, None, update.up, update.down, config.scale(key), is_turned, key)
+        for name, left in zip(names, update.up.split(0, len(names)), strict=True):
+            yield Delta(name, None, left, update.down, config.scale(key), is_turned, key)
+
+    def _halves(self, module: str) -> list[str]:
+        """The gate and up matrices, where transformers joins them only in memory."""
+        stem, _, last = module.rpartition(".")
+        if last != "gate_up_proj" or self.find(f"{module}.weight"):
+            return []
+        halves = [self.find(f"{stem}.{part}.weight") or "" for part in STACKS[last][0]]
+        return halves if all(halves) else []
 
     @cached_property
     def _by_essence(self) -> dict[str, list[str]]:

@@ -31,7 +31,7 @@ NEED_TWO = ("jamba", "nllb-moe", "phimoe")
 
 ONE_EXPERT = re.compile(r"\.(?:local_|routed_)?experts\.(?:expert_)?(\d+)\.")
 STACKED = re.compile(
-    r"\.(experts\.(?!router|e_score|bias$)|switch_mlp\.|expert_output_norm\.|moe\.(input|output)_linear\."
+    r"\.(experts\.(?!router|e_score|post_expert_norm|bias$)|switch_mlp\.|expert_output_norm\.|moe\.(input|output)_linear\."
     r"|(\w+_moe|mlp)\.(input|output)_linear\.|moe\.(gate|up|down)_proj\.)"
 )
 NOT_STACKED = re.compile(r"conv|mamba|mixer|ssm")

@@ -106,7 +106,8 @@ def _rank_state(target: Target, number: int, rank: Rank, saved_args: Saved) -> S
     modules = []
     for placed in held:
         bound, site, tensor = placed
-        prefix = site.prefix if site.layer is None else site._replace(number=site.layer - stage.layers.start).prefix
+        is_renumbered = site.layer is not None and site.number is not None
+        prefix = (site._replace(number=(site.layer or 0) - stage.layers.start) if is_renumbered else site).prefix
         local = "" if bound.expert is None else str(bound.expert % target.local_experts)
         name = prefix + (placed.within("") + local if is_grouped else placed.within(f"local_experts.{local}."))
         share = (rank.tp, target.layout.tp) if bound.expert is None else (rank.etp, target.etp)

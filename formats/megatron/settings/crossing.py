@@ -31,6 +31,8 @@ def leaving(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
 
 
 def with_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[Any]:
+    for hazard in family_of(checkpoint.config).megatron.hazards(model, "bridge"):
+        checkpoint = checkpoint.risk(hazard.name, hazard.cause)
     chosen = model.num_experts_per_tok
     ranked_by = chosen // model.topk_group
     if model.moe_layers and model.n_group > 1 and ranked_by != 2:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ....errors import BadInputError, some
 from ....families.common.family import Family
+from ....families.common.frameworks import without
 from ....families.common.registry import (
     MODEL_TYPES,
     all_families,
@@ -86,9 +87,8 @@ class Description:
                 "To load an export, add the release's code and auto_map."
             )
         config = with_facts(self.config, vocab_size=size or stated(statement.fields, SOURCE_ROWS, int) or rows)
-        config = state_dtype(
-            config | hf_tokenizer.token_ids(folder.storage, files), main_dtype(checkpoint.tensors.values())
-        )
+        ids = without(hf_tokenizer.token_ids(folder.storage, files), *self.model.traits)  # the model may compute by one
+        config = state_dtype(config | ids, main_dtype(checkpoint.tensors.values()))
         return replace(checkpoint, config=config, config_is_derived=True, vocab_is_padded=not size)
 
     def _check_vocabulary(self, checkpoint: Checkpoint, embedding: Tensor, folder: Folder) -> Checkpoint:

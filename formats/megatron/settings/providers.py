@@ -91,7 +91,7 @@ def section(content: Fields, name: str, file: File) -> Fields:
         raise BadInputError(f"{file.location} has no section {name}.")
     named = {key for key, value in found.items() if isinstance(value, dict) and TARGET in value}
     return {
-        key: value[TARGET] if key in named and not str(key).endswith("_config") else value
+        key: value[TARGET] if key in named and not str(key).endswith(("_config", "vision")) else value
         for key, value in found.items()
     }
 

@@ -9,6 +9,7 @@ The model is built from the checkpoint's run_config.yaml or, without one, from t
 """
 
 import argparse
+import inspect
 import json
 import re
 import shutil
@@ -161,7 +162,10 @@ def export_checkpoint(bridge: AutoBridge, args: argparse.Namespace) -> None:
 def save_logits(bridge: AutoBridge, args: argparse.Namespace) -> None:
     model = unwrap_model(load(bridge, args, PLAIN_KERNELS)[0]).float().eval()
     ids = torch.tensor([[int(token) for token in args.ids.split(",")]])
-    output = model(input_ids=ids, position_ids=torch.arange(ids.shape[1])[None], attention_mask=None)
+    if type(model).__name__ == "Exaone45Model":  # it hands its prediction layer no ids, even after its own import
+        model.language_model.mtp_process, model.language_model.config.mtp_num_layers = False, None
+    kinds = {name: 0 * ids for name in inspect.signature(model.forward).parameters if name == "mm_token_type_ids"}
+    output = model(input_ids=ids, position_ids=torch.arange(ids.shape[1])[None], attention_mask=None, **kinds)
     logits = (output[0] if isinstance(output, tuple) else output)[0]
     vocab = bridge.hf_pretrained.config.get_text_config().vocab_size
     save_file({"logits": logits[:, :vocab].float().contiguous()}, args.logits)
