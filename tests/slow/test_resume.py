@@ -30,11 +30,18 @@ class Variant(NamedTuple):
 
 
 BUCKETS = "--overlap-grad-reduce --ddp-bucket-size 5000 --num-layers-per-virtual-pipeline-stage 1"
+AS_GLM = "--moe-shared-expert-intermediate-size 24 --qk-layernorm --add-qkv-bias --moe-router-score-function sigmoid"
 VARIANTS = {
     "sequential experts": Variant(MIXTRAL, "--ep=2", {"ep": 1}, "--no-moe-grouped-gemm"),
     "experts in rank files": Variant(MIXTRAL, "--ep=2 --tp=2 --sharding=torch", {"tp": 2, "ep": 1, "etp": 1}),
     "experts with a TP of their own": Variant(
         MIXTRAL, "--tp=2 --flags=--expert-tensor-parallel-size=1", {"tp": 1, "ep": 2}
+    ),
+    "shared experts": Variant(
+        MIXTRAL, "--ep=2", {"pp": 2, "ep": 1, "model_type": "glm4_moe"}, f"{AS_GLM} --moe-router-enable-expert-bias"
+    ),
+    "a stage without experts": Variant(
+        MIXTRAL, "--ep=2 --pp=2", {"pp": 2, "ep": 2}, "--qk-layernorm --moe-layer-freq [0,1]"
     ),
     "local layers": Variant(LLAMA, "--dp=2", {"pp": 2}, "--transformer-impl local", dtype="fp32"),
     "a loss scale": Variant(LLAMA, "--dp=1", {"pp": 2}, "--fp16 --initial-loss-scale 1024", dtype="fp32"),
