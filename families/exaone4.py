@@ -67,6 +67,7 @@ FAMILY = Family(
     megatron=Megatron(
         GPT_CONFIG,
         specs=("exaone4_layer_spec",),
+        fixes_post_eps=lambda _facts: True,
         beyond_flags="its norms after each block",
         write=with_spec("exaone.exaone4.exaone4_provider.exaone4_layer_spec", *gemma2.CAPS),
     ),

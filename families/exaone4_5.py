@@ -72,7 +72,10 @@ LANGUAGE = replace(
     settings=Exaone45TextConfig,
     describe=describe_text,
     names={**exaone4.FAMILY.names, **under_mtp(*gemma2.POST_NORMS)},
-    megatron=Megatron(write=with_spec(f"{CLASSES}_provider.exaone_45_transformer_layer_spec", *gemma2.CAPS)),
+    megatron=Megatron(
+        write=with_spec(f"{CLASSES}_provider.exaone_45_transformer_layer_spec", *gemma2.CAPS),
+        fixes_post_eps=lambda _facts: True,
+    ),
 )
 FAMILY = vision_language(
     Family(

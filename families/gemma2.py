@@ -128,6 +128,7 @@ FAMILY = Family(
         BridgeClasses("gemma.gemma2_provider.Gemma2ModelProvider"),
         own_classes="Gemma2Model",
         specs=("gemma2_layer_spec",),
+        fixes_post_eps=lambda _facts: True,
         release="Bridge 0.6: earlier releases slide the window in the other layers, and Bridge 0.7 removed Gemma 2",
         nemo2=Nemo2("gemma2", "Gemma2Model", "Gemma2Config", NEMO2_DEFAULTS),
         beyond_flags=BEYOND_FLAGS,

@@ -125,6 +125,7 @@ FAMILY = Family(
         BridgeClasses("gemma.gemma3_provider.Gemma3ModelProvider"),
         own_classes="Gemma3Model",
         specs=("gemma3_layer_spec",),
+        fixes_post_eps=lambda _facts: True,
         release="Bridge 0.4 or later: earlier releases take Gemma 3's window for one token more",
         nemo2=Nemo2("gemma3", "Gemma3Model", "Gemma3Config1B", NEMO2_DEFAULTS),
         beyond_flags=gemma2.BEYOND_FLAGS,

@@ -275,6 +275,7 @@ FAMILY = Family(
         classes,
         own_classes="Gemma4(Dense)?Model",
         specs=("gemma4_moe_layer_spec",),
+        fixes_post_eps=lambda facts: bool(facts.moe_layers),
         rules=core_rules,
         stacked_apart=lambda block: (
             ("_sliding" if block.variant else "_global") if isinstance(block, Attention) else ""

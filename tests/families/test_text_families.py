@@ -131,3 +131,14 @@ def test_an_adapter_may_name_a_fused_matrix_or_a_part_of_it(tmp_path, out, modul
 
 def test_rank_files_keep_a_shared_index_within_its_stage(out):
     refuses("start at layer 1", case("glm_moe_dsa_mtp") / "hf", out, to="megatron-ranks", pp=4)
+
+
+@pytest.mark.parametrize("name", ["exaone4", "exaone4_5", "gemma3", "gemma4_moe"])
+def test_another_epsilon_in_the_norm_after_a_block_is_reported(tmp_path, out, name):
+    source = shutil.copytree(case(name) / "hf", tmp_path / "source")
+    config = read_json(source / "config.json")
+    for epsilon in (1e-5, 1e-6):
+        config.get("text_config", config)["rms_norm_eps"] = epsilon
+        edit_json(source / "config.json", **config)
+        warnings = run(source, out, to="bridge", dry_run=True).report.warnings
+        assert ("after a block is 1e-5" in str(warnings)) == (epsilon != 1e-5)

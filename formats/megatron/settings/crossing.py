@@ -31,7 +31,8 @@ def leaving(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
 
 
 def with_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[Any]:
-    for hazard in family_of(checkpoint.config).megatron.hazards(model, "bridge"):
+    megatron = family_of(checkpoint.config).megatron
+    for hazard in megatron.hazards(model, "bridge"):
         checkpoint = checkpoint.risk(hazard.name, hazard.cause)
     chosen = model.num_experts_per_tok
     ranked_by = chosen // model.topk_group
@@ -48,6 +49,10 @@ def with_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[An
         )
     if model.mamba_num_heads and model.mamba_rms_norm and model.rms_norm_eps != 1e-5:
         return checkpoint.warn(f"Megatron's epsilon in Mamba's norm is 1e-5, and transformers' {model.rms_norm_eps}.")
+    if megatron.fixes_post_eps(model) and model.rms_norm_eps != 1e-5:
+        return checkpoint.warn(
+            f"Bridge's and NeMo's epsilon in the norm after a block is 1e-5, and transformers' {model.rms_norm_eps}."
+        )
     if model.kv_lora_rank and model.rms_norm_eps != 1e-6:
         return checkpoint.warn("Megatron uses rms_norm_eps in the two latent norms too, and transformers 1e-6.")
     return checkpoint

@@ -87,7 +87,10 @@ def test_any_architecture_gets_the_names_that_transformers_saves(tmp_path, name)
     trainers.assert_exported_as_saved(kinds.get(name, transformers.AutoModelForCausalLM).from_config(config), tmp_path)
 
 
-@pytest.mark.parametrize("name", [name for name in current.CASES if name != "kimi_k2"])  # which transformers lacks
+NOT_IN_TRANSFORMERS = ("kimi_k2", "sarvam_moe", "sarvam_mla")
+
+
+@pytest.mark.parametrize("name", [name for name in current.CASES if name not in NOT_IN_TRANSFORMERS])
 def test_a_known_family_gets_them_too(tmp_path, name):
     config = transformers.AutoConfig.from_pretrained(current.case(name) / "hf")
     trainers.assert_exported_as_saved(getattr(transformers, config.architectures[0])(config), tmp_path)
