@@ -52,7 +52,7 @@ def test_a_model_that_only_a_side_file_calls_quantised_is_cut_but_keeps_its_form
     edit_weights(source, packed)
     kept = {name: tensor for name, tensor in weights(source).items() if "layers.1." not in name}
     assert_same_weights(weights(made(source, out, layers=1)), kept)
-    refuses("NVFP4.*Start from an unquantised", source, tmp_path / "megatron", to="megatron")
+    refuses("NVFP4.*Start from another release", source, tmp_path / "megatron", to="megatron")
 
 
 def test_no_option_is_recommended_for_a_quantised_source(llama, out):
