@@ -80,6 +80,7 @@ ENTRIES = [
         Experts,
         [
             *modules("experts", norm="pre_mlp_layernorm", router="mlp.router"),
+            *plain("experts", norm="mlp.linear_fc1.layer_norm_{parameter}"),  # as local layers save it in torch_dist
             *plain("experts", router_bias="mlp.router.expert_bias", shared_weight="mlp.shared_experts.gate_weight"),
             *modules("experts", "mlp.", to_latent="fc1_latent_proj", from_latent="fc2_latent_proj"),
             fused("experts", "mlp.experts.{expert}.linear_fc1", "gate", "up"),
