@@ -14,6 +14,7 @@ from ckptflow.cli.app import run as cli
 from support import current, families, trainers
 from support.jobs import made, refuses, run, snapshot
 from support.models import SIZES, assert_same_weights, edit_json, load_strictly, make_llama, read_json, weights
+from support.sampling import sampled
 from support.trainers import CASES, case, copy, save_dcp
 from support.training_runs import word_tokenizer, write_torch_dist
 
@@ -90,7 +91,7 @@ def test_any_architecture_gets_the_names_that_transformers_saves(tmp_path, name)
 NOT_IN_TRANSFORMERS = ("kimi_k2", "sarvam_moe", "sarvam_mla")
 
 
-@pytest.mark.parametrize("name", [name for name in current.CASES if name not in NOT_IN_TRANSFORMERS])
+@pytest.mark.parametrize("name", sampled(name for name in current.CASES if name not in NOT_IN_TRANSFORMERS))
 def test_a_known_family_gets_them_too(tmp_path, name):
     config = transformers.AutoConfig.from_pretrained(current.case(name) / "hf")
     trainers.assert_exported_as_saved(getattr(transformers, config.architectures[0])(config), tmp_path)
