@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=6, help="an even number; 6 make 3.1 GB")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=parts, nargs="+", default=[*parts])
-    parser.add_argument("--row", default="", help="of the speed table, the rows whose names hold this")
+    parser.add_argument("--row", nargs="+", default=[""], help="of the speed table, the rows whose names hold one")
     options = parser.parse_args()
 
     os.environ.update(QUIET)

@@ -170,14 +170,14 @@ def _both_levels(source: str | Path, output: str | Path, options: str) -> dict[s
     return {PLAIN: convert(source, output, f"{options} {UNCHECKED}"), VALIDATED: convert(source, output, options)}
 
 
-def run(folder: Path, layers: int, rounds: int, only: str) -> list[Finding]:
-    """`only` is a part of the names of the rows to time."""
+def run(folder: Path, layers: int, rounds: int, only: list[str]) -> list[Finding]:
+    """`only` has parts of the names of the rows to time."""
     paths, rows = Paths(folder, layers), list[Row]()
 
     def lines() -> Iterator[list[str]]:
         for make in (paths.rows, paths.s3_rows):
             for row in make():
-                if only in row.name:
+                if any(part in row.name for part in only):
                     row.time(rounds)
                     rows.append(row)
                     yield _line(row)
