@@ -41,7 +41,7 @@ def locate(folder: Folder, options: SourceOptions, claims: Claims) -> Located:
     if folder.directory is not folder or folder.chosen:
         return Located(folder)
     name = options.own.get("checkpoint_name")
-    if name and not is_named(folder, name):
+    if name and (not is_named(folder, name) or _offers_choice(folder, name)):
         folder = _named(folder, name, claims)
     return _descend(folder, options, claims, DEEPEST) or Located(folder)
 
@@ -130,6 +130,13 @@ def _tracked(run: Folder) -> _Tracked | None:
 
 def _number(name: str) -> int:
     return int(step["number"]) if (step := STEP.fullmatch(name)) else -1
+
+
+def _offers_choice(run: Folder, name: str) -> bool:
+    """Then a folder further up has that name only by chance, as in `sweep/100/run`."""
+    holders = (run, *(run / each for each in HOLDERS if each in run.listing.folders))
+    is_step = STEP.fullmatch(posixpath.basename(run.location))  # which may hold DeepSpeed's folder
+    return name.strip("/") in run.listing.folders or (not is_step and any(map(steps_of, holders)))
 
 
 def _named(run: Folder, name: str, claims: Claims) -> Folder:

@@ -51,6 +51,14 @@ def test_a_trainers_output_dir_gives_its_latest_finished_step(tmp_path, out):
     assert run(final, tmp_path / "named", checkpoint_name="9").source == str(steps[9])
 
 
+@pytest.mark.parametrize(("above", "name"), [("1", "1"), ("epoch_1", "1"), ("checkpoint-1", "checkpoint-1")])
+def test_a_step_is_chosen_although_a_folder_above_the_run_has_its_name(tmp_path, out, above, name):
+    first, _ = (make_llama(tmp_path / above / f"run/checkpoint-{step}", seed=step) for step in (1, 2))
+    assert run(first.parent, out, checkpoint_name=name).source == str(first)
+    shutil.rmtree(first)
+    refuses("but the steps in .* are checkpoint-2", first.parent, tmp_path / "other/out", checkpoint_name=name)
+
+
 @pytest.mark.parametrize(
     ("name", "step", "later"),
     [
