@@ -1,10 +1,11 @@
 """torch's distributed checkpoint as FSDP, accelerate and torchtitan save it. The training script chooses its keys."""
 
+import math
 import re
 from collections import defaultdict
 from contextlib import suppress
 
-from ...containers.dcp.dcp_reader import INDEX, DcpFolder
+from ...containers.dcp.dcp_reader import INDEX, DcpFolder, TensorEntry
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped
 from ...storage import File, Folder
@@ -23,6 +24,7 @@ STATE = re.compile(
 )
 MOMENT = re.compile(r"(.*\.)?(exp_avg(_sq)?|max_exp_avg_sq|momentum_buffer)")
 COUNTER = re.compile(r"(.*\.)?state\..*\.step")
+PROGRESS = re.compile(r"(\w+_)?((step|epoch|iter|iteration|sample|token)s?|loss|lr|seed|acc|accuracy)(_seen)?", re.I)
 SURE_COUNTERS = 4  # fewer can agree by chance
 AVERAGE = re.compile(r"(\w+_)?ema(_\w+)?")
 MODEL = re.compile(r"|model|module|model_state(_dict)?|state_dict|weights")
@@ -102,12 +104,17 @@ def _parts(index: DcpFolder) -> dict[str, dict[str, str]]:
         *holders, name = _path(index, key)
         if not (any(map(STATE.fullmatch, [*holders, name.partition(".")[0]])) or MOMENT.fullmatch(name)):
             parts[".".join(holders)][name] = key
-    # Beside the weights, a script may save a step or a loss as a tensor.
+    # Beside the weights, a script may save a step or a loss as a tensor. CLIP's logit_scale has no dot either.
     return {
-        path: {name: key for name, key in own.items() if path or "." in name}
+        path: {name: key for name, key in own.items() if path or not _is_progress(name, index.tensors[key])}
         for path, own in parts.items()
         if any("." in name or name == "weight" for name in own)
     }
+
+
+def _is_progress(name: str, entry: TensorEntry) -> bool:
+    is_count = "." not in name and not (entry.dtype and entry.dtype.is_plain_float)
+    return math.prod(entry.shape) == 1 and (is_count or bool(PROGRESS.fullmatch(name)))
 
 
 def _choose(folder: Folder, parts: dict[str, dict[str, str]], name: str | None) -> str:

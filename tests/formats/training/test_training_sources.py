@@ -106,6 +106,14 @@ def test_names_of_transformers_4_and_of_wrappers_are_understood(tmp_path, out):
     assert_same_weights(made(save_dcp({"state_dict": wrapped}, tmp_path / "run"), out, config=twin), twin)
 
 
+def test_a_bare_state_dict_keeps_tensors_without_a_dot_but_not_its_counters(tmp_path, out):
+    tower = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.CLIPConfig(text_config=tower | {"vocab_size": 50}, vision_config=tower | {"patch_size": 4})
+    (model := transformers.CLIPModel(config)).save_pretrained(twin := tmp_path / "twin")
+    source = save_dcp(model.state_dict() | {"num_updates": torch.tensor(3), "loss": torch.ones(1)}, tmp_path / "run")
+    assert_same_weights(made(source, out, config=twin), twin)
+
+
 def test_a_model_with_its_own_code_keeps_its_names(tmp_path, out):
     tensors = {"body.0.weight": torch.randn(3, 2), "head.weight": torch.randn(2, 2)}
     source = save_dcp({"model": tensors}, tmp_path / "run")
