@@ -27,6 +27,7 @@ CONFIG = side_files.ADAPTER_CONFIG
 WEIGHTS = {"adapter_model.safetensors": hf.SAFETENSORS, "adapter_model.bin": hf.BIN}
 TENSOR_FILE = re.compile(r"[^.].*\.(safetensors|bin|pt|pth)")
 OTHER_COPY = re.compile(r"adapter_model|-\d+-of-\d+|(?<![a-z])(ema|orig|original|backup|old|init|initial|ref)(?![a-z])")
+FSDP_COPY = re.compile(r"pytorch_model_fsdp\w*\.bin")  # of the adapter, from which the Trainer resumes
 HUB_CACHE = re.compile(rf"(^|/)models--(?P<org>[\w.-]+?)--(?P<name>[\w.-]+)/snapshots/(?P<commit>{COMMIT})/?$")
 LARGEST_VALUE_HEAD = 200_000
 HOLDERS = ("state_dict", "model_state_dict", "model")
@@ -47,7 +48,8 @@ def read(folder: Folder, exclude: Sequence[str] = (), *, is_source: bool = False
     others = {
         name: file
         for name, file in sorted(folder.listing.files.items())
-        if not selection.matches(name, exclude) and (not is_source or OF_THE_MODEL.fullmatch(name))
+        if not (selection.matches(name, exclude) or FSDP_COPY.fullmatch(name))
+        and (not is_source or OF_THE_MODEL.fullmatch(name))
     }
     trained = json_text.read_config(folder.storage, others[side_files.CONFIG]) if side_files.CONFIG in others else None
     check_field_types(trained or {})
@@ -95,7 +97,7 @@ def _as_source(folder: Folder, options: SourceOptions) -> Adapted:
 def _detect(folder: Folder) -> Sureness:
     """Beside a model, an adapter is not what is read. TRL saves a small value head under the name of a model."""
     files, has_config = folder.listing.files, side_files.CONFIG in folder.listing.files
-    models = (file for name, file in files.items() if hf.ANY_WEIGHTS.fullmatch(name))
+    models = (file for name, file in files.items() if hf.ANY_WEIGHTS.fullmatch(name) and not FSDP_COPY.fullmatch(name))
     is_alone = not any(has_config or file.size > LARGEST_VALUE_HEAD for file in models)
     return Sureness.CERTAIN if is_alone and WEIGHTS.keys() & {*files, *folder.listing.unreadable} else Sureness.NONE
 

@@ -78,10 +78,11 @@ def _choose(merged: Checkpoint, adapter: Adapter, used: list[str], wishes: selec
     """By the rules for a source's own. TRL saves a value head under the name of a whole model's weights."""
     folder = adapter.folder
     heads = {name: new for name, new in TRL_FILES.items() if name in adapter.beside and _is_value_head(adapter, name)}
+    copies = filter(peft.FSDP_COPY.fullmatch, folder.listing.files)
     carried, left = (
         (dict(adapter.found.side_files), adapter.found.dropped)
         if adapter.found
-        else side_files.collect(folder, used=[peft.CONFIG, *peft.WEIGHTS, *used, *heads])
+        else side_files.collect(folder, used=[peft.CONFIG, *peft.WEIGHTS, *used, *heads, *copies])
     )
     carried |= {new: folder.listing.files[name] for name, new in heads.items()}
     found = Checkpoint(merged.naming, merged.tensors, merged.config, carried, dropped=left)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...families.common.hugging_face import HUGGING_FACE
 from ...model import Checkpoint
 from ...storage import Folder
-from .. import hf
+from .. import hf, peft
 from ..base import TRANSFORMERS, Reader, SourceOptions, Sureness
 from . import dcp, live, rank_files, verl_megatron, zero
 
@@ -19,7 +19,10 @@ def _reader(
         """Where someone has merged the shards in place, the result is read."""
         if not is_own(folder):
             return Sureness.NONE
-        return Sureness.HINT if any(map(hf.OWN_FILES.fullmatch, folder.listing.files)) else Sureness.CERTAIN
+        files = folder.listing.files
+        is_whole = any(map(hf.OWN_FILES.fullmatch, files))
+        is_adapters_copy = any(map(peft.FSDP_COPY.fullmatch, files)) and peft.READER.detect(folder)
+        return Sureness.HINT if is_whole or is_adapters_copy else Sureness.CERTAIN
 
     return Reader(name, TRANSFORMERS, HUGGING_FACE, detect, read, (*OPTIONS, *takes), written_as="hf")
 

@@ -172,3 +172,11 @@ def test_a_sharded_lora_run_is_merged(llama, tmp_path, out, is_whole):
     made(tmp_path / "run", out, validate="logits" if is_whole else "bytes")
     adapters.assert_same_merge(weights(out), weights(trained.merged))
     assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+
+def test_the_trainers_copy_of_an_adapter_under_fsdp_is_neither_read_nor_carried(llama, trained, tmp_path, out):
+    expected = snapshot(made(trained.adapter, out))
+    model = peft.PeftModel.from_pretrained(load_strictly(llama), trained.adapter)
+    torch.save(peft.get_peft_model_state_dict(model), trained.adapter / "pytorch_model_fsdp.bin")
+    assert snapshot(made(trained.adapter, tmp_path / "as-source")) == expected
+    assert snapshot(made(llama, tmp_path / "by-option", lora=trained.adapter)) == expected
