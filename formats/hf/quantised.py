@@ -7,7 +7,6 @@ from ...errors import some
 from ...model import Checkpoint
 from ...tensors import Tensor
 from ...transforms.encodings.fp8_output import Fp8Output
-from ...transforms.encodings.projections import other_modules
 from ..base import Laned, Output
 from . import serving
 
@@ -25,7 +24,7 @@ class Quantised:
         tensors = dict(plain.tensors)
         for name, matrix in self._matrices.items():
             tensors |= quantiser.encode(name, matrix)
-        config = plain.config | {"quantization_config": quantiser.statement(other_modules(plain))}
+        config = plain.config | {"quantization_config": quantiser.statement(plain)}
         self.checkpoint = replace(plain, tensors=tensors, config=config)
 
     def size_bound(self, name: str, tensor: Tensor, limit: int) -> int:

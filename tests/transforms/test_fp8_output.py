@@ -11,7 +11,7 @@ from ckptflow.formats.hf import serving
 from ckptflow.pipeline.run import validation
 from ckptflow.tensors import DType, Zeros
 from ckptflow.tensors.operations import ggml_blocks, to_fp8
-from support import fp8, gguf_models
+from support import current, fp8, gguf_models
 from support.jobs import After, flip_bit, interrupt, made, refuses, run, snapshot
 from support.llama_formats import other_family
 from support.models import assert_same_weights, load_strictly, make_llama, read_json, weights
@@ -85,6 +85,13 @@ def test_transformers_loads_it_within_the_bound(tmp_path, out, model_type, is_st
         "lm_head",
         *left_out[model_type],
     ]
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "gemma3", "minimax_m3_vl", "muse_glimmer"])
+def test_transformers_looks_for_no_scale_of_a_module_that_it_renames(out, name):
+    made(current.case(name) / "hf", out, quantize="fp8-channel")
+    model_class = getattr(transformers, read_json(out / "config.json")["architectures"][0])
+    assert not model_class.from_pretrained(out, output_loading_info=True)[1]["missing_keys"]
 
 
 def test_one_scheme_becomes_the_other(uneven, tmp_path, out):

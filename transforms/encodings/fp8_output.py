@@ -18,8 +18,8 @@ class Fp8Output(Fp8, Quantiser):
     scale_suffix: ClassVar[str]
 
     @abstractmethod
-    def statement(self, left_out: list[str]) -> Config:
-        """The `quantization_config`, for a model in which these modules are not quantised."""
+    def statement(self, plain: Checkpoint) -> Config:
+        """The `quantization_config`, which lists the modules that are not quantised."""
 
     def prepare(self, checkpoint: Checkpoint) -> Checkpoint:
         checkpoint = projections.with_experts_apart(checkpoint)
@@ -57,13 +57,13 @@ class InBlocks(Fp8Output):
     def block(self, matrix: Tensor) -> tuple[int, int]:
         return USUAL_BLOCK
 
-    def statement(self, left_out: list[str]) -> Config:
+    def statement(self, plain: Checkpoint) -> Config:
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": [*USUAL_BLOCK],
-            "modules_to_not_convert": left_out,
+            "modules_to_not_convert": projections.other_modules(plain),
         }
 
 
@@ -73,7 +73,7 @@ class ByChannel(Fp8Output):
     def block(self, matrix: Tensor) -> tuple[int, int]:
         return 1, matrix.shape[1]
 
-    def statement(self, left_out: list[str]) -> Config:
+    def statement(self, plain: Checkpoint) -> Config:
         fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
         group = {
             "targets": ["Linear"],
@@ -84,7 +84,7 @@ class ByChannel(Fp8Output):
             "quant_method": "compressed-tensors",
             "format": "float-quantized",
             "quantization_status": "compressed",
-            "ignore": left_out,
+            "ignore": projections.with_loaded_names(projections.other_modules(plain), plain.config),
             "config_groups": {"group_0": group},
         }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...families.common.hugging_face import HUGGING_FACE, respelled
 from ...families.common.registry import known_model
-from ...model import Checkpoint
+from ...model import Checkpoint, Config
 from ...model.tensor_names import TOWER, natural_order
 from ...tensors import Tensor
 from ...tensors.operations.stacked import entries
@@ -18,8 +18,9 @@ MLP = r"(mlp|feed_forward|\w*experts?(\.\d+)?|shared_mlp)\.((gate|up|down|gate_u
 MIXER = r"mixer\.(q|k|v|o|up|down)_proj"
 PROJECTION = re.compile(rf".*\.\d+\.(.*\.)?({ATTENTION}|{MLP}|{MIXER})\.weight")
 STACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj")
-TABLE = re.compile(r"(embed_tokens|embeddings?|embed_in|wte|wpe)\.weight$")
+TABLE = re.compile(r"(embed_tokens|(?<!patch_)embeddings?|embed_in|wte|wpe)\.weight$")
 HEAD = "lm_head"
+USUAL_PLACES = (HEAD, "model.layers.", "mtp.")  # where transformers renames no linear module of a known family
 
 
 def is_projection(name: str, tensor: Tensor) -> bool:
@@ -34,6 +35,17 @@ def other_modules(checkpoint: Checkpoint) -> list[str]:
     )
     found = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight") and not TABLE.search(name)}
     return sorted({HEAD, *found, *stacked_experts(checkpoint)}, key=natural_order)
+
+
+def with_loaded_names(modules: list[str], config: Config) -> list[str]:
+    """Also as transformers calls them in memory. It would give any that it does not find here a random scale."""
+    if modules == [HEAD] or (known_model(config) and all(name.startswith(USUAL_PLACES) for name in modules)):
+        return modules
+    from ..in_transformers import loaded_names  # it imports torch and transformers
+
+    loaded = loaded_names.load(config)
+    renamed = (own for name in modules if loaded and (own := loaded.name_of(f"{name}.weight")))
+    return sorted({*modules, *(name.removesuffix(".weight") for name in renamed)}, key=natural_order)
 
 
 def stacked_experts(checkpoint: Checkpoint) -> list[str]:
