@@ -94,6 +94,16 @@ def test_transformers_looks_for_no_scale_of_a_module_that_it_renames(out, name):
     assert not model_class.from_pretrained(out, output_loading_info=True)[1]["missing_keys"]
 
 
+@either
+def test_a_matrix_that_transformers_splits_is_loaded_as_it_was(out, scheme):
+    made(source := current.case("sarvam_moe") / "hf", out, quantize=scheme)
+    loaded, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    attention = loaded.model.layers[1].self_attn
+    joined = torch.cat([own.weight for own in (attention.q_proj, attention.k_proj, attention.v_proj)])
+    assert joined.equal(weights(source)["model.layers.1.attention.query_key_value.weight"])
+
+
 def test_one_scheme_becomes_the_other(uneven, tmp_path, out):
     blocks = made(uneven, tmp_path / "blocks", quantize="fp8")
     plain = made(blocks, tmp_path / "plain", dtype="bf16")

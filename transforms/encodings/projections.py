@@ -17,6 +17,8 @@ ATTENTION = (
 MLP = r"(mlp|feed_forward|\w*experts?(\.\d+)?|shared_mlp)\.((gate|up|down|gate_up)_proj|w[123]|fc[12]|dense_\w+_to_\w+)"
 MIXER = r"mixer\.(q|k|v|o|up|down)_proj"
 PROJECTION = re.compile(rf".*\.\d+\.(.*\.)?({ATTENTION}|{MLP}|{MIXER})\.weight")
+# transformers splits Sarvam's as it loads it, and loses the scales.
+SPLIT = re.compile(r"(model\.layers\.\d+)\.attention\.query_key_value\.weight")
 STACKED = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj")
 TABLE = re.compile(r"(embed_tokens|(?<!patch_)embeddings?|embed_in|wte|wpe)\.weight$")
 HEAD = "lm_head"
@@ -25,7 +27,7 @@ USUAL_PLACES = (HEAD, "model.layers.", "mtp.")  # where transformers renames no 
 
 def is_projection(name: str, tensor: Tensor) -> bool:
     is_matrix = len(tensor.shape) == 2 and tensor.count > 0 and tensor.dtype.is_plain_float
-    return is_matrix and bool(PROJECTION.fullmatch(name)) and not TOWER.search(name)
+    return is_matrix and bool(PROJECTION.fullmatch(name)) and not (TOWER.search(name) or SPLIT.fullmatch(name))
 
 
 def other_modules(checkpoint: Checkpoint) -> list[str]:
@@ -34,6 +36,8 @@ def other_modules(checkpoint: Checkpoint) -> list[str]:
         name for name, own in checkpoint.tensors.items() if len(own.shape) == 2 and not is_projection(name, own)
     )
     found = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight") and not TABLE.search(name)}
+    layers = (match[1] for match in map(SPLIT.fullmatch, checkpoint.tensors) if match)
+    found |= {f"{layer}.self_attn.{part}_proj" for layer in layers for part in "qkv"}
     return sorted({HEAD, *found, *stacked_experts(checkpoint)}, key=natural_order)
 
 
