@@ -25,7 +25,7 @@ def core_logits(shelf, tmp_path_factory):
     lines = {}
     for name, to in CASES:
         layout = {"tp": 2, "pp": 2, "ep": 2 if name in WITH_EXPERTS else 1}
-        written = layout if to.startswith("megatron") else {}
+        written = layout if to.startswith("megatron") else {"allow": families.allowed_for(name, to)}
         out = made(shelf[name].folder, tmp_path_factory.mktemp("made") / name, to=to, **written)
         lines[name, to] = [out, "--config", shelf[name].twin / "config.json", "--extra-state", "engine"]
         lines[name, to] += [word for axis, size in layout.items() for word in (f"--{axis}", size)]

@@ -12,7 +12,7 @@ from ...base import MEGATRON_CORE, Reader
 def entering(checkpoint: Checkpoint[Any], _storage: Storage, source: Reader) -> Checkpoint[Any]:
     if source.framework == MEGATRON_CORE:
         return checkpoint
-    return with_differences(checkpoint, portable_model(checkpoint.config).facts)
+    return _with_all_differences(checkpoint, portable_model(checkpoint.config).facts)
 
 
 def leaving(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
@@ -27,12 +27,20 @@ def leaving(checkpoint: Checkpoint[Any]) -> Checkpoint[Any]:
             f"Give --model-type {all_families()[0].model_type}, which computes the same as the run did."
         )
         checkpoint = checkpoint.risk("different-arithmetic", cause)
-    return with_differences(replace(checkpoint, is_trained=False), model)
+    return _with_all_differences(replace(checkpoint, is_trained=False), model)
+
+
+def _with_all_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[Any]:
+    """Core's, and those of the classes that the frameworks build on it."""
+    if family_of(checkpoint.config).megatron.fixes_post_eps(model) and model.rms_norm_eps != 1e-5:
+        checkpoint = checkpoint.warn(
+            f"Bridge's and NeMo's epsilon in the norm after a block is 1e-5, and transformers' {model.rms_norm_eps}."
+        )
+    return with_differences(checkpoint, model)
 
 
 def with_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[Any]:
-    megatron = family_of(checkpoint.config).megatron
-    for hazard in megatron.hazards(model, "bridge"):
+    for hazard in family_of(checkpoint.config).megatron.hazards(model, "bridge"):
         checkpoint = checkpoint.risk(hazard.name, hazard.cause)
     chosen = model.num_experts_per_tok
     ranked_by = chosen // model.topk_group
@@ -49,10 +57,6 @@ def with_differences(checkpoint: Checkpoint[Any], model: Facts) -> Checkpoint[An
         )
     if model.mamba_num_heads and model.mamba_rms_norm and model.rms_norm_eps != 1e-5:
         return checkpoint.warn(f"Megatron's epsilon in Mamba's norm is 1e-5, and transformers' {model.rms_norm_eps}.")
-    if megatron.fixes_post_eps(model) and model.rms_norm_eps != 1e-5:
-        return checkpoint.warn(
-            f"Bridge's and NeMo's epsilon in the norm after a block is 1e-5, and transformers' {model.rms_norm_eps}."
-        )
     if model.kv_lora_rank and model.rms_norm_eps != 1e-6:
         return checkpoint.warn("Megatron uses rms_norm_eps in the two latent norms too, and transformers 1e-6.")
     return checkpoint
