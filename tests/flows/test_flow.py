@@ -158,6 +158,7 @@ class TestOnAServer:
         assert states("truncate")["truncate"] == "Failed"
 
 
+@pytest.mark.service
 def test_two_first_runs_at_once_work_and_a_bare_flow_gets_a_server_with_a_password(llama, tmp_path, out):
     env = os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")}
     with subprocess.Popen(

@@ -4,6 +4,8 @@ import itertools
 import re
 import shutil
 import threading
+import time
+from unittest.mock import Mock
 
 import pytest
 
@@ -238,7 +240,9 @@ def test_missing_private_and_refused_each_have_their_message(hub, llama, out, mo
 
 @pytest.mark.parametrize("status", [400, 401, 403, 404, 503])
 @pytest.mark.parametrize("part", ["/revision/", "/tree/", "/resolve/"])
-def test_an_error_names_the_request_and_the_servers_own_message(hub, llama, out, status, part):
+def test_an_error_names_the_request_and_the_servers_own_message(hub, llama, out, monkeypatch, status, part):
+    quick = Mock(wraps=time, sleep=lambda _seconds: None)  # a listing's own retries wait for 23 s
+    monkeypatch.setattr("huggingface_hub.utils._http.time", quick)
     hub.publish(REPO, llama)
     hub.refuse = lambda _method, path: status if part in path else None
     hub.reason = "See https://cdn.example/a?signature=secret\nnow"
