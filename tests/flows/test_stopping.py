@@ -15,6 +15,8 @@ from support.jobs import COMMAND, command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
+pytestmark = pytest.mark.faults
+
 PATIENCE = 40  # under the minute after which a stalled request fails by itself
 
 

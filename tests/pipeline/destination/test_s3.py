@@ -283,6 +283,7 @@ def test_staging_can_be_anywhere(s3, llama, tmp_path, out, expected, destination
     assert (os.listdir(shared), s3.leftovers(), list(tmp_path.glob("made/.*"))) == (["notes.txt"], [], [])
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("fault", ["reset", "lost answer", 500, 503, "short body"])
 def test_every_request_is_sent_again_after_a_fault(s3, large, fault):
     source, attempts = s3.publish("source", large), {}
