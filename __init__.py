@@ -5,13 +5,36 @@ from typing import TYPE_CHECKING
 
 from .errors import BadInputError, CheckFailedError, CkptflowError, TransientError
 
-__all__ = ["BadInputError", "CheckFailedError", "CkptflowError", "Recipe", "Result", "TransientError", "convert"]
+__all__ = [
+    "BadInputError",
+    "CheckFailedError",
+    "CkptflowError",
+    "Diff",
+    "Inspection",
+    "Recipe",
+    "Result",
+    "TransientError",
+    "convert",
+    "diff",
+    "inspect",
+]
 
 # These are imported on first use, so that --help need not wait for them.
-_HOMES = {"Recipe": ".pipeline.recipe", "Result": ".pipeline.run.result", "convert": ".deployments.launching.api"}
+_HOMES = {
+    "Diff": ".pipeline.inspecting.difference",
+    "Inspection": ".pipeline.inspecting.inspection",
+    "Recipe": ".pipeline.recipe",
+    "Result": ".pipeline.run.result",
+    "convert": ".deployments.launching.api",
+    "diff": ".pipeline.inspecting.api",
+    "inspect": ".pipeline.inspecting.api",
+}
 
 if TYPE_CHECKING:
     from .deployments.launching.api import convert
+    from .pipeline.inspecting.api import diff, inspect
+    from .pipeline.inspecting.difference import Diff
+    from .pipeline.inspecting.inspection import Inspection
     from .pipeline.recipe import Recipe
     from .pipeline.run.result import Result
 else:

@@ -3,14 +3,10 @@
 import math
 from pathlib import Path
 
-from ..errors import BadInputError, CheckFailedError, some
-from ..pipeline.inspecting import difference
+from ..errors import CheckFailedError, some
+from ..pipeline.inspecting import api
 from ..pipeline.inspecting.difference import Diff, TensorDifference
-from ..pipeline.job import find_cache_dir
-from ..pipeline.plan.source import source_options
 from ..pipeline.report.presentation import Rows
-from ..storage import Storage
-from ..storage.access import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags
 from .terminal import ProgressBars, print_json, print_rows
 
@@ -43,11 +39,8 @@ def diff(
     cache_dir
         Where downloads are kept. Default: $CKPTFLOW_CACHE_DIR, or else ~/.cache/ckptflow.
     """
-    if atol is not None and not 0 <= atol < math.inf:
-        raise BadInputError(f"--atol {atol}: give a number, zero or more.")
-    storage = Storage(find_cache_dir(cache_dir), stream=STREAM_MEMORY)
     with ProgressBars() as progress:
-        found = difference.diff(storage, (a, b), source_options(**vars(flags)), atol, progress, optimizer=optimizer)
+        found = api.diff(a, b, atol=atol, optimizer=optimizer, cache_dir=cache_dir, progress=progress, **vars(flags))
     if json:
         print_json(found)
     else:

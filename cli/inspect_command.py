@@ -2,17 +2,12 @@
 
 from pathlib import Path
 
-from ..errors import BadInputError, CheckFailedError, human_size, some
-from ..formats import open_checkpoint
-from ..pipeline.inspecting import inspection
+from ..errors import CheckFailedError, human_size, some
+from ..pipeline.inspecting import api
 from ..pipeline.inspecting.inspection import Inspection, Provenance, Resumption, Verification
-from ..pipeline.job import find_cache_dir
-from ..pipeline.plan.source import open_source
 from ..pipeline.recipe import Recipe
 from ..pipeline.report.presentation import Rows
 from ..pipeline.report.wording import human_count
-from ..storage import Storage
-from ..storage.access import STREAM_MEMORY
 from .source_flags import NO_FLAGS, SourceFlags
 from .terminal import ProgressBars, print_json, print_rows
 
@@ -42,25 +37,15 @@ def inspect(
     cache_dir
         Where downloads are kept. Default: $CKPTFLOW_CACHE_DIR, or else ~/.cache/ckptflow.
     """
-    # A verification is about the files where they lie, and not about copies in the cache.
-    storage, verification = Storage(find_cache_dir(cache_dir), stream=STREAM_MEMORY if verify else None), None
-    if verify:
-        folder = open_checkpoint(storage, source)
-        with ProgressBars() as progress:
-            source, verification = folder.location, inspection.verify(folder, progress)
-    try:
-        opened = open_source(storage, source, **vars(flags))
-    except BadInputError as error:
-        if verification and not verification.passed():
-            faults = "; ".join(f"{label.lower()}: {names}" for label, names in _faults(verification))
-            raise CheckFailedError(f"The files are not those of ckptflow.json ({faults}). {error}") from None
-        raise
-    found = inspection.inspect(opened, list_tensors=tensors, verification=verification)
+    with ProgressBars() as progress:
+        found = api.inspect(
+            source, tensors=tensors, verify=verify, cache_dir=cache_dir, progress=progress, **vars(flags)
+        )
     if json:
         print_json(found)
     else:
         print_rows(found.source, _rows(found))
-    return CheckFailedError.exit_code if verification and not verification.passed() else 0
+    return CheckFailedError.exit_code if found.verification and not found.verification.passed() else 0
 
 
 def _rows(found: Inspection) -> Rows:
