@@ -1,16 +1,17 @@
 """Each watch is a deployment of the watch flow, with a cron schedule."""
 
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from pydantic import ValidationError
 
 from ..errors import BadInputError
-from ..flows.watch import watch_releases
+from ..flows.watch import TAG_PREFIX, watch_releases
 from ..pipeline.job import find_cache_dir
 from ..tasks.client.ledger import Ledger
 from ..tasks.client.policy import Policy
-from ..tasks.client.runs import CONVERT, deployment
+from ..tasks.client.runs import CONVERT, deployment, find_runs, in_state
 from ..watch.definition import Watch
 from ..watch.tick import Finding, Tick
 from .register import apply, watch_deployments
@@ -55,6 +56,17 @@ def watch_of(stored: DeploymentResponse) -> Watch:
         return Watch.model_validate(stored.parameters.get("watch"))
     except ValidationError:
         raise BadInputError(f"The watch {stored.name} was edited, or added by a newer release. Add it again.") from None
+
+
+def name_on(run: FlowRun) -> str | None:
+    """The watch that started a job."""
+    return next((tag.removeprefix(TAG_PREFIX) for tag in run.tags if tag.startswith(TAG_PREFIX)), None)
+
+
+def last_tick(client: SyncPrefectClient, stored: DeploymentResponse) -> FlowRun | None:
+    """The last scheduled one that has ended. Its state's message is its outcome, in one line."""
+    ended = in_state("COMPLETED", "FAILED", "CRASHED")
+    return next(find_runs(client, deployment_id={"any_": [stored.id]}, state=ended), None)
 
 
 def remove(client: SyncPrefectClient, name: str) -> None:

@@ -6,8 +6,10 @@ template, `put:DESTINATION:NUMBER:PLACE:IDENTITY` for each conversion. All parts
 """
 
 import os
+import re
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,20 +21,27 @@ from pydantic import BaseModel
 from ..errors import BadInputError, CkptflowError, human_size
 from ..pipeline.job import Job
 from ..pipeline.recipe import Recipe, parse_size
-from ..pipeline.recipe.locations import comparable
+from ..pipeline.recipe.locations import comparable, run_name
 from ..pipeline.recipe.templates import placeholders
+from ..pipeline.report.wording import counted
 from ..storage import Storage
 from ..storage.files import HUB_SCHEME
+from ..storage.spelling import COMMIT
 from .definition import Watch
 from .releases import Candidate, Release, digest, find_candidates, read_release
 
-# Starts a job, unless one has been started with that key. Returns the id of its run.
-Submit = Callable[[Recipe, str], str]
+Status = Literal["new", "waiting", "skipped", "error"]
+
+COMMIT_ID = re.compile(COMMIT)
+OTHER_FINDINGS: dict[Status, str] = {"waiting": "waiting", "skipped": "skipped", "error": "failed"}
+
+# Starts a job under a name, unless one has been started with that key. Returns the id of its run.
+Submit = Callable[[Recipe, str, str], str]
 
 
 class Finding(BaseModel):
     source: str
-    status: Literal["new", "waiting", "skipped", "error"]
+    status: Status
     detail: str
     runs: list[str] = []
 
@@ -255,11 +264,16 @@ class Tick:
             destination, number = _spelling(recipe.destination), self._last_put(recipe).number + 1
             self.marks |= {_made(destination), _for(destination, candidate, item.release)}
             if self._submit:
-                runs.append(self._submit(recipe, digest(candidate.place, item.release.identity, fields, number)))
+                key = digest(candidate.place, item.release.identity, fields, number)
+                runs.append(self._submit(recipe, key, self._job_name(candidate, recipe)))
             if "revision" not in placeholders(fields["destination"]):
                 puts.add(f"put:{digest(destination)}:{number}:{digest(candidate.place)}:{item.release.identity}")
         self.marks |= puts
         self._close(candidate, item.release, "new", f"To {', '.join(recipe.destination for _, recipe in jobs)}", runs)
+
+    def _job_name(self, candidate: Candidate, recipe: Recipe) -> str:
+        release = f"{candidate.name} {candidate.revision or ''}".strip()
+        return COMMIT_ID.sub(lambda commit: commit[0][:7], f"{run_name(recipe, release)}, by watch {self._watch.name}")
 
     def _close(
         self,
@@ -271,6 +285,13 @@ class Tick:
     ) -> None:
         self.marks |= {self._seen(candidate), _known(candidate, release)}
         self.findings.append(Finding(source=candidate.location, status=status, detail=detail, runs=runs or []))
+
+
+def outcome(findings: list[Finding]) -> str:
+    """A tick in one line, such as `Started 2 jobs. 1 waiting.`"""
+    started, counts = sum(len(found.runs) for found in findings), Counter(found.status for found in findings)
+    rest = [f"{counts[status]} {word}." for status, word in OTHER_FINDINGS.items() if counts[status]]
+    return " ".join([f"Started {counted(started, 'job')}." if started else "No new release.", *rest])
 
 
 def _pause(seconds: float) -> None:

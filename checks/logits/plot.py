@@ -49,6 +49,12 @@ def as_svg(layers: Sequence[LayerError]) -> str:
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {look}>{"".join(parts)}</svg>'
 
 
+def caption(layers: Sequence[LayerError]) -> str:
+    peaks = {SERIES[field][0]: max(errors.values()) for field, errors in _series(layers).items()}
+    found = "; ".join(f"{title}, {f'at most {peak:.1e}' if peak else 'none'}" for title, peak in peaks.items())
+    return f"The relative error after each layer, on a logarithmic scale: {found}."
+
+
 def as_text(layers: Sequence[LayerError]) -> dict[str, str]:
     """For each series that is not all zero, a letter per layer or per run of layers, and its range."""
     lines = {}

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
+from itertools import takewhile
 
 from ...errors import BadInputError, printable
 from ...storage.files import HUB_SCHEME
@@ -64,7 +65,13 @@ def short_name(location: str) -> str:
     return folder if FILE_OF_FOLDER.fullmatch(name) else name
 
 
-def run_name(recipe: Recipe) -> str:
-    """Such as `SmolLM2-135M to smol-tp3 (megatron)`."""
-    places = printable(f"{short_name(recipe.source)} to {short_name(recipe.destination)}")
-    return places + (f" ({recipe.to})" if recipe.to else "")
+def run_name(recipe: Recipe, release: str | None = None) -> str:
+    """Such as `SmolLM2-135M to smol-tp3 (megatron)`. A watch gives the `release`, such as `my-run step-200`."""
+    source, destination = release or short_name(recipe.source), short_name(recipe.destination)
+    if source == destination and not release:
+        source = "/".join(comparable(recipe.source).split("/")[-2:]).partition("@")[0]
+    parts, said = comparable(recipe.destination).split("/"), re.split("[ /]", source)
+    if repeated := len([*takewhile(said.__contains__, reversed(parts))]):
+        destination = "/".join(parts[-repeated - 1 :])  # up to the folder that tells it from the source
+    name = printable(f"{source} to {destination}") + (f" ({recipe.to})" if recipe.to else "")
+    return f"Dry run: {name}" if recipe.dry_run else name

@@ -7,7 +7,7 @@ from base64 import b64decode, b64encode
 from typing import Any, TypeVar
 from uuid import UUID
 
-from prefect.artifacts import create_image_artifact, create_markdown_artifact
+from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter
@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from ...checks.logits import plot
 from ...errors import BadInputError, printable
-from ...pipeline.report.report_pages import as_markdown
+from ...pipeline.report.report_pages import _markdown, as_markdown
 from ...pipeline.run.result import Result
 from ..support import run_log
 
@@ -28,15 +28,27 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def publish_report(result: Result) -> None:
-    """Call it within a flow run. The output is published by then, so a failure here is only logged."""
+    if result.dry_run:
+        _publish(as_markdown(result), "ckptflow-plan", "What the job would make. Nothing was written.")
+        return
+    _publish(as_markdown(result), "ckptflow-report", "What was made and checked, and how to load it")
+    if result.report.layers:  # under an image artifact, the UI would print the picture's whole address
+        picture = b64encode(plot.as_svg(result.report.layers).encode()).decode()
+        figure = f"![Error per layer](data:image/svg+xml;base64,{picture})\n\n{plot.caption(result.report.layers)}"
+        _publish(figure, "ckptflow-error-per-layer", "Error per layer")
+
+
+def publish_links(runs: list[FlowRun], key: str, description: str) -> None:
+    """The links are relative, since a worker may know the server by another name than a browser does."""
+    _publish("\n".join(f"- [{_markdown(run.name)}](../../runs/flow-run/{run.id})" for run in runs), key, description)
+
+
+def _publish(markdown: str, key: str, description: str) -> None:
+    """Call it within a flow run. The work is done by then, so a failure here is only logged."""
     try:
-        create_markdown_artifact(as_markdown(result), key="ckptflow-report", description="What was checked")
-        if result.report.layers:
-            picture = b64encode(plot.as_svg(result.report.layers).encode()).decode()
-            url = f"data:image/svg+xml;base64,{picture}"
-            create_image_artifact(url, key="ckptflow-error-per-layer", description="Error per layer")
+        create_markdown_artifact(markdown, key=key, description=description)
     except Exception as error:
-        run_log().warning("The report could not be stored as an artifact: %s", error)
+        run_log().warning("The artifact %s could not be stored: %s", key, error)
 
 
 def store_result(client: SyncPrefectClient, run: UUID, result: BaseModel) -> None:

@@ -28,10 +28,9 @@ def submit(client: SyncPrefectClient, recipe: Recipe, **options: Any) -> FlowRun
     """Options that are at their defaults are left out, so that workers of an earlier release take what they can."""
     recipe = absolute(recipe, os.getcwd())
     options.setdefault("idempotency_key", str(uuid4()))  # the client sends again if the answer is lost
+    options.setdefault("name", run_name(recipe))
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_defaults=True)}
-    return client.create_flow_run_from_deployment(
-        deployment(client, CONVERT).id, parameters=parameters, name=run_name(recipe), **options
-    )
+    return client.create_flow_run_from_deployment(deployment(client, CONVERT).id, parameters=parameters, **options)
 
 
 def follow(client: SyncPrefectClient, run: FlowRun, progress: Progress) -> Result:

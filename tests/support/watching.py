@@ -17,11 +17,12 @@ class Watcher:
 
     def tick(self, busy=()):
         """The destinations of the jobs that it starts."""
-        self.jobs = []
+        self.jobs, self.names = [], []
 
-        def submit(recipe, key):
+        def submit(recipe, key, name):
             if key not in self.keys:
                 self.jobs.append(recipe)
+                self.names.append(name)
             self.keys.add(key)
             return key
 

@@ -41,6 +41,7 @@ def test_each_step_is_found_once_it_is_whole(tmp_path, name):
             assert number == 2 or watcher.tick() == []
             (run / tracker[0]).write_text(tracker[1].format(number))
         assert watcher.tick() == [f"{tmp_path}/out/run/{folder.name}"]
+    assert watcher.names == [f"run {folder.name} to out/run/{folder.name}, by watch test"]
     direct.run(Job(watcher.jobs[0], find_cache_dir()))
     assert_same_weights(tmp_path / "out/run" / folder.name, case(name) / "hf")
     assert watcher.tick() == watcher.findings == []
