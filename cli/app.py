@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -81,6 +83,7 @@ def run(arguments: Sequence[str]) -> int:
         status = command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
         failure = BadInputError(_usage_message(error) + pasted.hint(" ".join(arguments)))
+        _note_in_report(arguments, failure)
     except TransientError as error:
         failure = TransientError(f"{error} Gave up for now; the same command continues from the finished work.")
     except CkptflowError as error:
@@ -93,6 +96,16 @@ def run(arguments: Sequence[str]) -> int:
     if "--json" in arguments:
         print(json.dumps({"error": str(failure), "exit_code": failure.exit_code}))
     return failure.exit_code
+
+
+def _note_in_report(arguments: Sequence[str], refusal: CkptflowError) -> None:
+    """The command line could not be parsed, and the page of an earlier job would pass for this one's."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--report=") else [word])]
+    if words[:1] == ["convert"] and "--report" in words[:-1]:
+        from .report_file import ReportFile
+
+        with suppress(BadInputError):
+            ReportFile(Path(words[words.index("--report") + 1])).refused(str(refusal))
 
 
 def _usage_message(error: CycloptsError) -> str:

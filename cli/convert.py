@@ -1,5 +1,6 @@
 """`ckptflow convert`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -7,9 +8,10 @@ from cyclopts import Parameter
 
 from ..deployments.launching.launch import launch
 from ..pipeline.recipe import Recipe
+from ..pipeline.report.presentation import headline, summary
 from .options import DEFAULT_MACHINE, Machine
-from .summary import check_report_path, show
-from .terminal import ProgressBars
+from .report_file import ReportFile
+from .terminal import ProgressBars, print_json, print_rows
 
 
 def convert(
@@ -32,10 +34,15 @@ def convert(
     json
         Print the result as one JSON object.
     report
-        Write the report to this file, as one HTML page.
+        Write the report to this file, as one HTML page, however the job ends.
     """
-    machine.require_local(submit)
-    check_report_path(report)
-    with ProgressBars() as progress:
+    page = ReportFile(report) if report else None
+    with page.of_job(recipe) if page else nullcontext(), ProgressBars() as progress:
+        machine.require_local(submit)
         result = launch(machine.job(recipe, progress), direct=direct, submit=submit, quiet=True)
-    show(result, json=json, report=report)
+    if page:
+        page.succeeded(result)
+    if json:
+        print_json(result)
+    else:
+        print_rows(headline(result), summary(result, str(report) if report else None))

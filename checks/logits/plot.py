@@ -1,4 +1,4 @@
-"""The error of each layer, on a logarithmic scale: as an SVG picture, and as a line of text."""
+"""The error of each layer, on a logarithmic scale, as an SVG picture."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,6 @@ SERIES = {
 }
 DECADES = 9  # from 1 down to 1e-9, where exact agreement is drawn
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 760, 320, 64, 730, 44, 270
-RAMP = "_.:-=+*#%@"
-LONGEST_LINE = 64
 
 
 def as_svg(layers: Sequence[LayerError]) -> str:
@@ -53,19 +51,6 @@ def caption(layers: Sequence[LayerError]) -> str:
     peaks = {SERIES[field][0]: max(errors.values()) for field, errors in _series(layers).items()}
     found = "; ".join(f"{title}, {f'at most {peak:.1e}' if peak else 'none'}" for title, peak in peaks.items())
     return f"The relative error after each layer, on a logarithmic scale: {found}."
-
-
-def as_text(layers: Sequence[LayerError]) -> dict[str, str]:
-    """For each series that is not all zero, a letter per layer or per run of layers, and its range."""
-    lines = {}
-    for field, by_position in _series(layers).items():
-        errors = list(by_position.values())
-        if any(errors):
-            step = math.ceil(len(errors) / LONGEST_LINE)
-            peaks = (max(errors[start : start + step]) for start in range(0, len(errors), step))
-            bars = "".join(RAMP[round(_height(peak) * (len(RAMP) - 1))] for peak in peaks)
-            lines[SERIES[field][0]] = f"[{bars}] by layer, between {min(errors):.1e} and {max(errors):.1e}"
-    return lines
 
 
 def _series(layers: Sequence[LayerError]) -> dict[str, dict[int, float]]:

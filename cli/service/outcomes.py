@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import CkptflowError, StoppedError, human_size
+from ...errors import CkptflowError, StoppedError, human_size, printable
 from ...pipeline.recipe import Recipe
+from ...pipeline.report.wording import counted
 from ...pipeline.run.result import Result
 from ..terminal import print_json, print_table
 
@@ -36,13 +37,18 @@ class Outcome:
         return "up to date" if self.end.up_to_date else "planned" if self.end.dry_run else "done"
 
     @property
+    def warnings(self) -> list[str]:
+        return self.end.report.warnings if isinstance(self.end, Result) else []
+
+    @property
     def detail(self) -> str:
         if isinstance(end := self.end, CkptflowError):
             return str(end)
+        warned = f"{counted(len(self.warnings), 'warning')}; " if self.warnings else ""
         if end.dry_run:
-            return f"would download {human_size(end.bytes_to_download)}, write {human_size(end.bytes_to_write)}"
+            return f"{warned}would download {human_size(end.bytes_to_download)}, write {human_size(end.bytes_to_write)}"
         moved = f"downloaded {human_size(end.bytes_downloaded)}, wrote {human_size(end.bytes_written)}"
-        return f"{moved}, reused {human_size(end.bytes_reused)}, {end.seconds:.1f} s"
+        return f"{warned}{moved}, reused {human_size(end.bytes_reused)}, {end.seconds:.1f} s"
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -62,5 +68,9 @@ def show_outcomes(outcomes: Sequence[Outcome], *, json: bool) -> int:
     else:
         rows = [(item.status, item.recipe.source, item.recipe.destination, item.detail) for item in outcomes]
         print_table(("Outcome", "Source", "Destination", "Detail"), rows)
-        print(f"{sum(not item.exit_code for item in outcomes)} of {len(outcomes)} jobs succeeded.")
+        warnings = [(item.recipe.destination, text) for item in outcomes for text in item.warnings]
+        for destination, text in warnings:
+            print(printable(f"Warning for {destination}: {text}"))
+        warned = f", with {counted(len(warnings), 'warning')}" if warnings else ""
+        print(f"{sum(not item.exit_code for item in outcomes)} of {len(outcomes)} jobs succeeded{warned}.")
     return next((item.exit_code for item in outcomes if item.exit_code), 0)

@@ -10,12 +10,13 @@ from ..base import TRANSFORMERS, Reader
 from ..files import side_files
 from ..files.carried import CARRIED
 from ..files.side_files import Left, Reason
+from ..load_line import FLAGS_FILE
 
 # What the formats other than Hugging Face's keep at their top level, and read themselves.
 OWN_ENTRIES = re.compile(
     rf"iter_\d+|release|weights|context|tokenizer|(.*\.)?{CARRIED}|(mp|tp)_rank_.*|latest_.*|\.metadata|checklist\.chk"
     r"|.*\.(distcp|nemo|ckpt|ckpt\.yaml|ckptflow\.json)|consolidated\..*|(common|train_state)\.pt"
-    r"|(metadata|params)\.json|(run_config|hparams)\.yaml"
+    rf"|(metadata|params)\.json|(run_config|hparams)\.yaml|{re.escape(FLAGS_FILE)}"
 )
 
 

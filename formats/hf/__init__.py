@@ -20,7 +20,7 @@ from ...transforms.encodings.fp8_output import QUANTISERS, Fp8Output
 from ...transforms.ties import without_tied_head
 from ..base import TRANSFORMERS, Files, Output, Reader, SourceOptions, Sureness, TargetOptions, Writer
 from ..files import side_files
-from ..load_line import for_python
+from ..load_line import for_transformers
 from . import config_agreement, hf_shards
 from .quantised import Quantised
 
@@ -141,7 +141,7 @@ def plan(container: Container, checkpoint: Checkpoint, options: TargetOptions) -
         groups = [{name: container.layout(shard)} for name, shard in named.items()]
         groups.append({container.index: [json_text.render(_index(named))]})
 
-    how_to_load = f"transformers.{_model_class(checkpoint.config)}.from_pretrained({for_python()})"
+    how_to_load = f"transformers.{_model_class(checkpoint.config)}.from_pretrained({for_transformers()})"
     return Output(groups + side_files.plan(checkpoint), how_to_load, _warnings(checkpoint))
 
 

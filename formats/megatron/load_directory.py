@@ -9,7 +9,7 @@ from ...transforms.precision import DTYPE_FIELDS
 from ..base import Files, Output
 from ..files import side_files
 from ..files.carried import CARRIED
-from ..load_line import for_shell
+from ..load_line import flags_file, for_file, for_shell
 from ..tokenizers import hf_tokenizer
 from ..tokenizers.hf_tokenizer import TOKEN_IDS
 from .directory import RELEASE, TRACKER, iteration_name
@@ -56,7 +56,10 @@ class LoadDirectory:
         groups += side_files.plan(self._target.checkpoint, f"{CARRIED}/", with_config=self._config_adds_to_args())
         warnings = flags.flag_warnings(self.args)
         warnings += side_files.tokenizer_warnings(self._target.checkpoint.side_files)
-        return Output([*groups, *self._tokenizer, {TRACKER: [tracked.encode()]}], self._how_to_load(), warnings)
+        line = self._how_to_load()
+        groups += self._tokenizer
+        groups += [{name: [content]} for name, content in flags_file(line).items()]
+        return Output([*groups, {TRACKER: [tracked.encode()]}], line, warnings)
 
     def _config_adds_to_args(self) -> bool:
         """A config that is only derived from args would hide what they leave open."""
@@ -73,9 +76,9 @@ class LoadDirectory:
         if reason := self._beyond_flags:
             others = "--to bridge and --to nemo2" if self._target.family.megatron.nemo2 else "--to bridge"
             return f"Megatron-Core with a model of your own. {reason}. {others} can."
-        line = [f"--load {for_shell()}", "--use-checkpoint-args", "--no-load-optim", "--no-load-rng"]
-        line += flags.model_flags(self._model_args)
+        line = ["--use-checkpoint-args", "--no-load-optim", "--no-load-rng", *flags.model_flags(self._model_args)]
+        tokenizer = ""
         if self._has_tokenizer:
-            folder = TOKENIZER if self._tokenizer else CARRIED
-            line.append(f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {for_shell(f'/{folder}')}")
-        return f"Megatron-LM with {' '.join(line)}"
+            line.append("--tokenizer-type HuggingFaceTokenizer")
+            tokenizer = f" --tokenizer-model {for_shell(f'/{TOKENIZER if self._tokenizer else CARRIED}')}"
+        return f"Megatron-LM with --load {for_shell()} {for_file(line)}{tokenizer}"

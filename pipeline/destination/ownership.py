@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Collection
 
+from ...formats.load_line import FLAGS_FILE
 from ...formats.megatron.directory import TRACKER
 
 _WEIGHTS = (
@@ -23,7 +24,7 @@ _TOKENIZER = (
 )
 _TRAINING_STATE = (
     r"(optimizer|scheduler|scaler|(latest_)?train_state)\.pt|rng_state.*\.pth|training_args\.bin|trainer_state\.json"
-    rf"|{re.escape(TRACKER)}"
+    rf"|{re.escape(TRACKER)}|{re.escape(FLAGS_FILE)}"
 )
 # Left from another model, these would be loaded with the new weights, or in their place.
 LOADED = re.compile("|".join((_WEIGHTS, _SETTINGS, _TOKENIZER, _TRAINING_STATE)))

@@ -1,6 +1,5 @@
 """A job's result in words, which the terminal, the HTML page and the Prefect artifacts all show."""
 
-from ...checks.logits import plot
 from ...errors import human_size, some
 from ...formats import WRITERS
 from ..run.result import Result
@@ -10,48 +9,67 @@ Rows = list[tuple[str, str]]
 
 
 def headline(result: Result) -> str:
-    if result.up_to_date:
-        return (
-            f"{result.destination} is up to date: no weights were {'written' if result.bytes_downloaded else 'moved'}."
-        )
+    warnings = f", with {counted(len(result.report.warnings), 'warning')}" if result.report.warnings else ""
     if result.dry_run:
-        return f"Dry run: nothing was written. The job would make {result.destination}."
-    return f"Made {result.destination} in {result.seconds:.1f} s."
+        outcome = "is up to date" if result.up_to_date else "would be made"
+        return f"Dry run: nothing was written. {result.destination} {outcome}{warnings}."
+    if result.up_to_date:
+        work = "written" if result.bytes_downloaded else "moved"
+        return f"{result.destination} is up to date{warnings}: no weights were {work}."
+    return f"Made {result.destination} in {result.seconds:.1f} s{warnings}."
 
 
 def overview(result: Result) -> Rows:
+    return [("Source", result.source), ("Format", _format(result)), ("Model", _model(result)), _work(result)]
+
+
+def summary(result: Result, page: str | None = None) -> Rows:
+    """What follows the headline in the terminal. The rest is in the report, which may also be at `page`."""
+    report = result.report
+    rows = [("Warning", text) for text in report.warnings]
+    rows += [("Source", result.source)] if result.dry_run else []
+    rows += [("Model", f"{_format(result)}; {_model(result)}"), _work(result)]
+    left_out = f"{sum(map(len, report.dropped.values())):,} left out" if report.dropped else ""
+    if result.dry_run:
+        rows.append(("Files", some(sorted(result.files, key=lambda name: -result.files[name]))))
+        rules = (f"{rule} ({len(names):,})" for rule, names in report.dropped.items())
+        rows += [("Left out", some(rules))] if left_out else []
+    elif report.level == "none":
+        rows.append(("Checked", "the output was not read back"))
+    else:
+        rows.append(("Checked", f"{', '.join(check.name for check in report.checks)}: all passed"))
+    rows += [("Serving", result.serving)] if result.serving else []
+    rows += loading(result, briefly=True)
+    if place := page or result.record:
+        rows.append(("Report", place + (f" (tensors and files: {left_out})" if left_out else "")))
+    return rows
+
+
+def loading(result: Result, *, briefly: bool = False) -> Rows:
+    """The steps that load the output. A dry run has made none."""
+    if result.dry_run:
+        return []
+    line = (briefly and result.how_to_load_briefly) or result.how_to_load
+    return [*([("Fetch", result.how_to_fetch)] if result.how_to_fetch else []), ("Load in", line)]
+
+
+def _format(result: Result) -> str:
     layout = f", TP {result.tp}, PP {result.pp}" if WRITERS[result.format].has_ranks else ""
     layout += f", EP {result.ep}" if result.ep > 1 else ""
     layout += f", ETP {result.etp}" if result.etp not in (None, result.tp) else ""
+    return result.format + layout
+
+
+def _model(result: Result) -> str:
     layers = f"{counted(result.layers, 'layer')}, " if result.layers else ""
-    rows = [
-        ("Source", result.source),
-        ("Format", result.format + layout),
-        ("Model", f"{layers}{human_count(result.parameters)} parameters, {result.dtype}"),
-    ]
+    return f"{layers}{human_count(result.parameters)} parameters, {result.dtype}"
+
+
+def _work(result: Result) -> tuple[str, str]:
+    reused = human_size(result.bytes_reused)
     if result.dry_run:
         todo = f"download {human_size(result.bytes_to_download)}, write {human_size(result.bytes_to_write)}"
-        return [*rows, ("Would", f"{todo}, keep {human_size(result.bytes_reused)}")]
+        return "Would", todo + (f", keep {reused}" if result.bytes_reused else "")
     written = f"wrote {human_size(result.bytes_written)} ({counted(result.files_written, 'file')})"
-    reused = f"reused {human_size(result.bytes_reused)} ({counted(result.files_reused, 'whole file')})"
-    return [*rows, ("Work", f"downloaded {human_size(result.bytes_downloaded)}, {written}, {reused}")]
-
-
-def summary(result: Result) -> Rows:
-    """The whole report, cut down to a screen."""
-    report, rows = result.report, overview(result)
-    if result.dry_run:
-        rows += [("File", f"{name}  {human_size(size)}") for name, size in result.files.items()]
-    else:
-        costs = [
-            f"{task.name} {task.seconds:.1f} s" + (f" ({human_size(task.bytes)})" if task.bytes else "")
-            for task in report.tasks
-        ]
-        rows += [("Tasks", ", ".join(costs))] if costs else []
-        rows += [("Checked", f"{check.name}: {check.detail}") for check in report.checks]
-        rows += [("Errors", f"{title}: {bars}") for title, bars in plot.as_text(report.layers).items()]
-        rows += [("Limit", text) for text in report.not_checked]
-    rows += [("Dropped", f"{rule}: {some(names, limit=2)}") for rule, names in report.dropped.items()]
-    rows += [("Warning", text) for text in report.warnings]
-    rows += [("Serving", result.serving)] if result.serving else []
-    return [*rows, ("Load in", result.how_to_load)]
+    kept = f", reused {reused} ({counted(result.files_reused, 'whole file')})" if result.bytes_reused else ""
+    return "Work", f"downloaded {human_size(result.bytes_downloaded)}, {written}{kept}"

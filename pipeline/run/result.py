@@ -17,7 +17,11 @@ MOST_NAMED = 200
 
 
 class Result(BaseModel):
-    """Files and bytes leave out `ckptflow.json`. A file counts as reused when none of it was written again."""
+    """Files and bytes leave out `ckptflow.json`. A file counts as reused when none of it was written again.
+
+    Where a framework cannot read the destination, `how_to_fetch` makes the copy that `how_to_load` names.
+    `how_to_load_briefly` takes the flags from their file in the output. `record` is where `ckptflow.json` is.
+    """
 
     source: str
     revision: str | None
@@ -43,7 +47,10 @@ class Result(BaseModel):
     files_written: int
     files_reused: int
     seconds: float
+    how_to_fetch: str | None = None
     how_to_load: str
+    how_to_load_briefly: str | None = None
+    record: str | None = None
     serving: str | None = None
     report: Report
 
@@ -57,10 +64,13 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
     report = report.model_copy(update={"warnings": [*report.warnings, *notes], "dropped": dropped})
     report = with_costs(job, work, report)
     tensors = draft.converted.tensors.values()
+    place, is_file = str(work.destination), bool(work.destination.file_name)
+    loading = load_line.filled(plan.output.how_to_load, place, is_file=is_file)
+    record = f"{place.rpartition('/')[0] if is_file else place}/{work.destination.record_name}"
     return Result(
         source=draft.source.folder.location,
         revision=draft.source.folder.revision,
-        destination=str(work.destination),
+        destination=place,
         format=draft.target.name,
         layers=stated_layer_count(draft.converted.config),
         parameters=sum(tensor.count for tensor in tensors),
@@ -82,7 +92,10 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
         files_written=0 if job.recipe.dry_run else len(touched),
         files_reused=len(plan.files) - len(touched),
         seconds=round(time.monotonic() - job.started, 3),
-        how_to_load=load_line.filled(plan.output.how_to_load, str(work.destination)),
+        how_to_fetch=loading.fetch,
+        how_to_load=loading.line,
+        how_to_load_briefly=loading.short,
+        record=None if job.recipe.dry_run else record,
         serving=plan.output.serving,
         report=report,
     )

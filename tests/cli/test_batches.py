@@ -117,6 +117,14 @@ def test_a_matrix_downloads_its_source_once_and_one_failure_stops_nothing(hub, l
     assert table.endswith("4 of 6 jobs succeeded.\n")
 
 
+def test_the_table_shows_warnings(llama, out, tmp_path, capsys):
+    path = job_file(tmp_path, f"[{{source: {llama}, destination: {out}, exclude: none}}]")
+    assert run(["run", str(path), "--direct"]) == 0
+    _, row, warning, end = capsys.readouterr().out.splitlines()
+    assert ("1 warning; " in row, end) == (True, "1 of 1 jobs succeeded, with 1 warning.")
+    assert warning.startswith(f"Warning for {out}: --exclude none matches no")
+
+
 def test_exclude_takes_both_patterns_of_files_and_combinations(tmp_path):
     text = """
         defaults: {source: a, exclude: "*.md", include: ["*.sh"]}

@@ -27,9 +27,25 @@ def test_the_summary_says_what_was_made_and_how_to_load_it(cli, llama, out):
     arguments = ["convert", llama, out, "--to", "megatron", "--tp", "2", "--layers", "2", "--direct"]
     status, summary, _ = cli(*arguments)
     assert status == 0
-    for text in (f"Made {out}", "megatron, TP 2, PP 1", "2 layers", f'--load "{out}"', "--norm-epsilon 0.0001"):
+    for text in (f"Made {out}", "megatron, TP 2, PP 1", "2 layers", f'--load "{out}" $(cat "{out}/load_flags.txt")'):
         assert text in summary
+    assert [line.split()[0] for line in summary.splitlines()] == ["Made", "Model", "Work", "Checked", "Load", "Report"]
+    assert f"{out}/ckptflow.json" in summary
     assert "is up to date: no weights were moved" in cli(*arguments)[1]
+
+
+def test_warnings_follow_the_outcome(cli, llama, out):
+    lines = cli("convert", llama, out, "--direct", "--exclude", "none*")[1].splitlines()
+    assert lines[0].endswith(", with 1 warning.")
+    assert lines[1].split()[:3] == ["Warning", "--exclude", "none*"]
+
+
+def test_a_dry_run_says_that_nothing_was_written_and_not_how_to_load_it(cli, llama, out):
+    for outcome in ("would be made", "is up to date"):
+        summary = cli("convert", llama, out, "--dry-run")[1]
+        assert summary.startswith(f"Dry run: nothing was written. {out} {outcome}.")
+        assert ("model.safetensors" in summary, "from_pretrained" in summary) == (True, False)
+        cli("convert", llama, out, "--direct")
 
 
 def test_json_is_one_object_on_standard_output(llama, out):

@@ -7,9 +7,11 @@ from typing import get_args
 
 import pytest
 
+from ckptflow.formats import load_line
+from ckptflow.formats.load_line import FLAGS_FILE
 from ckptflow.pipeline.recipe import FormatName
-from support import nemo
-from support.jobs import run
+from support import families, nemo
+from support.jobs import made, run, snapshot
 from support.llama_formats import plain_llama
 
 NAMES = ['m$(echo X)"x', "it's `echo X` \\ {destination} é"]
@@ -53,3 +55,64 @@ def test_the_target_of_an_archive_is_not_printed_as_code(tmp_path):
     source = nemo.edited(nemo.saved("gpt"), tmp_path / "odd.nemo", config=lambda fields: fields.update(target=odd))
     line = run(source, tmp_path / "out.nemo", dry_run=True).how_to_load
     assert line == f'MegatronGPTModel.restore_from("{tmp_path}/out.nemo", trainer=trainer)'
+
+
+@pytest.mark.parametrize("to", get_args(FormatName))
+def test_an_output_on_the_hub_is_loaded_by_its_name_or_fetched(source, hub, to):
+    result = run(source, "hf://org/out@v2", to=to, exclude="tokenizer*", dry_run=True)
+    if to.startswith("hf"):
+        assert result.how_to_fetch is None
+        assert result.how_to_load.endswith('.from_pretrained("org/out", revision="v2")')
+    else:
+        assert shell_words(result.how_to_fetch) == [
+            "hf",
+            "download",
+            "org/out",
+            "--revision",
+            "v2",
+            "--local-dir",
+            "./out",
+        ]
+        assert ('"./out' in result.how_to_load, "hf://" in result.how_to_load) == (True, False)
+
+
+@pytest.mark.s3
+@pytest.mark.parametrize("to", get_args(FormatName))
+def test_an_output_on_s3_is_fetched_first(source, s3, to):
+    result = run(source, s3.url("a/out"), to=to, exclude="tokenizer*", dry_run=True)
+    assert shell_words(result.how_to_fetch) == ["aws", "s3", "sync", s3.url("a/out"), "./out"]
+    assert ('"./out' in result.how_to_load, "s3://" in result.how_to_load) == (True, False)
+
+
+def test_one_file_on_s3_is_fetched_with_the_companions_that_are_loaded():
+    line = f"{load_line.for_python()} and {load_line.for_python('.yaml')}"
+    assert load_line.filled(line, "s3://b/m.ckpt", is_file=True) == (
+        'aws s3 cp "s3://b/m.ckpt" "./m.ckpt" && aws s3 cp "s3://b/m.ckpt.yaml" "./m.ckpt.yaml"',
+        '"./m.ckpt" and "./m.ckpt.yaml"',
+        None,
+    )
+
+
+def test_a_shell_reads_the_same_flags_from_their_file(tmp_path, monkeypatch):
+    result = run(families.make("deepseek_v3", tmp_path / "source").folder, tmp_path / NAMES[1], to="megatron")
+    words = shell_words(result.how_to_load)
+    pattern = words[words.index("--moe-layer-freq") + 1]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / re.sub(r"[][*]", "", pattern)).touch()  # which the pattern matches
+    assert "*" in pattern
+    assert [part for word in shell_words(result.how_to_load_briefly) for part in word.split("=")] == words
+
+
+def test_the_file_of_flags_joins_an_earlier_output_and_is_never_carried(source, tmp_path, out, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("ckptflow.formats.megatron.load_directory.flags_file", lambda _line: {})
+        run(source, out, to="megatron", tp=2)
+    assert run(source, out, to="megatron", tp=2).files_written == 1
+    assert run(source, out, to="megatron", tp=2).up_to_date
+    back = run(out, tmp_path / "back", to="hf", include="*")
+    assert FLAGS_FILE not in f"{back.files} {back.report.dropped}"
+    files = snapshot(made(out, tmp_path / "resharded", tp=1, include="*"))
+    assert [name for name in files if FLAGS_FILE in name] == [FLAGS_FILE]
+    assert b"\n--tensor-model-parallel-size 1\n" in files[FLAGS_FILE]
+    (out / "ckptflow.json").unlink()
+    assert FLAGS_FILE not in snapshot(made(source, out, to="bridge", overwrite=True))

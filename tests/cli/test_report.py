@@ -1,5 +1,6 @@
 """The report: in ckptflow.json, in the terminal, as a page and as Markdown."""
 
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -17,7 +18,7 @@ from support.jobs import run
 from support.models import edit_weights, read_json
 
 HOSTILE = "<img src=x onerror=alert(1)></td><script>1</script> | ![a](b) [c](d) *e* `f` &amp; \\"
-OWN_TAGS = {"h1", "h2", "p", "ul", "li", "table", "thead", "tbody", "tr", "th", "td"}
+OWN_TAGS = {"h1", "h2", "p", "ul", "li", "table", "thead", "tbody", "tr", "th", "td", "pre", "code"}
 
 
 class Page(HTMLParser):
@@ -34,22 +35,22 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_terminal_the_record_and_the_page_tell_the_same(llama, out, tmp_path, capsys):
+def test_the_record_and_the_page_tell_the_same(llama, out, tmp_path, capsys):
     page = tmp_path / "reports" / "report.html"
     options = ["--direct", "--to", "megatron", "--layers", "2", "--dtype", "bf16", "--validate", "logits"]
     assert cli(["convert", str(llama), str(out), *options, "--report", str(page)]) == 0
     terminal, html, report = capsys.readouterr().out, Page(page.read_text()), read_json(out / "ckptflow.json")["report"]
     for text in [*(check["detail"] for check in report["checks"]), *report["not_checked"], *report["dropped"]]:
-        assert (text in terminal, text in html.text) == (True, True)
+        assert text in html.text
     assert all(name in html.text for names in report["dropped"].values() for name in names)
-    assert ("effect of the cast" in terminal, "polyline" in html.tags) == (True, True)
+    assert ("logits" in terminal, str(page) in terminal, "polyline" in html.tags) == (True, True, True)
     assert not html.attributes & {"src", "href"}
 
     tasks = {task["name"]: task for task in report["tasks"]}
     written = sum(path.stat().st_size for path in out.rglob("*") if path.is_file() and path.name != "ckptflow.json")
     assert [tasks[name]["bytes"] for name in ("download", "write", "validate")] == [0, written, written]
     assert tasks["validate"]["seconds"] > 0
-    assert all(f"{name} " in terminal for name in ("download", "truncate", "reshard", "write", "validate", "upload"))
+    assert all(name in html.text for name in ("download", "truncate", "reshard", "write", "validate", "upload"))
 
 
 def test_names_stay_text(llama, tmp_path):
@@ -69,6 +70,40 @@ def test_names_stay_text(llama, tmp_path):
 def test_a_report_that_cannot_be_written_is_refused_before_the_job(llama, out, tmp_path, name):
     assert cli(["convert", str(llama), str(out), "--direct", "--report", str(tmp_path / name)]) == 2
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "fault", "outcome", "cause"),
+    [
+        (["--layers", "9"], None, "failed", "it has 4 layers"),
+        (["--layers", "0"], None, "was refused", "at least one layer"),
+        (["--submit"], None, "failed", "Choose one"),
+        ([], KeyboardInterrupt, "was cancelled", "Interrupted"),
+    ],
+)
+def test_the_page_says_how_the_latest_job_ended_and_when(
+    llama, out, tmp_path, monkeypatch, options, fault, outcome, cause
+):
+    page, meanwhile = tmp_path / "report.html", []
+    command = ["convert", str(llama), str(out), "--direct", f"--report={page}"]
+    assert (cli(command), "Made" in page.read_text()) == (0, True)
+
+    def stop(*_):
+        meanwhile.append(page.read_text())
+        raise fault
+
+    if fault:
+        monkeypatch.setattr("ckptflow.pipeline.run.validation.validate", stop)
+    assert cli([*command, *options]) != 0
+    text = Page(page.read_text()).text
+    assert (f"The job {outcome}." in text, cause in text, "Made" in text) == (True, True, False)
+    assert re.search(r"\d{4}-\d\d-\d\d \d\d:\d\d", text)
+    assert ["process was killed" in each for each in meanwhile] == [True] * bool(fault)
+
+
+def test_the_page_of_a_failed_job_does_not_occupy_the_destination(llama, out):
+    command = ["convert", str(llama), str(out), "--direct", "--report", str(out / "report.html")]
+    assert (cli([*command, "--layers", "9"]), cli(command), cli(command)) == (2, 0, 0)
 
 
 def test_a_stored_report_with_layers_opens_whole():

@@ -6,7 +6,7 @@ from ....containers.torch import torch_layout
 from ....families.common.frameworks import Fields
 from ....model.checkpoint import MASTER, Run
 from ....tensors import DType, Tensor
-from ...load_line import for_shell
+from ...load_line import for_file, for_shell
 from .. import names
 from ..grid import optimizer_processes
 from ..settings import flags
@@ -62,7 +62,7 @@ def how_to_resume(target: Target, args: Fields) -> str:
     has_rank_files, experts = args["ckpt_format"] == "torch", target.facts.num_experts
     named = ["ckpt_format", *SIZES, *SPLIT, *EXPERT_SIZES * bool(experts), "make_vocab_size_divisible_by"]
     named += ["padded_vocab_size"] * target.checkpoint.vocab_is_padded + ["transformer_impl"] * has_rank_files
-    line = [f"--load {for_shell()} --use-distributed-optimizer --no-load-rng"]
+    line = ["--use-distributed-optimizer", "--no-load-rng"]
     line += [flags.spelled(name, args[name]) for name in named if args.get(name)]
     line += ["--sequence-parallel"] * (bool(experts) and target.layout.tp > 1)
     without = ["--finetune", "--no-load-optim"]
@@ -73,7 +73,7 @@ def how_to_resume(target: Target, args: Fields) -> str:
         without += ["virtual stages"] * (target.layout.pp > 1) + ["--overlap-grad-reduce"] * _has_gaps(target)
     return (
         f"Megatron-LM with the run's own flags and global batch size, without {', '.join(without[:-1])} "
-        f"or {without[-1]}, and with {' '.join(line)}"
+        f"or {without[-1]}, and with --load {for_shell()} {for_file(line)}"
     )
 
 
