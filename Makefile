@@ -8,7 +8,7 @@ OWN_MINIO := .tools/minio/bin/minio
 NEEDED_MINIO := $(if $(MINIO),,$(OWN_MINIO))
 WITH_MINIO := TEST_MINIO="$(or $(MINIO),$$PWD/$(OWN_MINIO))"
 
-.PHONY: demo test test-frameworks test-trainers test-gpu test-demo test-service test-minio test-install conformance sweep faults fuzz lint format bench
+.PHONY: demo test test-frameworks test-trainers test-gpu test-demo test-service test-minio test-install conformance sweep faults fuzz lint format docs bench
 
 # At a fixed commit, so that a new one on the Hub cannot change or break it.
 demo: .venv/installed
@@ -62,6 +62,9 @@ lint: .venv/installed-dev
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python -m support.generated_tables
 
 bench: .venv/installed-dev $(NEEDED_MINIO)
 	$(WITH_MINIO) PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(BENCH_OPTIONS)

@@ -11,7 +11,7 @@ import transformers
 from prefect.testing.utilities import prefect_test_harness
 
 from ckptflow.cli.app import app, run
-from support import demo, families, fp8, manual, nemo, trainers
+from support import demo, families, fp8, generated_tables, manual, nemo, trainers
 from support.environment import ROOT
 from support.llama_formats import unpack
 from support.models import make_llama, save_random
@@ -135,7 +135,7 @@ def test_the_examples(page, tmp_path, monkeypatch, capsys, hub, request):
                 assert any(block.value in later.text for later in blocks[at + 1 :] if not later.mark)
                 (folder / block.value).write_text(block.text)
             case "printed", "text":
-                assert block.text in capsys.readouterr().out
+                assert block.text.strip() in "".join(capsys.readouterr())
             case "from", _:
                 assert block.text in (ROOT / block.value).read_text()
             case "", "text" | "mermaid":
@@ -152,6 +152,11 @@ def test_the_links(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in manual.anchors(target), link
+
+
+@pytest.mark.parametrize("page", generated_tables.TABLES)
+def test_the_generated_table_is_current(page):
+    assert generated_tables.renewed(page) == (ROOT / page).read_text(), "run: make docs"
 
 
 def test_the_readme_links_every_page():

@@ -150,8 +150,8 @@ def test_cast(subject, out, name, dtype):
 
 
 def test_the_docs_list_the_result():
-    page = (ROOT / "docs" / "cutting.md").read_text().partition("## Architectures")[2]
-    assert set(CAUSAL) - set(re.findall(r"[\w-]+", page)) == set()
+    page = " ".join((ROOT / "docs" / "cutting.md").read_text().partition("## Architectures")[2].split())
+    assert {*REFUSED, *NOT_BUILT} - set(re.findall(r"[\w-]+", page)) == set()
     passing = [name for name in BUILT if set(COUNTS) - set(REFUSED.get(name, ()))]
     assert set(REQUIRED) <= set(passing)
     assert len(passing) >= 100

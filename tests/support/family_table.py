@@ -1,13 +1,7 @@
-"""The table of docs/families.md, from the declared families and the cases of `make conformance`.
+"""The table of docs/families.md, from the declared families and the cases of `make conformance`."""
 
-Run this file to bring the page up to date.
-"""
+from collections import defaultdict
 
-import re
-import sys
-from pathlib import Path
-
-TESTS = Path(__file__).parents[1]
 # Which framework's logits `make conformance` compares, by format. It runs every model of support.families in each.
 CONFIRMED_BY = {"megatron": "Core", "megatron-ranks": "Core", "bridge": "Bridge", "nemo2": "NeMo"}
 
@@ -17,7 +11,7 @@ def render():
     from support import current
     from support.families import MODELS
 
-    rows = [["Family", "`model_type`", *(f"`{name}`" for name in CONFIRMED_BY)], ["---"] * (2 + len(CONFIRMED_BY))]
+    alike = defaultdict(list)
     for family in all_families():
         name, megatron = family.model_type, family.megatron
         cells = dict(CONFIRMED_BY) if name in MODELS else dict.fromkeys(CONFIRMED_BY, "unconfirmed")
@@ -28,15 +22,8 @@ def render():
         cells |= {} if megatron.nemo2 else {"nemo2": "no"}
         if megatron.beyond_flags or family.text:
             cells |= {to: f"{cells[to]} ¹" for to in ("megatron", "megatron-ranks")}
-        if name == "gemma2":
-            cells |= {to: f"{cells[to]} ²" for to in ("bridge", "nemo2")}
-        if name == "gemma3_text":
-            cells["bridge"] += " ⁴"
-        rows.append([family.title + (" ³" if family.needs_code else ""), f"`{name}`", *cells.values()])
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-if __name__ == "__main__":
-    sys.path[0] = str(TESTS)
-    page = TESTS.parent / "docs" / "families.md"
-    page.write_text(re.sub(r"\| Family \|.*\n(\|.*\n)*", lambda _: render(), page.read_text(), count=1))
+        alike[tuple(cells.values())].append(f"{family.title} (`{name}`)")
+    rows = [["Families, with their `model_type`", *(f"`{name}`" for name in CONFIRMED_BY)]]
+    rows += [[", ".join(names), *cells] for cells, names in alike.items()]
+    head, *body = (f"| {' | '.join(row)} |\n" for row in rows)
+    return head + "|---" * len(rows[0]) + "|\n" + "".join(body)

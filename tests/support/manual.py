@@ -1,4 +1,13 @@
-"""The pages of the manual, and their fenced blocks."""
+"""The pages of the manual, and their fenced blocks.
+
+`make test` runs each `sh` and `python` block, on a stand-in Hub and moto, with tiny models under the same names.
+A line that ends in `# exits with 1` must do so. A comment on the line above a block changes how it is treated:
+
+    <!-- needs: service -->, <!-- needs: network -->   it is only parsed
+    <!-- file: NAME -->                                it is saved for a later command
+    <!-- printed -->                                   it must be in the output of the block before
+    <!-- from: PATH -->                                it must be in that source file
+"""
 
 import re
 import shlex
@@ -11,7 +20,7 @@ FENCE = re.compile(r"^(?:<!-- (\w+):? ?([^\n]*?) -->\n)?```(\w*)\n(.*?)^```$", r
 
 
 class Block(NamedTuple):
-    """`mark` and `value` are from the comment above it, as docs/architecture.md lists them."""
+    """`mark` and `value` are from the comment above it."""
 
     mark: str
     value: str
