@@ -6,13 +6,14 @@ from enum import IntEnum
 from typing import Any
 
 from ..containers import Segment
+from ..containers.lazy_files import Content
 from ..hazards import Hazard
 from ..model import ROLES, Checkpoint, Config, Layout, Naming
 from ..storage import File, Folder, Storage
 from ..transforms.encodings import Quantiser
 from ..transforms.merge.adapter import Adapter
 
-Files = dict[str, list[Segment]]
+Files = dict[str, Content]
 TRANSFORMERS, MEGATRON_CORE = "transformers", "Megatron-Core"  # the frameworks that a check can run
 
 
@@ -98,7 +99,7 @@ class Output:
     hazards: tuple[Hazard, ...] = ()
     serving: str | None = None  # where it can be served, if that depends on the options
 
-    def files(self) -> Iterator[tuple[str, list[Segment]]]:
+    def files(self) -> Iterator[tuple[str, Content]]:
         for group in self.groups:
             yield from group.items()
 

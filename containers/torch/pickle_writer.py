@@ -31,15 +31,26 @@ class Persistent:
     identifier: tuple[Any, ...]
 
 
+START, END = pickle.PROTO + b"\x02", pickle.STOP
+GAP = Global("to be.filled")
+
+
 def dump(value: Any, reduce: Callable[[Any], Any] | None = None) -> bytes:
     """`reduce` turns a value of another type into one of those above."""
     writer = _Writer(reduce)
-    writer.enclose(pickle.PROTO + b"\x02", [value], pickle.STOP)
+    writer.enclose(START, [value], END)
     return bytes(writer.content)
 
 
+def around_gaps(*values: Any) -> list[bytes]:
+    """Their opcodes, cut at each `GAP`. Nothing is memoised, so those of any other values fit in between."""
+    writer = _Writer(None)
+    writer.enclose(b"", values, b"")
+    return bytes(writer.content).split(_global(GAP.origin))
+
+
 class _Writer:
-    """An index of a large checkpoint has millions of values, most of them repeated names and numbers."""
+    """A large checkpoint has many values, most of them repeated names and numbers."""
 
     def __init__(self, reduce: Callable[[Any], Any] | None) -> None:
         self.content = bytearray()
@@ -51,7 +62,7 @@ class _Writer:
         content += before
         for member in members:
             if type(member) is str or type(member) is int:
-                content += encoded.get(member) or encoded.setdefault(member, _scalar(member))
+                content += encoded.get(member) or encoded.setdefault(member, scalar(member))
             else:
                 self._emit(member)
         content += after
@@ -68,7 +79,7 @@ class _Writer:
             if item.state is not None:
                 self.enclose(b"", [item.state], pickle.BUILD)
         elif item is None or isinstance(item, int | float | str):
-            self.content += _scalar(item)
+            self.content += scalar(item)
         elif isinstance(item, list):
             self.enclose(pickle.EMPTY_LIST + pickle.MARK, item, pickle.APPENDS)
         elif isinstance(item, Global):
@@ -87,7 +98,7 @@ def _global(origin: str) -> bytes:
     return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
-def _scalar(value: bool | int | float | str | None) -> bytes:
+def scalar(value: bool | int | float | str | None) -> bytes:
     if value is None:
         return pickle.NONE
     if isinstance(value, bool):
@@ -97,6 +108,10 @@ def _scalar(value: bool | int | float | str | None) -> bytes:
     if isinstance(value, str):
         encoded = value.encode()
         return pickle.BINUNICODE + struct.pack("<I", len(encoded)) + encoded
+    return integer(value)
+
+
+def integer(value: int) -> bytes:
     if -(2**31) <= value < 2**31:
         return pickle.BININT + struct.pack("<i", value)
     return pickle.LONG1 + b"\x08" + struct.pack("<q", value)

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from functools import lru_cache
+from itertools import accumulate, chain, product
 from typing import Any, NamedTuple
 
 from ...containers import json_text, limits
 from ...containers.dcp import dcp_writer
-from ...containers.dcp.dcp_reader import TensorEntry
+from ...containers.dcp.dcp_reader import Box, TensorEntry
 from ...containers.torch import torch_layout
 from ...containers.torch.pickle_reader import fields_of
 from ...containers.torch.pickle_writer import Instance
@@ -17,7 +18,8 @@ from ...families.common.frameworks import Fields
 from ...families.common.registry import MODEL_TYPES
 from ...model import Checkpoint, Dropped, Layout, Naming
 from ...storage import Folder
-from ...tensors import DType, Tensor
+from ...tensors import DType, Tensor, Zeros
+from ...tensors.expressions import SHAPES_REMEMBERED, Shape
 from ...tensors.operations.stacked import entries
 from ...transforms.precision import main_dtype
 from ..base import MEGATRON_CORE, Files, Output, Reader, SourceOptions, Sureness, TargetOptions, Writer
@@ -125,7 +127,7 @@ def _plan(checkpoint: Checkpoint, layout: Layout) -> list[Files]:
     if _is_split_anew(checkpoint.layout, layout) and (layers := stated(index.fields, "num_layers", int)):
         stage_layers(layers, layout)
     limits.RANKS.require(layout.tp * layout.pp * layout.ep * (layout.etp or 1), "The output")
-    builder, groups = dcp_writer.Builder(), dict[tuple[str, ...], None]()
+    builder = dcp_writer.Builder()
     chunks = ((key, *chunk) for key, whole in checkpoint.tensors.items() for chunk in _entries(whole, index.cuts[key]))
     for number, (key, position, tensor) in enumerate(chunks):
         shape, axis = checkpoint.tensors[key].shape, index.cuts[key].axis
@@ -134,23 +136,31 @@ def _plan(checkpoint: Checkpoint, layout: Layout) -> list[Files]:
         files = tuple(f"__{first + rank}_{int(ranks != layout.tp)}.distcp" for rank in range(ranks))
         if axis is None:  # in files of their own, so that the others keep in step
             files = (f"__{first}_2.distcp",)
-        groups[files], start = None, 0
-        for file, piece in zip(files, [tensor] if axis is None else tensor.split(axis, ranks), strict=True):
-            offsets = tuple(start * (at == axis) for at in range(len(tensor.shape)))
-            if piece.count or piece is tensor:
-                builder.add_chunk(file, key, shape, (*position, *offsets), piece)
-            start += piece.shape[axis] if axis is not None else 0
+        builder.add_tensor(files, key, tensor, _boxes(tensor.shape, axis, ranks), shape[: len(position)], position)
     for key, content in index.objects.items():
-        groups["__0_3.distcp",] = None
-        builder.add_object("__0_3.distcp", key, torch_dist.NO_STATE if content is None else [content])
+        builder.add_object(("__0_3.distcp",), key, torch_dist.NO_STATE if content is None else [content])
 
     common = {"checkpoint_version": 3.0, "iteration": 0} | index.common
     if index.args:
         args = _restated(checkpoint, index.args, layout, True) | {"no_save_optim": True, "no_save_rng": True}
         args |= {name: 0 for name in bridge.COUNTERS[1:] if name in args}
         common["args"] = Instance("argparse.Namespace", args)
-    written = [{file: builder.files[file] for file in files if file in builder.files} for files in groups]
+    groups = builder.data_files()
+    written: list[Files] = [{name: file for name, file in group.items() if file.pattern} for group in groups]
     return written + torch_dist.closing_files(builder, torch_layout.layout(common))
+
+
+@lru_cache(SHAPES_REMEMBERED)
+def _boxes(shape: Shape, axis: int | None, ranks: int) -> dcp_writer.Boxes:
+    """A rank whose slice is empty holds none."""
+    whole = Zeros(DType.U8, shape)
+    pieces = [whole] if axis is None else whole.split(axis, ranks)
+    starts = accumulate((piece.shape[axis] if axis is not None else 0 for piece in pieces), initial=0)
+    offsets = (tuple(start * (at == axis) for at in range(len(shape))) for start in starts)
+    return tuple(
+        (Box(at, piece.shape),) if piece.count or piece is whole else ()
+        for piece, at in zip(pieces, offsets, strict=False)
+    )
 
 
 def _restated(checkpoint: Checkpoint, section: Fields, layout: Layout, is_args: bool) -> Fields:

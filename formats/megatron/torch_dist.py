@@ -5,20 +5,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from ...containers import Segment, json_text, limits
 from ...containers.dcp import dcp_reader, dcp_writer
+from ...containers.dcp.dcp_writer import Boxes, Names
 from ...containers.torch import torch_layout, torch_save
 from ...containers.torch.pickle_reader import fields_of
 from ...errors import BadInputError, some
 from ...model import Checkpoint, Dropped, Layout
 from ...model.blocks.loose import Opaque
-from ...model.partition import COPY
+from ...model.partition import COPY, Partition
 from ...storage import Folder
-from ...tensors import Tensor, concatenate
-from ...tensors.expressions import Shape
+from ...tensors import DType, Tensor, Zeros, concatenate
+from ...tensors.expressions import SHAPES_REMEMBERED, Shape
 from ...tensors.operations.stacked import entries
 from ..base import Files, SourceOptions, Sureness
 from . import names, source
@@ -122,40 +124,39 @@ def unstacked(stored: dict[str, Tensor], where: Folder) -> dict[str, Tensor]:
 def plan(target: Target, common: dict[str, Any], prefix: str = "") -> list[Files]:
     """A data file per rank, chunked as Megatron would at this layout, so that each rank reads only its own share."""
     writer, states = _ChunkWriter(target, prefix), target.states()
-    groups: list[Files] = []
     for (files, tensors), *others in zip(*map(_shares, (target, *states.values())), strict=True):
         writer.add(files, tensors)
-        writer.add_extra_states(files[0], tensors)
+        writer.add_extra_states(files, tensors)
         for kind, (_, state) in zip(states, others, strict=True):
             parameters = [placed for placed in state if names.is_parameter(placed.bound.name)]
             writer.add(files, parameters, f"optimizer.state.{kind}.")
-        groups += [{file: writer.builder.files[file] for file in files}] if tensors else []
 
     content: dict[str, Any] = {"singleton_local_shards": False, "chained_optim_avoid_prefix": True}
     if names.has_key_per_layer(target.model) and not target.family.megatron.stacks:  # it would unstack a tower's too
         content["non_homogeneous_layers"] = True
     content |= {"distrib_optim_sharding_type": RESHARDABLE} if states else {}
+    groups: list[Files] = [dict(group) for group in writer.builder.data_files()]
     return groups + closing_files(writer.builder, torch_layout.layout(common | {"content_metadata": content}))
 
 
-def _shares(target: Target) -> Iterator[tuple[list[str], list[Placed]]]:
+def _shares(target: Target) -> Iterator[tuple[Names, list[Placed]]]:
     """The files of each group of tensor-parallel ranks, and the whole tensors that are cut over them."""
     layout = target.layout
     for number, stage in enumerate(target.stages):
         for expert_rank, experts in enumerate(stage.experts):
             group, dense = number * layout.ep + expert_rank, [] if expert_rank else stage.shared
-            files = [f"__{group * layout.tp + rank}_0.distcp" for rank in range(layout.tp)]
+            files = tuple(f"__{group * layout.tp + rank}_0.distcp" for rank in range(layout.tp))
             if target.etp == layout.tp:
                 yield files, dense + experts
             else:  # files keep in step only with slices of the same tensors
                 yield files, dense
-                yield [f"__{group * target.etp + rank}_1.distcp" for rank in range(target.etp)], experts
+                yield tuple(f"__{group * target.etp + rank}_1.distcp" for rank in range(target.etp)), experts
 
 
 def closing_files(builder: dcp_writer.Builder, common: list[Segment]) -> list[Files]:
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     backends |= {"common_backend": "torch", "common_backend_version": 1}
-    return [{dcp_reader.INDEX: [builder.index()]}, {COMMON: common}, {BACKENDS: [json_text.render(backends)]}]
+    return [{dcp_reader.INDEX: builder.index()}, {COMMON: common}, {BACKENDS: [json_text.render(backends)]}]
 
 
 class _ChunkWriter:
@@ -164,21 +165,20 @@ class _ChunkWriter:
         self._prefix, self._core = prefix, target.family.megatron.renamed.get(CORE_ATTENTION, CORE_ATTENTION)
         self._first_of_key: dict[str, Placed] = {}
 
-    def add(self, files: list[str], tensors: list[Placed], before: str = "") -> None:
+    def add(self, files: Names, tensors: list[Placed], before: str = "") -> None:
         """Add whole tensors, cut over the files of the tensor-parallel ranks."""
         # Copies are stored once, and last, so that the files keep in step for as long as they hold slices.
         for placed in sorted(tensors, key=lambda placed: placed.bound.partition == COPY):
             tensor, partition = placed.tensor, placed.bound.partition
             key, counts, position = self._place(placed, placed.within("experts."))
             self._require_one_dtype(key := before + key, placed)
-            for rank, file in enumerate(files[:1] if partition == COPY else files):
-                for offsets, piece in partition.pieces(tensor, rank, len(files)):
-                    self.builder.add_chunk(file, key, (*counts, *tensor.shape), (*position, *offsets), piece)
+            boxes = _boxes(partition, tensor.shape, len(files))
+            self.builder.add_tensor(files, key, tensor, boxes, counts, position)
 
-    def add_extra_states(self, file: str, tensors: list[Placed]) -> None:
+    def add_extra_states(self, files: Names, tensors: list[Placed]) -> None:
         for key, counts, position in dict.fromkeys(self._states(tensors)):
             shard = "_".join(".".join(map(str, numbers)) for numbers in (position or (0,), counts or (1,)))
-            self.builder.add_object(file, f"{key}.{names.EXTRA_STATE}/shard_{shard}", NO_STATE)
+            self.builder.add_object(files, f"{key}.{names.EXTRA_STATE}/shard_{shard}", NO_STATE)
 
     def _states(self, tensors: list[Placed]) -> Iterator[tuple[str, Shape, Shape]]:
         """A missing `_extra_state` is an error and a spare one is not, so these are all that some build asks for."""
@@ -210,6 +210,12 @@ class _ChunkWriter:
                 f"{other.bound.name} is {other.tensor.dtype} and {placed.bound.name} is {placed.tensor.dtype}, "
                 "but torch_dist stacks them in one tensor. Choose one with --dtype."
             )
+
+
+@lru_cache(SHAPES_REMEMBERED)
+def _boxes(partition: Partition, shape: Shape, ranks: int) -> Boxes:
+    held = (partition.pieces(Zeros(DType.U8, shape), rank, ranks) for rank in range(1 if partition == COPY else ranks))
+    return tuple(tuple(dcp_reader.Box(offsets, piece.shape) for offsets, piece in pieces) for pieces in held)
 
 
 def _check_backend(folder: Folder) -> None:

@@ -1,62 +1,31 @@
-"""Divides an output into units: byte ranges of files that can be written in any order, on their own, and again."""
+"""Divides an output into units: byte ranges of files that can be written in any order, on their own, and again.
 
-import json
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import accumulate, zip_longest
+Lanes that advance together are a table, in which a row is the next run of each. A unit keeps only which rows are its.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import chain, zip_longest
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
-import xxhash
-
-from ...containers import Crc, Segment, limits, size_of, total_size
-from ...containers.segments import FileCrc
-from ...formats.base import Files, Laned, Output
+from ...containers import limits, total_size
+from ...containers.lazy_files import Content, Rendered, Sharded
+from ...formats.base import Files, Output
 from ...storage import Range
-from ...tensors import Tensor
 from ...tensors.evaluator import cut
+from .fingerprints import as_json, digest, file_fingerprints, fingerprint, fingerprint_of_text
+from .lanes import ABSENT, NEVER, CrcOf, Glue, Lane, Measures, Outline, Piece, Track, side_by_side
 
-# Raise this when a fix changes the bytes that an unchanged plan gives, so that older output is not reused.
-WRITER_VERSION = 1
+__all__ = ["CrcOf", "Glue", "Lane", "Piece", "Plan", "PlannedFile", "Unit", "digest", "make_plan", "source_ranges"]
+
 PIECES_PER_UNIT = 16
 FILES_PER_UNIT = 64
+ROWS_REMEMBERED = 4  # a row that spans many units is not cut anew for each
 
-
-class CrcOf(NamedTuple):
-    """The CRC-32 of a range of the same file. `literals` are the range's bytes between tensors, by their offsets."""
-
-    start: int
-    stop: int
-    literals: tuple[tuple[int, bytes], ...] = ()
-    byte_order: Literal["little", "big"] = "little"
-
-
-class Lane(NamedTuple):
-    """A stretch of a file that is written in order. Most files are one lane."""
-
-    file: str
-    number: int
-
-
-class Piece(NamedTuple):
-    """A tensor, or consecutive rows of one, at its place in a file."""
-
-    lane: Lane
-    offset: int
-    tensor: Tensor
-    needs_crc: bool
-
-
-class Glue(NamedTuple):
-    """What lies between tensors: headers, padding and checksums."""
-
-    lane: Lane
-    offset: int
-    content: bytes | CrcOf
-
-    @property
-    def size(self) -> int:
-        return len(self.content) if isinstance(self.content, bytes) else size_of(Crc(0))
+Tracks = tuple[Track, ...]
 
 
 @dataclass(frozen=True)
@@ -65,37 +34,83 @@ class PlannedFile:
     fingerprint: str
 
 
-@dataclass
+@dataclass(eq=False)
+class _Table:
+    tracks: Tracks
+    cut_row: Callable[[Tracks, int], list[list[Piece]]]
+    stretches: int = 0  # among all units
+
+
+class _Stretch(NamedTuple):
+    """From one bundle of a table to another, each as its row and its number there. Glue goes with a row's last."""
+
+    table: _Table
+    start: tuple[int, int]
+    stop: tuple[int, int]
+
+    def bundles(self) -> Iterator[list[Piece]]:
+        (first, skipped), (last, taken) = self.start, self.stop
+        for row in range(first, last + bool(taken)):
+            bundles = self.table.cut_row(self.table.tracks, row)
+            yield from bundles[skipped if row == first else 0 : taken if row == last else None]
+
+    def runs(self, track: Track) -> range:
+        return track.runs[self.start[0] : self.stop[0]]
+
+
+@dataclass(eq=False)
 class Unit:
     """The pieces of a bundle come from one read. Within each lane, pieces and glue are in the file's order.
 
     The unit that `is_last` holds the checksums of tensors that span units, so it waits for all the others.
+    Bundles and glue are made anew each time that they are asked for.
     """
 
-    bundles: list[list[Piece]] = field(default_factory=list)
-    glue: list[Glue] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
     is_last: bool = False
     number: int = 0
     fingerprint: str = ""
+    stretches: list[_Stretch] = field(default_factory=list, repr=False)
+    deferred: list[tuple[Track, int]] = field(default_factory=list, repr=False)  # the runs whose glue is the last's
 
     @property
     def size(self) -> int:
         return sum(self.sizes.values())
 
+    @property
+    def bundles(self) -> list[list[Piece]]:
+        return [bundle for stretch in self.stretches for bundle in self.bundles_in(stretch)]
+
+    @property
+    def glue(self) -> list[Glue]:
+        return [item for own in self.glue_by_lane().values() for item in own]
+
+    def glue_by_lane(self) -> dict[Lane, Iterator[Glue]]:
+        """For every lane of the unit's files, made as it is consumed."""
+        runs: dict[Track, list[int]] = {}
+        for track, run in self.deferred:
+            runs.setdefault(track, []).append(run)
+        for stretch in self.stretches:
+            for track in stretch.table.tracks:
+                runs[track] = [run for run in stretch.runs(track) if run not in track.deferred]
+        return {
+            track.lane: chain.from_iterable(map(track.glue, own))
+            for track, own in runs.items()
+            if track.lane.file in self.sizes
+        }
+
+    def bundles_in(self, stretch: _Stretch) -> Iterator[list[Piece]]:
+        return filter(None, ([own for own in bundle if own.lane.file in self.sizes] for bundle in stretch.bundles()))
+
     def ranges(self) -> Iterator[Range]:
-        return (source for bundle in self.bundles for piece in bundle for source in piece.tensor.ranges())
+        return _ranges_of(self.bundles)
 
     def without(self, files: Collection[str]) -> "Unit":
         """What remains to be written when these files are there already."""
         if not any(name in files for name in self.sizes):
             return self
-        bundles = [
-            kept for bundle in self.bundles if (kept := [item for item in bundle if item.lane.file not in files])
-        ]
         sizes = {name: size for name, size in self.sizes.items() if name not in files}
-        glue = [item for item in self.glue if item.lane.file not in files]
-        return Unit(bundles, glue, sizes, self.is_last, self.number, fingerprint([self.fingerprint, [*sizes]]))
+        return replace(self, sizes=sizes, fingerprint=fingerprint([self.fingerprint, [*sizes]]))
 
 
 @dataclass(frozen=True)
@@ -111,132 +126,128 @@ class Plan:
 
 
 def source_ranges(units: Iterable[Unit]) -> Iterator[Range]:
-    return (source for unit in units for source in unit.ranges())
+    """What these units read, in no order. Where they write files in full, whole tensors stand for their slices."""
+    stretches = [(unit, stretch) for unit in units if unit.sizes for stretch in unit.stretches]
+    counts = Counter(
+        stretch.table
+        for unit, stretch in stretches
+        if all(track.lane.file in unit.sizes or not any(stretch.runs(track)) for track in stretch.table.tracks)
+    )
+    for unit, stretch in stretches:
+        if counts[stretch.table] < stretch.table.stretches:
+            yield from _ranges_of(unit.bundles_in(stretch))
+    for table in (table for table, count in counts.items() if count == table.stretches):
+        distinct = {id(own.content.shares if isinstance(own.content, Sharded) else own): own for own in table.tracks}
+        for whole in {id(whole): whole for track in distinct.values() for whole in track.wholes()}.values():
+            yield from whole.ranges()
 
 
-def fingerprint(description: Any) -> str:
-    return digest([WRITER_VERSION, description])
-
-
-def digest(description: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(description, separators=(",", ":")).encode())
+def _ranges_of(bundles: Iterable[list[Piece]]) -> Iterator[Range]:
+    return (source for bundle in bundles for piece in bundle for source in piece.tensor.ranges())
 
 
 def make_plan(output: Output, unit_size: int) -> Plan:
-    files = {
-        name: PlannedFile(total_size(segments), fingerprint([_describe(segment) for segment in segments]))
-        for name, segments in output.files()
-    }
-    limits.OUTPUT.require(sum(file.size for file in files.values()), "The output that the config describes")
-    units = _Divider(unit_size).divide(output.groups)
+    sizes = dict(_sizes(output.files()))
+    limits.OUTPUT.require(sum(sizes.values()), "The output that the config describes")
+    files = {name: PlannedFile(sizes[name], own) for name, own in file_fingerprints(output.groups).items()}
+    units = _Divider(unit_size, files).divide(output.groups)
     for number, unit in enumerate(units, 1):
-        places = [(piece.lane.file, piece.offset, piece.tensor.nbytes) for bundle in unit.bundles for piece in bundle]
-        glue = [(item.lane.file, item.offset) for item in unit.glue]
-        contents = [files[name].fingerprint for name in unit.sizes]
-        unit.number, unit.fingerprint = number, fingerprint([contents, places, glue])
+        unit.number = number
     return Plan(output, files, units, fingerprint(sorted((name, file.fingerprint) for name, file in files.items())))
 
 
-def _describe(segment: Segment) -> Any:
-    if isinstance(segment, Tensor):
-        return segment.describe()
-    if isinstance(segment, FileCrc):
-        return ["file crc", segment.back]
-    return segment.back if isinstance(segment, Crc) else xxhash.xxh3_128_hexdigest(segment)
+def _sizes(files: Iterable[tuple[str, Content]]) -> Iterator[tuple[str, int]]:
+    known: dict[int, int] = {}
+    for name, content in files:
+        pattern = content.pattern if isinstance(content, Sharded) else content
+        if id(pattern) not in known:
+            known[id(pattern)] = pattern.size if isinstance(pattern, Rendered) else total_size(pattern)
+        yield name, known[id(pattern)]
 
 
-class _Run(NamedTuple):
-    """A tensor and the glue that follows it. A file's first run has no tensor."""
-
-    piece: Piece | None
-    glue: list[Glue]
-
-
-def _side_by_side(group: Files) -> list[list[list[_Run]]]:
-    """The runs of each lane, grouped by the lanes that advance together."""
-    lanes: list[list[list[_Run]]] = [[]]
-    for name, segments in group.items():
-        if isinstance(segments, Laned):
-            runs = iter(_lanes(name, segments, [count for counts in segments.groups for count in counts]))
-            lanes += [[next(runs) for _ in counts] for counts in segments.groups]
-        else:
-            lanes[0] += _lanes(name, segments, [len(segments)])
-    return lanes
-
-
-def _lanes(name: str, segments: list[Segment], tensor_counts: list[int]) -> list[list[_Run]]:
-    offsets = [0, *accumulate(map(size_of, segments))]
-    checksummed = {at - segment.back for at, segment in enumerate(segments) if isinstance(segment, Crc)}
-    if any(isinstance(segment, FileCrc) for segment in segments):
-        checksummed = set(range(len(segments)))
-    lanes: list[list[_Run]] = [[] for _ in tensor_counts]
-    lane, glue, seen, bounds = Lane(name, 0), list[Glue](), 0, list(accumulate(tensor_counts))
-    lanes[0].append(_Run(None, glue))
-    for at, segment in enumerate(segments):
-        if isinstance(segment, bytes):
-            glue.append(Glue(lane, offsets[at], segment))
-        elif isinstance(segment, FileCrc):
-            covered = zip(offsets, segments[: at - segment.back], strict=False)
-            literals = tuple((offset, content) for offset, content in covered if isinstance(content, bytes) and content)
-            glue.append(Glue(lane, offsets[at], CrcOf(0, offsets[at - segment.back], literals, "big")))
-        elif isinstance(segment, Crc):
-            glue.append(Glue(lane, offsets[at], CrcOf(offsets[at - segment.back], offsets[at - segment.back + 1])))
-        else:
-            while seen >= bounds[lane.number]:
-                lane = Lane(name, lane.number + 1)
-            glue, seen = [], seen + 1
-            lanes[lane.number].append(_Run(Piece(lane, offsets[at], segment, at in checksummed), glue))
-    return lanes
+def _cut_row(limit: int, tracks: Tracks, row: int) -> list[list[Piece]]:
+    wholes = [track.piece(track.runs[row]) for track in tracks if row < len(track.runs) and track.runs[row]]
+    offsets, bundles = {whole.lane: whole.offset for whole in wholes}, []
+    for bundle, _ in cut([(whole, whole.tensor) for whole in wholes], limit, attrgetter("nbytes")) if wholes else ():
+        bundles.append([Piece(lane, offsets[lane], rows, crc) for (lane, _, _, crc), rows in bundle])
+        for lane, _, rows, _ in bundles[-1]:
+            offsets[lane] += rows.nbytes
+    return bundles
 
 
 class _Divider:
-    def __init__(self, unit_size: int) -> None:
-        self._unit_size = unit_size
-        self._units = [Unit()]
-        self._last = Unit(is_last=True)
+    """It counts with the outlines' numbers, and makes tensors only for a row that must be cut."""
+
+    def __init__(self, unit_size: int, files: dict[str, PlannedFile]) -> None:
+        self._unit_size, self._files, self._limit = unit_size, files, unit_size // PIECES_PER_UNIT + 1
+        self._cut_row = lru_cache(ROWS_REMEMBERED)(partial(_cut_row, self._limit))
+        self._units, self._last = [Unit()], Unit(is_last=True)
         self._size = 0  # of the newest unit
-        self._starts: dict[Lane, int] = {}  # where its pieces begin
+        self._starts: dict[Track, int] = {}  # where its pieces begin
+        self._places: list[str] = []  # of its pieces and its glue, as JSON
+        self._glue: list[str] = []
 
     def divide(self, groups: Iterable[Files]) -> list[Unit]:
+        outlines: dict[int, Outline] = {}
         for group in groups:
             if len(self._units[-1].sizes) + len(group) > FILES_PER_UNIT or self._size >= self._unit_size:
                 self._start_unit()
-            for row in (row for lanes in _side_by_side(group) for row in zip_longest(*lanes)):
-                runs = [run for run in row if run]
-                self._add_pieces([run.piece for run in runs if run.piece])
-                for run in runs:
-                    self._add_glue(run.glue)
+            for tracks in side_by_side(group, outlines):
+                self._add_table(_Table(tuple(tracks), self._cut_row))
+        self._start_unit()
+        self._seal(self._last, (), (track.glue_places(run) for track, run in self._last.deferred))
         return [unit for unit in (*self._units, self._last) if unit.sizes]
 
+    def _add_table(self, table: _Table) -> None:
+        start, tracks = (0, 0), table.tracks
+        for row, measures in enumerate(zip_longest(*(track.measures() for track in tracks))):
+            runs = [(track, own) for track, own in zip(tracks, measures, strict=True) if own]
+            bundles = [[(track, offset, size) for track, (offset, size, _, _) in runs if offset != ABSENT]]
+            if sum([size for _, _, size in bundles[0]]) > self._limit:
+                of = {track.lane: track for track in tracks}
+                parts = self._cut_row(tracks, row)
+                bundles = [[(of[own.lane], own.offset, own.tensor.nbytes) for own in part] for part in parts]
+            for number, bundle in enumerate(bundles):
+                if bundle and self._size >= self._unit_size:
+                    self._add_stretch(_Stretch(table, start, start := (row, number)))
+                    self._start_unit()
+                self._add_pieces(bundle)
+            self._add_glue(runs, row)
+        self._add_stretch(_Stretch(table, start, (max((len(track.runs) for track in tracks), default=0), 0)))
+
+    def _add_stretch(self, stretch: _Stretch) -> None:
+        self._units[-1].stretches.append(stretch)
+        stretch.table.stretches += 1
+
+    def _add_pieces(self, bundle: list[tuple[Track, int, int]]) -> None:
+        sizes = self._units[-1].sizes
+        for track, offset, size in bundle:
+            self._starts.setdefault(track, offset)
+            self._places.append(f"{track.opening}{offset},{size}]")
+            sizes[track.lane.file] = sizes.get(track.lane.file, 0) + size
+            self._size += size
+
+    def _add_glue(self, runs: list[tuple[Track, Measures]], row: int) -> None:
+        for track, (_, _, size, crc_start) in runs:
+            if size == ABSENT:
+                continue
+            run, unit = track.runs[row], self._units[-1]
+            if crc_start < self._starts.get(track, NEVER):  # it needs earlier units
+                unit = self._last
+                unit.deferred.append((track, run))
+                track.deferred.add(run)
+            else:
+                self._glue.append(track.glue_places(run))
+                self._size += size
+            unit.sizes[track.lane.file] = unit.sizes.get(track.lane.file, 0) + size
+
     def _start_unit(self) -> None:
+        self._seal(self._units[-1], [",".join(self._places)], [",".join(self._glue)])
         self._units.append(Unit())
-        self._size, self._starts = 0, {}
+        self._size, self._starts, self._places, self._glue = 0, {}, [], []
 
-    def _add_pieces(self, wholes: list[Piece]) -> None:
-        if not wholes:
-            return
-        offsets = {whole.lane: whole.offset for whole in wholes}
-        tagged = [(whole, whole.tensor) for whole in wholes]
-        for bundle, _ in cut(tagged, self._unit_size // PIECES_PER_UNIT + 1, attrgetter("nbytes")):
-            if self._size >= self._unit_size:
-                self._start_unit()
-            unit = self._units[-1]
-            unit.bundles.append([Piece(lane, offsets[lane], rows, crc) for (lane, _, _, crc), rows in bundle])
-            for lane, offset, rows, _ in unit.bundles[-1]:
-                self._starts.setdefault(lane, offset)
-                offsets[lane] += (size := rows.nbytes)
-                self._count(unit, lane, size)
-
-    def _add_glue(self, glue: list[Glue]) -> None:
-        needs_earlier_units = any(
-            isinstance(content, CrcOf) and content.start < self._starts.get(lane, offset + 1)
-            for lane, offset, content in glue
-        )
-        unit = self._last if needs_earlier_units else self._units[-1]
-        unit.glue += glue
-        if glue:
-            self._count(unit, glue[0].lane, glue[-1].offset + glue[-1].size - glue[0].offset)
-
-    def _count(self, unit: Unit, lane: Lane, size: int) -> None:
-        unit.sizes[lane.file] = unit.sizes.get(lane.file, 0) + size
-        self._size += 0 if unit.is_last else size
+    def _seal(self, unit: Unit, places: Iterable[str], glue: Iterable[str]) -> None:
+        """Its description is the fingerprints of its files, the places of its pieces, and those of its glue."""
+        contents = as_json([self._files[name].fingerprint for name in unit.sizes])
+        listed = (f",{text}" if at else text for at, text in enumerate(glue))
+        unit.fingerprint = fingerprint_of_text(chain([f"[{contents},["], places, ["],["], listed, ["]]"]))

@@ -187,10 +187,10 @@ def tiled(storage, folder, boxes):
     whole = torch.arange(24.0).reshape(4, 6)
     torch.save(whole, folder / "whole.pt")
     lazy, builder = torch_save.read(storage, pinned(storage, folder / "whole.pt")), dcp_writer.Builder()
-    for top, bottom, left, right in boxes:
-        builder.add_chunk("0.distcp", "w", (4, 6), (top, left), lazy.slice(0, top, bottom).slice(1, left, right))
-    (folder / "0.distcp").write_bytes(render(storage, builder.files["0.distcp"]))
-    (folder / dcp_reader.INDEX).write_bytes(builder.index())
+    held = tuple(dcp_reader.Box((top, left), (bottom - top, right - left)) for top, bottom, left, right in boxes)
+    builder.add_tensor(("0.distcp",), "w", lazy, (held,))
+    (folder / "0.distcp").write_bytes(render(storage, [*builder.data_files()[0]["0.distcp"]]))
+    (folder / dcp_reader.INDEX).write_bytes(b"".join(builder.index()))
     return whole
 
 

@@ -5,6 +5,7 @@ After a change that is meant to, `RENEW_PINS=1 pytest` on this file records them
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import xxhash
@@ -35,11 +36,12 @@ LAYOUTS = {
 def _files_known_by_their_size(monkeypatch):
     """A plan names each source file by its inode and times."""
     describe = Stored.describe
-    monkeypatch.setattr(
-        Stored,
-        "describe",
-        lambda own: describe(Stored(own.dtype, own.shape, File("", 0, str(own.file.size)), own.offset, own.strides)),
-    )
+
+    def by_size(own):
+        is_blank = not own.file.location
+        return describe(own if is_blank else replace(own, file=File("", 0, str(own.file.size))))
+
+    monkeypatch.setattr(Stored, "describe", by_size)
 
 
 def pin(source, destination, **options):

@@ -11,25 +11,23 @@ from ....containers.torch import torch_layout, torch_save
 from ....containers.torch.pickle_reader import fields_of
 from ....errors import BadInputError, some
 from ....model import EMBEDDING, HEAD, Checkpoint, Dropped, Layout, Role
-from ....model.blocks.loose import Opaque
 from ....model.structure import PREDICTOR
 from ....storage import Folder
-from ....tensors import DType, Zeros
 from ...base import Files, Output, SourceOptions, Sureness, TargetOptions
 from .. import names, source
 from ..directory import iteration_folder
-from ..grid import RANK_FOLDER, Rank, layout_of_folders, saving_ranks, stage_ranks
+from ..grid import RANK_FOLDER, layout_of_folders, saving_ranks, stage_ranks
 from ..load_directory import LoadDirectory
-from ..resume import buffers, from_ranks, writing
+from ..resume import from_ranks, writing
 from ..settings import args
 from ..settings.description import describe
 from ..settings.stated_settings import StatedSettings
 from ..target import Target
 from .merging import Merger
+from .splitting import StageFiles
 
 FILE = "model_optim_rng.pt"
 MODEL_KEY = re.compile(r"model(\d*)")
-LINEAR = re.compile(r"(.*\.(?:linear_\w+|(?:in|out|eh)_proj)\.)weight\d*")
 TRAINING_KEYS = ("optimizer", "opt_param_scheduler", "lr_scheduler", "rng_state", "rerun_state_machine")
 
 Saved = dict[str, Any]
@@ -78,12 +76,13 @@ def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
         _add_copies(each)
     groups: list[Files] = []
     for number in range(layout.pp):
+        weights = StageFiles(target, number, directory.args, directory.common_state())
+        kinds = {kind: StageFiles(own, number, directory.args, {}) for kind, own in states.items()}
         for process, rank in enumerate(stage_ranks(layout, number)):
             groups += [] if process % layout.tp else [{}, {}]
-            weights = _rank_state(target, number, rank, directory.args)
-            groups[-2][f"{rank.folder}/{FILE}"] = torch_layout.layout(directory.common_state() | {"model": weights})
-            state = {kind: _rank_state(own, number, rank, directory.args) for kind, own in states.items()}
-            if state and (flat := writing.flat_buffers(target, process, weights, state)):
+            groups[-2][f"{rank.folder}/{FILE}"] = weights.file(process, rank.ep)
+            state = {kind: own.state(process, rank.ep) for kind, own in kinds.items()}
+            if state and (flat := writing.flat_buffers(target, process, weights.state(process, rank.ep), state)):
                 groups[-1][f"{rank.folder}/{from_ranks.FILE}"] = torch_layout.layout(flat, keep_ties=True)
     return directory.output([group for group in groups if group])
 
@@ -95,28 +94,6 @@ def _add_copies(target: Target) -> None:
         tied = embedding._replace(bound=embedding.bound._replace(name=head))
         target.stages[-1].shared.extend([embedding] * (PREDICTOR in target.model.components))
         target.stages[-1].shared.extend([tied] * target.facts.tie_word_embeddings)
-
-
-def _rank_state(target: Target, number: int, rank: Rank, saved_args: Saved) -> Saved:
-    stage, is_grouped = target.stages[number], buffers.is_grouped(saved_args)
-    held = stage.shared + stage.experts[rank.ep]
-    if not saved_args["no_save_optim"]:  # their order is then that of the flat buffers
-        held.sort(key=lambda placed: buffers.position(placed.bound.name, saved_args))
-    state: Saved = {}
-    modules = []
-    for placed in held:
-        bound, site, tensor = placed
-        is_renumbered = site.layer is not None and site.number is not None
-        prefix = (site._replace(number=(site.layer or 0) - stage.layers.start) if is_renumbered else site).prefix
-        local = "" if bound.expert is None else str(bound.expert % target.local_experts)
-        name = prefix + (placed.within("") + local if is_grouped else placed.within(f"local_experts.{local}."))
-        share = (rank.tp, target.layout.tp) if bound.expert is None else (rank.etp, target.etp)
-        state[name := buffers.spelled(name, saved_args)] = bound.partition.shard(tensor, *share)
-        modules += [match[1]] if not isinstance(bound.place.block, Opaque) and (match := LINEAR.fullmatch(name)) else []
-    state |= {module + names.EXTRA_STATE: Zeros(DType.U8, (0,)) for module in modules}
-    if stage is target.stages[-1]:
-        state[names.IN_MEMORY.name_of(HEAD, target.model).removesuffix("weight") + names.EXTRA_STATE] = None
-    return state
 
 
 def _read_file(iteration: Folder, rank: str) -> Saved:
