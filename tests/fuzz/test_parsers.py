@@ -1,6 +1,7 @@
 """Each parser, given a file with one fault, refuses it by name or reads what the owning library reads.
 
 Where the library gives up over something that is of no use here, whatever is read must be what was saved.
+zarr, MindSpore's protobuf and sentencepiece are judged by decoders written from the formats' descriptions.
 """
 
 import collections

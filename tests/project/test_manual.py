@@ -136,6 +136,9 @@ def test_the_examples(page, tmp_path, monkeypatch, capsys, hub, request):
                 (folder / block.value).write_text(block.text)
             case "printed", "text":
                 assert block.text.strip() in "".join(capsys.readouterr())
+            case "demo", "text":  # tests/slow/test_demo.py compares all of it
+                labels = [re.findall(r"^ *\w+", text, re.MULTILINE) for text in (block.text, capsys.readouterr().out)]
+                assert labels[0] == [label for label in labels[1] if label != "  Warning"]
             case "from", _:
                 assert block.text in (ROOT / block.value).read_text()
             case "", "text" | "mermaid":

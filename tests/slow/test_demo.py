@@ -5,15 +5,24 @@ import subprocess
 
 import pytest
 
-from support import demo
+from support import demo, manual
 from support.environment import copy_of_project, with_real_hub
-from support.jobs import snapshot
+from support.jobs import command, snapshot
 from support.oracles import largest_difference, oracle_logits
 
 pytestmark = pytest.mark.hub
 
 # From SmolLM2's config: a tied embedding, the final norm and four layers, in bfloat16.
 KEPT_BYTES = 2 * (49152 * 576 + 576 + 4 * (2 * 576 * 576 + 2 * 192 * 576 + 3 * 1536 * 576 + 2 * 576))
+
+
+def test_the_readme_shows_the_summary_of_the_demo(tmp_path):
+    [shown] = [block.text for block in manual.blocks(manual.PAGES[0]) if block.mark == "demo"]
+    done = command(*demo.PINNED_ARGUMENTS.split(), cwd=tmp_path, env=with_real_hub(tmp_path))
+    assert done.returncode == 0, done.stderr
+    printed = done.stdout.replace(str(tmp_path.resolve()), "/src")
+    varying = re.compile(r"in [\d.]+ s\b|downloaded [\d.]+")  # the next test bounds the download
+    assert varying.sub("", printed) == varying.sub("", shown)
 
 
 def test_the_demo(tmp_path):

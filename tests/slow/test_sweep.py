@@ -1,5 +1,6 @@
 """Every causal language model in the installed transformers: built tiny, cut, and judged by transformers itself.
 
+The layers of inkling2_text, reformer and xlm cannot be skipped, so only those that keep their place are compared.
 SWEEP_SAMPLE=N runs the required architectures and N others, drawn with SWEEP_SEED (default 0).
 """
 

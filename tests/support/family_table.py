@@ -1,4 +1,10 @@
-"""The table of docs/families.md, from the declared families and the cases of `make conformance`."""
+"""The table of docs/families.md, from the declared families and the cases of `make conformance`.
+
+Core: Megatron-LM builds the model from the printed flags, and what it saves converts back. Core 0.16 loads the families
+that NeMo has at TP 2, PP 2 and EP 2, and the others' rank files equal what Core 0.21 holds on each rank.
+Bridge: its classes build the model from run_config.yaml, and Core loads the weights.
+NeMo: it builds the model from context/, and what it then saves converts back bit for bit.
+"""
 
 from collections import defaultdict
 

@@ -6,6 +6,7 @@ A line that ends in `# exits with 1` must do so. A comment on the line above a b
     <!-- needs: service -->, <!-- needs: network -->   it is only parsed
     <!-- file: NAME -->                                it is saved for a later command
     <!-- printed -->                                   it must be in the output of the block before
+    <!-- demo -->                                      it must have that output's lines; the real model decides the rest
     <!-- from: PATH -->                                it must be in that source file
 """
 
