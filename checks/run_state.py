@@ -69,7 +69,7 @@ def masters_and_weights(checkpoint: Checkpoint[Role], *, sampled: bool = False) 
 
 def require_rounding(pairs: list[Pair], storage: Storage, comparer: Comparer) -> None:
     """A flat buffer that is read in the wrong order has the right length, and only this shows it."""
-    storage.fetch(span for _, *both in pairs for tensor in both for span in tensor.ranges())
+    storage.fetch(comparer.reads_of(pairs))
     if wrong := [*dict.fromkeys(found.pair.label for found in comparer.differences(pairs))]:
         raise BadWeightsError(
             f"The optimizer's master weights do not round to the weights in {some(wrong)}. Either the layout of "

@@ -1,6 +1,7 @@
 """Sends each read to the backend that owns the file."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from .assumptions import Assumptions
 from .cache.recent_pages import Revisited
 from .cache.remote import CachedRemote, Origin, StreamedRemote
 from .cache.retained import Retained
-from .files import HUB_SCHEME, S3_SCHEME, Backend, File, Listing, Range, merge_ranges
+from .files import HUB_SCHEME, S3_SCHEME, Backend, File, Listing, Range
 from .local.disk import LocalDisk
 from .retries import Retrier
 from .stated_crcs import StatedCrcs
@@ -176,8 +177,9 @@ class Storage:
         return sum(backend.bytes_to_fetch(own) for backend, own in self._by_backend(ranges))
 
     def fetch(self, ranges: Iterable[Range]) -> None:
+        """Download these into the cache. Streamed ones are fetched ahead, so give them in the order of reading."""
         for backend, own in self._by_backend(ranges):
-            backend.fetch(own)
+            backend.fetch([item for item in self._revisited.first_reads(own) if not self._retained.holds(item)])
 
     def bytes_to_confirm(self, files: Iterable[File]) -> int:
         return sum(self._backend(file.location).bytes_to_confirm(file) for file in files)
@@ -198,8 +200,9 @@ class Storage:
             yield span
             yield from self.crcs.descriptors(span)
 
-    def _by_backend(self, ranges: Iterable[Range]) -> Iterator[tuple[Backend, tuple[Range, ...]]]:
-        wanted = self._with_surroundings(item for item in ranges if not item.file.location.startswith("/"))
-        merged = [(self._backend(item.file.location), item) for item in merge_ranges(wanted)]
-        for backend in {backend for backend, _ in merged}:
-            yield backend, tuple(item for owner, item in merged if owner is backend)
+    def _by_backend(self, ranges: Iterable[Range]) -> Iterable[tuple[Backend, list[Range]]]:
+        owned: dict[Backend, list[Range]] = defaultdict(list)
+        for item in self._with_surroundings(item for item in ranges if not item.file.location.startswith("/")):
+            if item.size:
+                owned[self._backend(item.file.location)].append(item)
+        return owned.items()

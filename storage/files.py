@@ -59,7 +59,7 @@ class Backend(Protocol):
         """How much `fetch` would download."""
 
     def fetch(self, ranges: Sequence[Range]) -> None:
-        """Make these ranges quick to read."""
+        """Make these ranges, which may overlap, quick to read in this order."""
 
     def bytes_to_confirm(self, file: File) -> int:
         """How much `confirm` would hash."""

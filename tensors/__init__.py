@@ -4,6 +4,7 @@ from .computed import Operation, Region, computed, within
 from .dtypes import DType
 from .evaluator import Evaluated, evaluate
 from .expressions import Stored, Tensor, Zeros, cast, concatenate, interleave, pad, whole_file
+from .reading_order import reading_order
 
 __all__ = [
     "DType",
@@ -19,6 +20,7 @@ __all__ = [
     "evaluate",
     "interleave",
     "pad",
+    "reading_order",
     "whole_file",
     "within",
 ]

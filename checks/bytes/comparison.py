@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...storage import Range
-from ...tensors import DType, Evaluated, Tensor, evaluate
+from ...tensors import DType, Evaluated, Tensor, evaluate, reading_order
 from ...tensors.finite import all_finite
 from ...tensors.workspace import Array, Reader
 
@@ -48,6 +48,10 @@ class Comparer:
     memory: int
     advance: Callable[[int], None] = lambda _size: None
     announce: Callable[[Iterable[Range]], None] = lambda _ranges: None
+
+    def reads_of(self, pairs: Iterable[Pair]) -> Iterator[Range]:
+        """In the order of `differences`."""
+        return reading_order((both for _, *both in pairs), self.memory)
 
     def differences(
         self, pairs: Sequence[Pair], atol: float | None = None, non_finite: list[str] | None = None

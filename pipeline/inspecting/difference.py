@@ -82,8 +82,8 @@ def diff(
     pairs = [Pair(name, a.tensors[name], b.tensors[name]) for name in shared]
     comparable = [pair for pair in pairs if pair.expected.shape == pair.actual.shape]
     progress.begin("validate", sum(pair.expected.nbytes for pair in comparable))
-    storage.fetch(span for _, *both in comparable for tensor in both for span in tensor.ranges())
     comparer, non_finite = Comparer(storage.read_into, MEMORY), list[str]()
+    storage.fetch(comparer.reads_of(comparable))
     counting = replace(comparer, advance=lambda size: progress.advance("validate", size))
     differences = {found.pair.label: found for found in counting.differences(comparable, atol or 0.0, non_finite)}
     differing = [

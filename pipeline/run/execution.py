@@ -10,7 +10,7 @@ from ..plan.units import Unit
 from ..record import Record, RecordedFile, RecordedSource
 from .finite import require_finite
 from .result import Result, summarise
-from .unit_writer import write_unit
+from .unit_writer import reads_of, write_unit
 from .validation import standing_report, with_costs
 from .workload import Workload
 
@@ -21,7 +21,7 @@ def write(job: Job, work: Workload, unit: Unit) -> None:
     if work.is_finished(unit):
         return
     job.advance("write", 0)
-    job.storage.fetch(unit.ranges())
+    job.storage.fetch(reads_of(unit, job.memory))
     memory = job.memory // PARALLEL_UNITS
     with work.staging.sinks(work.blueprint.plan, unit, memory // 2) as open_sink:
         entry = write_unit(

@@ -109,15 +109,13 @@ class OutputCheck:
     def _check(self, unit: CheckUnit) -> Receipt:
         job, storage, sources = self._job, self._job.storage, list(unit.source_ranges())
         around = [literal.span for literal in unit.literals]
-        vectors = [span for pair in unit.pairs if len(pair.actual.shape) < 2 for span in pair.actual.ranges()]
-        storage.retain([*around, *vectors])  # they are needed in another order than they are downloaded in
-        storage.fetch([*sources, *unit.output_ranges(), *around])
         exact = [pair for pair in unit.pairs if pair.label not in self._decoded]
+        decoded = [pair for pair in unit.pairs if pair.label in self._decoded]
+        storage.fetch([*self._comparer.reads_of([*exact, *decoded]), *around])
         receipt = Receipt(
             fingerprint=unit.fingerprint, non_finite=values.require_equal(self._expected, exact, self._comparer)
         )
         if self._quantiser:
-            decoded = [pair for pair in unit.pairs if pair.label in self._decoded]
             receipt.errors = bounds.require_within(decoded, self._quantiser, self._comparer)
         structure.check_literals(unit.literals, self._folder)
         if unit.masters:

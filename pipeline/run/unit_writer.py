@@ -1,7 +1,7 @@
 """Writes one unit to staging, hashing the bytes on their way."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 
 import xxhash
@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 
 from ...storage import Range
 from ...storage.files import merge_ranges
-from ...tensors import Evaluated, evaluate
+from ...tensors import Evaluated, evaluate, reading_order
 from ...tensors.finite import all_finite
 from ...tensors.workspace import Reader
 from ..manifest import Entry, HashedRange, PieceCrc, WrittenRanges
@@ -53,6 +53,12 @@ def write_unit(
     for lane, stream in streams.items():
         stream.finish(files[lane.file])
     return Entry(fingerprint=unit.fingerprint, files=files, is_finite=is_finite)
+
+
+def reads_of(unit: Unit, memory: int) -> Iterator[Range]:
+    """In the order of `write_unit`."""
+    parts = (part for bundle in unit.bundles for part in _by_reads(bundle))
+    return reading_order(([piece.tensor for piece in part] for part in parts), memory)
 
 
 def _by_reads(bundle: list[Piece]) -> list[list[Piece]]:

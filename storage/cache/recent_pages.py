@@ -2,9 +2,9 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-from ..files import File
+from ..files import File, Range
 
 PAGE = 1 << 18
 LEAST_MEMORY = 16 << 20
@@ -16,6 +16,19 @@ class Revisited:
         self._read, self._most_pages = read, max(memory, LEAST_MEMORY) // PAGE
         self._pages: OrderedDict[tuple[File, int], bytearray] = OrderedDict()
         self._lock = threading.Lock()
+
+    def first_reads(self, ranges: Iterable[Range]) -> Iterator[Range]:
+        """What reading these will ask of the server."""
+        with self._lock:
+            seen = set(self._pages)
+        for file, start, stop in ranges:
+            if file not in self.files:
+                yield Range(file, start, stop)
+                continue
+            for number in range(start // PAGE, (stop - 1) // PAGE + 1):
+                if (file, number) not in seen:
+                    seen.add((file, number))
+                    yield Range(file, number * PAGE, min((number + 1) * PAGE, file.size))
 
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         while len(buffer):

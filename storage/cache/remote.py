@@ -1,6 +1,5 @@
 """The two ways of reading a remote file: through the download cache, or streamed with no disk."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,18 +8,15 @@ from pathlib import Path
 from typing import Protocol
 
 from ...errors import DamagedDownloadError, StoppedError, TransientError
-from ..files import File, Listing, Range, has_checksum, matches_checksum
+from ..files import File, Listing, Range, has_checksum, matches_checksum, merge_ranges
 from ..retries import Retrier
 from ..threads import map_in_threads
 from .download_cache import RangeCache, VanishedError
-from .read_ahead import SMALL_READ, ReadAhead
+from .read_ahead import CONNECTIONS, SMALL_READ, ReadAhead
+from .requests import HEADER_GAP, bridged
 
-CONNECTIONS = 8
 SMALLEST_SHARE = 8 << 20  # the Hub limits requests, not bytes
 LARGEST_REQUEST = 64 << 20
-BRIDGED_SHARE = 0.01  # a gap is fetched to save a request only if it is this small beside what follows it
-HEADER_GAP = 4 << 10  # or, up to this size, beside what precedes it
-SMALL_FILE = 1 << 20
 
 
 class Origin(Protocol):
@@ -119,9 +115,9 @@ class CachedRemote(_Remote):
 
     def _gaps(self, ranges: Sequence[Range], *, verify: bool) -> list[Range]:
         """Headers that the cache holds already are fetched again, rather than cut a request in two."""
-        spans = _bridged(ranges)
+        spans = bridged(merge_ranges(ranges))
         return [
-            gap for file, *span in spans for gap in _bridged(self._cache[file].gaps(*span, verify=verify), HEADER_GAP)
+            gap for file, *span in spans for gap in bridged(self._cache[file].gaps(*span, verify=verify), HEADER_GAP)
         ]
 
     def _download(self, wanted: Range) -> None:
@@ -154,16 +150,14 @@ class StreamedRemote(_Remote):
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         if len(buffer) == file.size <= SMALL_READ:
             buffer[:] = self._tiny_file(file)
-        elif len(buffer) == file.size <= SMALL_FILE:
-            self._download(file, 0, buffer)
         else:
             self._ahead.read_into(file, offset, buffer)
 
     def bytes_to_fetch(self, ranges: Sequence[Range]) -> int:
-        return sum(item.size for item in _bridged(ranges))
+        return sum(item.size for item in bridged(merge_ranges(ranges)))
 
     def fetch(self, ranges: Sequence[Range]) -> None:
-        self._ahead.announce(_bridged(ranges))
+        self._ahead.announce([item for item in ranges if not item.size == item.file.size <= SMALL_READ])
 
     def bytes_to_confirm(self, file: File) -> int:
         return 0
@@ -196,21 +190,6 @@ class StreamedRemote(_Remote):
 
         self.retry(attempt)
         self._on_passing(file, offset, buffer)
-
-
-def _bridged(ranges: Sequence[Range], widest: float = math.inf) -> list[Range]:
-    bridged: list[Range] = []
-    for item in ranges:
-        if bridged and _is_near(bridged[-1], item, widest):
-            bridged[-1] = bridged[-1]._replace(stop=item.stop)
-        else:
-            bridged.append(item)
-    return bridged
-
-
-def _is_near(run: Range, item: Range, widest: float) -> bool:
-    allowed = max(item.size * BRIDGED_SHARE, min(run.size * BRIDGED_SHARE, HEADER_GAP))
-    return run.file == item.file and item.start - run.stop <= min(allowed, widest)
 
 
 def _damaged(file: File) -> str:

@@ -3,12 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from operator import attrgetter
 
 from ..files import File, Range, merge_ranges
+from .requests import START
 
 LARGEST = 256 << 10
-START = attrgetter("start")
 
 
 class Retained:
@@ -26,11 +25,16 @@ class Retained:
             if span.stop <= stop:
                 self._content[span] = bytes(content[span.start - offset : span.stop - offset])
 
+    def holds(self, span: Range) -> bool:
+        return bool(self._around(span))
+
     def read_into(self, file: File, offset: int, buffer: memoryview) -> bool:
         """False if these bytes were not kept."""
-        wanted = self._wanted.get(file, [])
-        at = bisect_right(wanted, offset, key=START) - 1
-        if at < 0 or wanted[at] not in self._content or offset + len(buffer) > wanted[at].stop:
-            return False
-        buffer[:] = self._content[wanted[at]][offset - wanted[at].start :][: len(buffer)]
-        return True
+        if kept := self._around(Range(file, offset, offset + len(buffer))):
+            buffer[:] = self._content[kept][offset - kept.start :][: len(buffer)]
+        return bool(kept)
+
+    def _around(self, span: Range) -> Range | None:
+        wanted = self._wanted.get(span.file, [])
+        at = bisect_right(wanted, span.start, key=START) - 1
+        return wanted[at] if at >= 0 and wanted[at] in self._content and span.stop <= wanted[at].stop else None

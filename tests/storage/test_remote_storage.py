@@ -67,21 +67,66 @@ SPANS = st.lists(st.tuples(st.integers(0, MIB), st.integers(1, 9000) | st.intege
 @given(SPANS, SPANS, st.integers(1, 4 * MIB))
 def test_reads_are_right_whatever_was_announced(announced, reads, budget):
     ahead = ReadAhead(Source().download, budget)
-    ahead.announce(Range(REMOTE, offset, offset + size) for offset, size in announced)
+    ahead.announce([Range(REMOTE, offset, offset + size) for offset, size in announced])
     for offset, size in reads:
         read(ahead, offset, size)
 
 
-@pytest.mark.parametrize(("streams", "most_requests"), [(1, 16), (2, 40), (16, 64)])
-def test_interleaved_streams_fetch_each_byte_about_once(streams, most_requests):
-    source, step = Source(), 32 << 10
-    ahead = ReadAhead(source.download, MIB)
-    ahead.announce([REMOTE.whole])
-    for offset in range(0, len(CONTENT) // streams, step):
-        for stream in range(streams):
-            read(ahead, stream * len(CONTENT) // streams + offset, step)
-    assert sum(source.requests) <= len(CONTENT) * 1.25
-    assert len(source.requests) <= most_requests
+def interleaved(streams, step=16 << 10):
+    length = len(CONTENT) // streams
+    starts = (stream * length + offset for offset in range(0, length, step) for stream in range(streams))
+    return [Range(REMOTE, start, start + step) for start in starts]
+
+
+def requests_for(reads, *announcements):
+    ahead = ReadAhead((source := Source()).download, MIB)
+    for needs in announcements:
+        ahead.announce(needs)
+    for need in reads:
+        read(ahead, need.start, need.size)
+    return source.requests
+
+
+@pytest.mark.parametrize(("streams", "most_requests"), [(1, 18), (2, 18), (4, 32)])
+def test_streams_that_take_turns_fetch_each_byte_once(streams, most_requests):
+    requests = requests_for(needs := interleaved(streams, 64 << 10), needs)
+    assert (sum(requests), len(requests) <= most_requests) == (len(CONTENT), True)
+
+
+@pytest.mark.parametrize("streams", [2, 16])
+def test_another_order_than_was_announced_fetches_each_byte_about_once(streams):
+    assert sum(requests_for(interleaved(streams, 32 << 10), [REMOTE.whole])) <= len(CONTENT) * 1.25
+
+
+def test_two_units_at_once_fetch_each_byte_once():
+    halves = Range(REMOTE, 0, MIB), Range(REMOTE, MIB, 2 * MIB)
+    assert requests_for(interleaved(2), *([half] for half in halves)) == [MIB // 8] * 16
+
+
+def test_headers_that_are_read_last_come_with_their_neighbours():
+    headers = [Range(REMOTE, start, start + 500) for start in range(0, len(CONTENT), 64 << 10)]
+    needs = [*(Range(REMOTE, header.stop, header.start + (64 << 10)) for header in headers), *headers]
+    requests = requests_for(needs, needs)
+    assert (sum(requests), len(requests) < len(headers)) == (len(CONTENT), True)
+
+
+def test_what_is_announced_again_is_downloaded_again():
+    """Validation relies on it to notice a download that was damaged."""
+    ahead = ReadAhead((source := Source()).download, MIB)
+    for size in (100, 50_000) * 2:
+        ahead.announce([Range(REMOTE, 0, size)])
+        read(ahead, 0, size)
+    assert source.requests == [100, 50_000] * 2
+
+
+def test_no_more_than_the_budget_is_fetched_ahead_of_readers_that_stop():
+    parts = [Range(REMOTE, start, start + MIB // 8) for start in range(0, len(CONTENT), MIB // 8)]
+    reads = [part._replace(stop=part.start + 20_000) for part in parts[::2]]
+    ahead = ReadAhead(Source().download, MIB // 2)
+    ahead.announce(parts)
+    for need in reads:
+        read(ahead, need.start, need.size)
+        assert MIB // 8 <= ahead._held_bytes() <= MIB // 2
 
 
 @given(st.lists(st.binary(max_size=9), max_size=6), st.data())
