@@ -20,6 +20,7 @@ def main() -> None:
         "depth": lambda: scale.depth(folder, options.rounds),
         "prefect": lambda: scale.prefect(folder, options.rounds),
         "deepseek": lambda: scale.deepseek(folder, options.rounds),
+        "trillion": lambda: scale.trillion(folder, options.rounds),
         "training": lambda: training.speed(folder, options.layers, options.rounds),
         "ranks": lambda: training.planning(folder, options.rounds),
         "traffic": lambda: traffic.run(folder),

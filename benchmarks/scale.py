@@ -65,11 +65,32 @@ def deepseek(folder: Path, rounds: int) -> Iterator[Finding]:
     source = synthetic(folder / "deepseek", "deepseek")
     command = convert(source, folder / "output", "--dry-run --to megatron --dtype bf16 --ep 8")
     runs = [measure(command) for _ in range(rounds)]
-    tensors = len(json.loads((source / "model.safetensors.index.json").read_text())["weight_map"])
-    what = f"Dry run of DeepSeek-V3 to `megatron`, bf16, EP 8 ({tensors:,} tensors, {gigabytes(source):.0f} GB)"
+    what = f"Dry run of DeepSeek-V3 to `megatron`, bf16, EP 8 ({_extent(source)})"
     seconds, peak = median_seconds(runs), peak_mb(runs)
     yield Finding(what, "15 s, 600 MB", f"{seconds:.1f} s, {peak:.0f} MB", seconds <= 15 and peak <= 600)
     remove(source)
+
+
+def trillion(folder: Path, rounds: int) -> Iterator[Finding]:
+    source = synthetic(folder / "kimi", "kimi", 61)
+
+    def dry_run(to: str, tp: int) -> Run:
+        return measure(convert(source, folder / "output", f"--dry-run --to {to} --dtype bf16 --tp {tp} --ep 16"))
+
+    for to in ("megatron", "megatron-ranks", "bridge"):
+        runs = [dry_run(to, 8) for _ in range(rounds)]
+        what = f"Dry run of Kimi K2 to `{to}`, bf16, TP 8, EP 16 ({_extent(source)})"
+        seconds, peak = median_seconds(runs), peak_mb(runs)
+        yield Finding(what, "15 s, 400 MB", f"{seconds:.1f} s, {peak:.0f} MB", seconds <= 15 and peak <= 400)
+    peaks = [peak_mb([dry_run("megatron", tp)]) for tp in (1, 8, 64)]
+    measured = "{:.0f}, {:.0f} and {:.0f} MB".format(*peaks)
+    yield Finding("Its peak memory to `megatron` at TP 1, 8 and 64", "400 MB at each", measured, max(peaks) <= 400)
+    remove(source)
+
+
+def _extent(source: Path) -> str:
+    tensors = len(json.loads((source / "model.safetensors.index.json").read_text())["weight_map"])
+    return f"{tensors:,} tensors, {gigabytes(source):,.0f} GB"
 
 
 def prefect(folder: Path, rounds: int) -> Iterator[Finding]:

@@ -91,6 +91,8 @@ DEEPSEEK_V3 = {
     "torch_dtype": "bfloat16",
     "quantization_config": FP8,
 }
+KIMI_K2 = DEEPSEEK_V3 | {"num_nextn_predict_layers": 0, "first_k_dense_replace": 1, "n_routed_experts": 384}
+KIMI_K2 |= {"num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
 
 
 class Entry(NamedTuple):
@@ -255,6 +257,9 @@ def _write_file(path: Path, own: list[Entry], sparse: bool) -> None:
 def main(folder: str, kind: str, layers: str) -> None:
     if kind == "deepseek":
         write_checkpoint(Path(folder), DEEPSEEK_V3, 163, sparse=True)
+        return
+    if kind == "kimi":
+        write_checkpoint(Path(folder), KIMI_K2 | {"num_hidden_layers": int(layers)}, int(layers), sparse=True)
         return
     widths = {"wide": WIDE, "fp8": WIDE | {"quantization_config": FP8}, "narrow": NARROW, "thin": THIN}
     widths |= {"mxfp4": GPT_OSS, "hybrid": HYBRID}
