@@ -45,12 +45,16 @@ class WrittenRanges(BaseModel):
 
 
 class Entry(BaseModel):
-    """Written once all of a unit's bytes are durable. `is_finite` is set if writing saw no NaN or infinity."""
+    """Written once all of a unit's bytes are durable. `is_finite` is set if writing saw no NaN or infinity.
+
+    `stamp` tells one writing of the unit from another, so that a check of the first does not count for the second.
+    """
 
     format_version: Literal[1] = 1
     fingerprint: str
     files: dict[str, WrittenRanges]
     is_finite: bool = False
+    stamp: str = ""
 
 
 class Receipt(BaseModel):
@@ -61,6 +65,7 @@ class Receipt(BaseModel):
     non_finite: list[str] = []
     errors: QuantisationErrors = QuantisationErrors()
     unconfirmed: list[str] = []
+    crc32: int = 0  # of its part of a file that states a CRC
 
 
 def parts_match(storage: Storage, file: File, parts: Sequence[HashedRange], advance: Callable[[int], None]) -> bool:

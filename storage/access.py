@@ -106,11 +106,8 @@ class Storage:
 
     def retain(self, ranges: Iterable[Range]) -> None:
         """From now on, keep these streamed bytes when they pass, as far as memory allows, and no others."""
-        wanted = list(self._with_surroundings(ranges))
         if self._stream:
-            self._retained = Retained(wanted, self._stream // 4)
-        if "_views" in vars(self):
-            self._views.retain(wanted)
+            self._retained = Retained(self._with_surroundings(ranges), self._stream // 4)
 
     def _backend(self, location: str) -> Backend:
         if location.startswith("/"):
@@ -124,6 +121,10 @@ class Storage:
     def join(self, files: Mapping[str, Sequence[Range]]) -> str:
         """The location of a folder whose files, by their paths, are these ranges of `outputs` end to end."""
         return self._views.join(files)
+
+    def rejoin(self, file: File, ranges: Sequence[Range]) -> None:
+        """Read a joined file from other ranges, of the same size in all."""
+        self._views.rejoin(file, ranges)
 
     def hold(self, name: str, content: bytes) -> File:
         """A file that is only in memory."""

@@ -20,8 +20,6 @@ class Behind(Protocol):
 
     def fetch(self, ranges: Iterable[Range]) -> None: ...
 
-    def retain(self, ranges: Iterable[Range]) -> None: ...
-
 
 class Views:
     def __init__(self, behind: Behind) -> None:
@@ -41,10 +39,13 @@ class Views:
             for folder in folders:
                 self._listings[location].folders.add(folder)
                 location += f"/{folder}"
-            *offsets, size = 0, *itertools.accumulate(item.size for item in ranges)
+            size = sum(item.size for item in ranges)
             file = self._listings[location].files[name] = File(f"{root}/{path}", size, f"{root}/{path}")
-            self._joined[file] = offsets, ranges
+            self.rejoin(file, ranges)
         return root
+
+    def rejoin(self, file: File, ranges: Sequence[Range]) -> None:
+        self._joined[file] = [0, *itertools.accumulate(item.size for item in ranges)][:-1], ranges
 
     def hold(self, name: str, content: bytes) -> File:
         file = File(f"{SCHEME}memory/{name}", len(content), f"xxh3:{xxhash.xxh3_128_hexdigest(content)}")
@@ -75,9 +76,6 @@ class Views:
 
     def fetch(self, ranges: Sequence[Range]) -> None:
         self._behind.fetch(self._parts(ranges))
-
-    def retain(self, ranges: Iterable[Range]) -> None:
-        self._behind.retain(self._parts(ranges))
 
     def bytes_to_confirm(self, file: File) -> int:
         return 0

@@ -7,11 +7,14 @@ from typing import Generic, TypeVar
 
 from ..pipeline.job import Phase
 from ..pipeline.plan.units import Unit
-from ..pipeline.run.output_check import CheckUnit, OutputCheck
+from ..pipeline.run.check_units import CheckUnit
+from ..pipeline.run.output_check import OutputCheck
 from .child_runs import Crew, Helper
 from .client.runs import CHECK_SHARE, Notes, failure_of
 
 Item = TypeVar("Item", Unit, CheckUnit)
+
+WORTH_SHARING = 0.25  # of one worker's share
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,10 @@ class Chore(Generic[Item]):
 
 
 def check_all(crew: Crew, check: OutputCheck) -> None:
-    def unfinished(units: list[CheckUnit]) -> list[CheckUnit]:
-        return [unit for unit in units if unit.number not in check.receipts]
-
-    chore = Chore(CHECK_SHARE, "check", "validate", "passed", check.run, check.collect, unfinished)
-    if check.is_staged:
+    """Each worker has checked what it wrote. What is left is usually too little to start other runs for."""
+    left, whole = (sum(unit.size for unit in units) for units in (check.pending(), check.units))
+    if check.is_staged and left > WORTH_SHARING * whole / crew.attempt.job.recipe.workers:
+        chore = Chore(CHECK_SHARE, "check", "validate", "passed", check.run, check.collect, check.pending)
         share_out(crew, chore, check.units)
     else:
         check.run(check.units)

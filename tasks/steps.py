@@ -11,6 +11,7 @@ from ..pipeline.job import Job
 from ..pipeline.plan import planning
 from ..pipeline.plan.transforms import Draft
 from ..pipeline.run import execution, sharing, validation
+from ..pipeline.run.early_check import EarlyCheck
 from ..pipeline.run.result import Result
 from ..pipeline.run.survey import survey
 from ..pipeline.run.workload import Workload
@@ -61,10 +62,11 @@ def reshard(job: Job, draft: Handle[Draft], patience: float = 0) -> State[Handle
 
 
 @step("write", run_name="write-{number}")
-def write(job: Job, work: Handle[Workload], number: int) -> State[Handle[None]]:
+def write(job: Job, work: Handle[Workload], number: int, early: EarlyCheck) -> State[Handle[None]]:
     unit = work.value.units[number - 1]
     cached = work.value.is_finished(unit)
     execution.write(job, work.value, unit)
+    early.catch_up()
     return finished(None, cached=cached)
 
 

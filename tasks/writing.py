@@ -1,6 +1,5 @@
 """Writes a job's units as tasks: all in this run, or shared out among the workers of the CPU pool."""
 
-from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from prefect.futures import PrefectFuture, wait
 from ..pipeline.job import Job
 from ..pipeline.plan.units import Unit
 from ..pipeline.run import sharing
+from ..pipeline.run.early_check import EarlyCheck
 from ..pipeline.run.workload import Workload
 from ..storage.threads import results_as_they_come
 from . import steps
@@ -21,16 +21,19 @@ from .support import Handle
 Writes = list[PrefectFuture[Any]]
 
 
-def write_units(job: Job, work: Handle[Workload], units: Iterable[Unit], after: Writes | None = None) -> Writes:
-    futures: Writes = []
+def write_units(job: Job, work: Handle[Workload], units: list[Unit], after: Writes | None = None) -> Writes:
+    futures, early = Writes(), EarlyCheck(job, work.value, units)
     try:
         with job.stopping_on_error():
             for unit in units:
-                futures.append(steps.write.submit(job, work, unit.number, wait_for=after or [], return_state=False))
+                futures.append(
+                    steps.write.submit(job, work, unit.number, early, wait_for=after or [], return_state=False)
+                )
             for future in results_as_they_come(map(_once_ended, futures)):
                 future.result()
     finally:
         wait(futures)  # no thread may still be writing when the job gives up its lock
+    early.finish()
     return futures
 
 

@@ -19,14 +19,25 @@ def first_wrong(
     checksums: Iterable[Checksum], storage: Storage, memory: int, advance: Callable[[int], None]
 ) -> str | None:
     """The location of the first file that fails."""
-    for content, stated in checksums:
-        crc = 0
-        for data in _blocks([content], storage, memory):
-            crc = zlib_ng.crc32(data, crc)
-            advance(len(data))
-        if crc != stated:
-            return content.file.location
-    return None
+    wrong = (content for content, stated in checksums if crc_of(content, storage, memory, advance) != stated)
+    return next((content.file.location for content in wrong), None)
+
+
+def crc_of(span: Range, storage: Storage, memory: int, advance: Callable[[int], None]) -> int:
+    crc = 0
+    for data in _blocks([span], storage, memory):
+        crc = zlib_ng.crc32(data, crc)
+        advance(len(data))
+    return crc
+
+
+def joined(whole: Range, parts: Iterable[tuple[Range, int]]) -> int:
+    """The CRC of a range, from those of the parts that lie in it, in their order."""
+    crc = 0
+    for part, own in parts:
+        if part.file == whole.file and whole.start <= part.start < whole.stop:
+            crc = zlib_ng.crc32_combine(crc, own, part.size)
+    return crc
 
 
 def finish_members(

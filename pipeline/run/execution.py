@@ -5,7 +5,6 @@ from importlib.metadata import version
 
 from ...checks import Report
 from ..job import PARALLEL_UNITS, Job, timed
-from ..manifest import HashedRange
 from ..plan.units import Unit
 from ..record import Record, RecordedFile, RecordedSource
 from .finite import require_finite
@@ -57,13 +56,9 @@ def upload(job: Job, work: Workload, report: Report) -> Result:
 
 def _record(job: Job, work: Workload, report: Report) -> Record:
     source, adapter, plan = work.blueprint.draft.source, work.blueprint.draft.adapter, work.blueprint.plan
-    parts: dict[str, list[HashedRange]] = {name: [] for name in plan.files}
-    for entry in work.finished.values():
-        for name, written in entry.files.items():
-            parts[name] += written.parts
+    parts = work.written_parts()
     files = {
-        name: work.reused.get(name)
-        or RecordedFile(size=file.size, fingerprint=file.fingerprint, parts=sorted(parts[name], key=lambda p: p.offset))
+        name: work.reused.get(name) or RecordedFile(size=file.size, fingerprint=file.fingerprint, parts=parts[name])
         for name, file in sorted(plan.files.items())
     }
     return Record(

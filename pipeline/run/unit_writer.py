@@ -1,5 +1,6 @@
 """Writes one unit to staging, hashing the bytes on their way."""
 
+import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -52,7 +53,7 @@ def write_unit(
     files = {name: WrittenRanges(parts=[], crcs=[], objects=[]) for name in unit.sizes}
     for lane, stream in streams.items():
         stream.finish(files[lane.file])
-    return Entry(fingerprint=unit.fingerprint, files=files, is_finite=is_finite)
+    return Entry(fingerprint=unit.fingerprint, files=files, is_finite=is_finite, stamp=uuid.uuid4().hex)
 
 
 def reads_of(unit: Unit, memory: int) -> Iterator[Range]:

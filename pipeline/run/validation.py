@@ -10,11 +10,9 @@ from ...checks.bytes.comparison import Comparer
 from ...checks.report import TaskCost
 from ...errors import BadInputError, BadWeightsError, CheckFailedError, some
 from ...hazards import Hazard, HazardName, require_allowed
-from ...storage import File
 from ..job import Job, timed
 from ..plan.planning import Blueprint
 from ..plan.source import Source
-from ..plan.units import source_ranges
 from .output_check import OutputCheck
 from .workload import Workload
 
@@ -96,18 +94,14 @@ def validate(
     warnings = list(work.blueprint.warnings)
     job.storage.crcs.is_collecting = False  # the output's are not the source's
     job.storage.fetch(work.copy_ranges())
-    if (
-        level != "none" and not job.storage.is_streaming and job.recipe.workers == 1
-    ):  # so that whole files can be confirmed
-        job.storage.fetch(source_ranges(work.blueprint.plan.units))
     files = work.source_files()
     job.progress.begin("checksum", job.storage.bytes_to_confirm(files))
     unconfirmed = set(job.storage.confirm(files, partial(job.advance, "checksum")))
 
     if draft.expected.copies:
         comparer = Comparer(job.storage.read_into, job.memory, lambda _size: job.advance("validate", 0))
-        check, drifted = source_copies.check(draft.expected.copies, comparer)
-        checks.append(check)
+        agreed, drifted = source_copies.check(draft.expected.copies, comparer)
+        checks.append(agreed)
         warnings += drifted
     job.storage.retain(())
     report = Report.of(level, checks, draft.converted.dropped, warnings).accept(work.blueprint.hazards)
@@ -116,7 +110,8 @@ def validate(
     if level != "none":
         _check_source_crc(job, draft.source, report)
         try:
-            evidence = _check_output(job, work, unconfirmed, run_checks)
+            check = _open_check(job, work)
+            evidence, unconfirmed = _completed(job, check, run_checks), check.unconfirmed(unconfirmed)
             require_allowed(evidence.hazards, job.recipe.allow)
             report.add(evidence)
             if level in MODEL_LEVELS:
@@ -153,25 +148,23 @@ def _unconfirmed(job: Job, names: str) -> str:
     return f"{names} was streamed, so it could not be compared with the Hub's checksum.{twice}"
 
 
-def _check_output(job: Job, work: Workload, unconfirmed: set[File], run_checks: CheckRunner) -> Evidence:
-    """Takes from `unconfirmed` the files that other workers could confirm."""
-    check = OutputCheck(job, work, unconfirmed)
+def _open_check(job: Job, work: Workload) -> OutputCheck:
+    check = OutputCheck(job, work, work.output_folder(job.storage), job.memory, partial(job.advance, "validate"))
+    check.collect()
+    return check
+
+
+def _completed(job: Job, check: OutputCheck, run_checks: CheckRunner) -> Evidence:
     job.progress.begin("validate", sum(unit.size for unit in check.units))
     job.advance("validate", sum(unit.size for unit in check.units if unit.number in check.receipts))
     run_checks(check)
-    evidence = check.evidence()
-    unconfirmed &= check.unconfirmed
-    return evidence
+    return check.evidence()
 
 
 @timed("validate")
 def check_share(job: Job, work: Workload, numbers: Collection[int]) -> None:
     """Some units of the bytes check, for the job of another worker."""
-    check = OutputCheck(job, work)
+    check = _open_check(job, work)
     share = [unit for unit in check.pending() if unit.number in numbers]
-    sources = [span for unit in share for span in unit.source_ranges()]
-    if not job.storage.is_streaming:  # so that whole files can be confirmed
-        job.storage.fetch(sources)
-    check.unconfirmed = set(job.storage.confirm({span.file for span in sources}, partial(job.advance, "checksum")))
     job.progress.begin("validate", sum(unit.size for unit in share))
     check.run(share)

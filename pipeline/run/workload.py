@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 
 from ...errors import BadWeightsError, CheckFailedError, DamagedDownloadError
 from ...storage import File, Folder, Range, Storage
 from ..destination import Destination, open_destination
 from ..destination.disk import DiskDestination
 from ..job import Job
-from ..manifest import Entry
+from ..manifest import Entry, HashedRange
 from ..plan.planning import Blueprint
 from ..plan.units import Unit, source_ranges
 from ..record import RecordedFile
@@ -53,6 +54,14 @@ class Workload:
     def staged(self) -> dict[str, list[Range]]:
         """Where the bytes of each new file lie, once all units are finished."""
         return self.staging.ranges(self.new_files(), self.finished.values())
+
+    def written_parts(self) -> dict[str, list[HashedRange]]:
+        """Of each new file, in its order."""
+        parts: dict[str, list[HashedRange]] = {name: [] for name in self.new_files()}
+        for entry in self.finished.values():
+            for name, written in entry.files.items():
+                parts[name] += written.parts
+        return {name: sorted(own, key=attrgetter("offset")) for name, own in parts.items()}
 
     def new_files(self) -> dict[str, int]:
         return {name: file.size for name, file in self.blueprint.plan.files.items() if name not in self.reused}

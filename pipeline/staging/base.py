@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from ...errors import BadInputError
 from ...storage import Range
-from ..manifest import Entry, Receipt, StagedObject
+from ..manifest import Entry, Receipt, StagedObject, WrittenRanges
 from ..plan.units import Plan, Unit
 
 SUFFIX = ".ckptflow"
@@ -75,7 +75,7 @@ class Staging(ABC):
 
     @abstractmethod
     def lay_out(self, plan: Plan, units: Sequence[Unit], finished: Collection[Entry]) -> None:
-        """Make room for these units, and remove all else. Receipts stay only if nothing is left to write."""
+        """Make room for these units, and remove all else. Receipts stay while any unit is finished."""
 
     @abstractmethod
     def laid_out_plan(self) -> str | None:
@@ -93,6 +93,10 @@ class Staging(ABC):
 
     @abstractmethod
     def write_receipt(self, name: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def parts(self, name: str, size: int, written: WrittenRanges) -> list[Range]:
+        """Where each part that a unit wrote of a file can be read, while other units are being written."""
 
     @abstractmethod
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
@@ -121,10 +125,6 @@ class Staging(ABC):
                 f"The staging at {self} is not this job's: this worker cannot reach it, or the job has ended. "
                 "Workers share work through --staging, on S3 or in a folder that all of them mount at one path."
             )
-
-
-def is_complete(units: Sequence[Unit], finished: Collection[Entry]) -> bool:
-    return len(finished) == sum(bool(unit.sizes) for unit in units)
 
 
 def parse_entry(content: bytes | None, unit: Unit) -> Entry | None:

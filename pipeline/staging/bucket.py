@@ -26,9 +26,9 @@ from ...storage.s3.s3_client import CONNECTIONS, Key, S3Client, Stat
 from ...storage.s3.s3_upload import SMALLEST_PART, ObjectWriter, PartSender, Uploads
 from ...storage.threads import map_in_threads
 from ...storage.uploads.s3_rehearsal import rehearse_parts
-from ..manifest import Entry, StagedObject
+from ..manifest import Entry, StagedObject, WrittenRanges
 from ..plan.units import Plan, Unit
-from .base import JOURNAL, RECEIPTS, Sink, Staging, is_complete, parse_entry
+from .base import JOURNAL, RECEIPTS, Sink, Staging, parse_entry
 
 LOCK = "lock"
 WHOLE = "whole"
@@ -121,7 +121,7 @@ class BucketStaging(Staging):
         self.uploads.abort_all()
         if any(size > SMALLEST_PART for unit in units for size in unit.sizes.values()):
             rehearse_parts(self.uploads, self.root / REHEARSAL)
-        if not is_complete(units, finished):
+        if not finished:
             self._client.delete(self.root / RECEIPTS / name for name in self._receipt_names())
         entries = {self._entry_key(entry.fingerprint) for entry in finished}
         present, _ = self._client.list(self.root / "manifest", deep=True)
@@ -157,6 +157,9 @@ class BucketStaging(Staging):
     def _receipt_names(self) -> Collection[str]:
         return self._client.list(self.root / RECEIPTS, deep=True)[0]
 
+    def parts(self, name: str, size: int, written: WrittenRanges) -> list[Range]:
+        return [self._whole(item) for item in written.objects]
+
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         objects: dict[str, list[StagedObject]] = {name: [] for name in sizes}
         for entry in finished:
@@ -168,7 +171,10 @@ class BucketStaging(Staging):
         ordered = sorted(objects, key=lambda item: item.offset)
         if [*(item.offset for item in ordered), size] != [0, *(item.offset + item.size for item in ordered)]:
             raise CheckFailedError(f"The staged objects at {self} do not add up to {name}.")
-        return [s3_origin.pin(self.root / "units" / item.name, Stat(item.size, item.etag)).whole for item in ordered]
+        return [self._whole(item) for item in ordered]
+
+    def _whole(self, item: StagedObject) -> Range:
+        return s3_origin.pin(self.root / "units" / item.name, Stat(item.size, item.etag)).whole
 
     def _entry_key(self, fingerprint: str) -> Key:
         return self.root / "manifest" / f"{fingerprint}.json"

@@ -16,13 +16,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from ...storage import Range
+from ...storage import File, Range
 from ...storage.local import atomic
-from ...storage.local.disk import disk_errors, pin
+from ...storage.local.disk import BEING_WRITTEN, disk_errors, pin
 from ...storage.local.writer import CopyRace, FileWriter, reserve
-from ..manifest import Entry, StagedObject, parts_match_on_disk
+from ..manifest import Entry, StagedObject, WrittenRanges, parts_match_on_disk
 from ..plan.units import Plan, Unit
-from .base import JOURNAL, RECEIPTS, Sink, Staging, is_complete, parse_entry
+from .base import JOURNAL, RECEIPTS, Sink, Staging, parse_entry
 
 LOCK = "lock"
 OUTGOING = "outgoing"
@@ -97,7 +97,7 @@ class DiskStaging(Staging):
             # open are removed below, unless they are the same in both plans.
             kept = names if self.laid_out_plan() == plan.fingerprint else {n for entry in finished for n in entry.files}
             atomic.write_atomically(self.root / "plan", plan.fingerprint.encode(), self.root / "plan.partial")
-            if not is_complete(units, finished):
+            if not finished:
                 remove(self.root / RECEIPTS)
             (self.root / RECEIPTS).mkdir(exist_ok=True)
             entries = {self._entry_path(entry.fingerprint) for entry in finished}
@@ -139,6 +139,10 @@ class DiskStaging(Staging):
 
     def write_receipt(self, name: str, content: bytes) -> None:
         _write(self.root / RECEIPTS / name, content)
+
+    def parts(self, name: str, size: int, written: WrittenRanges) -> list[Range]:
+        file = File(str(self.files / name), size, BEING_WRITTEN)
+        return [Range(file, part.offset, part.offset + part.size) for part in written.parts]
 
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         with disk_errors("read", self.files):

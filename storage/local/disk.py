@@ -11,6 +11,7 @@ from ...errors import BadInputError, TransientError
 from ..files import File, Listing, Range
 
 PASSING_ERRORS = {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY}  # network file systems
+BEING_WRITTEN = "being written"  # the identity of a file of our own, of which only finished parts are read
 SNAPSHOTS, BLOBS = "snapshots", "blobs"
 
 
@@ -82,7 +83,10 @@ class LocalDisk:
     def read_into(self, file: File, offset: int, buffer: memoryview) -> None:
         with disk_errors("read", file.location), open(file.location, "rb", buffering=0) as stream:
             complete = read_fully(stream.fileno(), offset, buffer)
-            if not complete or pin(file.location, os.fstat(stream.fileno())) != file:
+            if not complete or file.identity not in (
+                BEING_WRITTEN,
+                pin(file.location, os.fstat(stream.fileno())).identity,
+            ):
                 raise _changed(file)
 
     def bytes_to_fetch(self, ranges: Sequence[Range]) -> int:

@@ -9,12 +9,18 @@ from ckptflow import BadInputError, CheckFailedError, Recipe
 from ckptflow.pipeline.job import Job, Progress, find_cache_dir
 from ckptflow.pipeline.plan.planning import plan_job
 from ckptflow.pipeline.run import execution, sharing, validation
+from ckptflow.pipeline.run.early_check import EarlyCheck
 from ckptflow.pipeline.run.output_check import OutputCheck
 from ckptflow.pipeline.run.survey import survey
 from support.jobs import flip_bit, made, run, snapshot
 from support.models import edit_weights, make_llama
 
 UNIT = 20_000
+
+
+@pytest.fixture(autouse=True)
+def _all_is_left_for_the_end(monkeypatch):
+    monkeypatch.setattr(EarlyCheck, "catch_up", lambda self: None)
 
 
 @pytest.fixture
@@ -93,13 +99,13 @@ def test_checking_an_output_on_s3_takes_no_request_for_each_tensor(s3, tmp_path,
     assert 0 < sum("Range" in request.headers for request in s3.proxy.requests) < 24
 
 
-def test_receipts_go_when_anything_is_written_again(llama, out, checked):
+def test_a_unit_that_is_written_again_is_checked_again(llama, out, checked):
     die_validating(llama, out)
     (staged,) = out.parent.glob(".*/files/model.safetensors")
     flip_bit(staged, 9000)
-    checked.clear()
+    before = len(checked)
     assert snapshot(made(llama, out, unit_size=UNIT)) == snapshot(llama)
-    assert checked[0] == 1
+    assert 0 < len(set(checked[:before]) & set(checked[before:])) < before / 2
 
 
 def test_a_receipt_that_cannot_be_read_is_no_receipt(llama, out, checked):

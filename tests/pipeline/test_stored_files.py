@@ -16,9 +16,9 @@ def test_a_version_1_record_opens_whole(name):
     assert Record.load(path).model_dump(mode="json", exclude_unset=True) == read_json(path)
 
 
-@pytest.mark.parametrize("name", ["manifest-entry-v1.json", "manifest-entry-v1-finite.json"])
+@pytest.mark.parametrize("name", ["v1", "v1-finite", "v1-stamp"])
 def test_a_version_1_manifest_entry_opens_whole(name):
-    path = STORED / name
+    path = STORED / f"manifest-entry-{name}.json"
     assert Entry.model_validate_json(path.read_bytes()).model_dump(exclude_unset=True) == read_json(path)
 
 
@@ -28,6 +28,7 @@ def test_what_version_1_leaves_on_s3_opens_whole(model, name):
     assert model.model_validate_json(path.read_bytes()).model_dump(exclude_unset=True) == read_json(path)
 
 
-def test_a_version_1_receipt_opens_whole():
-    path = STORED / "receipt-v1.json"
-    assert Receipt.model_validate_json(path.read_bytes()).model_dump() == read_json(path)
+@pytest.mark.parametrize("name", ["receipt-v1.json", "receipt-v1-crc.json"])
+def test_a_version_1_receipt_opens_whole(name):
+    path = STORED / name
+    assert Receipt.model_validate_json(path.read_bytes()).model_dump(exclude_unset=True) == read_json(path)

@@ -8,8 +8,9 @@ from itertools import accumulate
 
 import pytest
 
-from support.jobs import made, snapshot
-from support.service import eventually, process_of, worker_of
+from ckptflow.pipeline.recipe import parse_size
+from support.jobs import interrupt, made, snapshot
+from support.service import UNIT_SIZE, eventually, process_of, worker_of
 
 pytestmark = pytest.mark.service
 
@@ -44,8 +45,16 @@ class TestWithASecondWorker:
         assert worker_of(share) != worker_of(run)
         assert 0 < share["labels"]["ckptflow.done"] < result["bytes_written"] == sum(result["files"].values())
         stack.logged(run, f"{worker_of(share)} wrote share-2")
-        stack.logged(run, f"{worker_of(stack.children(run)['check-2'])} passed check-2")
         assert s3.snapshot("out") == snapshot(made(model, tmp_path / "alone", **RANKS))
+
+    def test_a_check_that_is_left_for_the_end_is_shared(self, stack, model, tmp_path, out, monkeypatch):
+        monkeypatch.setattr("ckptflow.pipeline.run.validation.validate", lambda *_: interrupt())
+        with pytest.raises(KeyboardInterrupt):
+            made(model, out, unit_size=parse_size(UNIT_SIZE), staging=str(tmp_path / "shared"), validate="none")
+        run = stack.submit(model, out, workers=2, staging=str(tmp_path / "shared"))
+        stack.result(run)
+        stack.logged(run, f"{worker_of(stack.children(run)['check-2'])} passed check-2")
+        assert snapshot(out) == snapshot(model)
 
     def test_a_lost_share_costs_only_its_unfinished_units(self, stack, model, gate, tmp_path, out):
         run = stack.submit("org/tiny-llama", out, workers=2, staging=str(tmp_path / "shared"))
