@@ -4,10 +4,10 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -114,7 +114,10 @@ def _usage_message(error: CycloptsError) -> str:
     cause = error.__cause__ or error.__context__
     if not isinstance(cause, ValidationError):
         return f"{error} See --help."
-    return " ".join(
-        f"--{str(fault['loc'][0]).replace('_', '-')} {fault['input']}: {fault['msg'].removeprefix('Value error, ')}."
-        for fault in cause.errors()
-    )
+    return " ".join(map(_explained, cause.errors()))
+
+
+def _explained(fault: Mapping[str, Any]) -> str:
+    flag, given = str(fault["loc"][0]).replace("_", "-"), fault["input"]
+    typed = " ".join(map(str, given)) if isinstance(given, list | tuple) else given
+    return f"--{flag} {typed}: {fault['msg'].removeprefix('Value error, ')}."

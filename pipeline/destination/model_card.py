@@ -102,6 +102,10 @@ def _facts(job: Job, blueprint: Blueprint, privacy: Privacy) -> list[str]:
         facts.append(f"**Cut down** with `--layers {recipe.layers}`" + (f", from {count} layers" if count else ""))
     if recipe.experts is not None:
         facts.append(f"**Cut down** with `--experts {recipe.experts}`")
+    if recipe.set:
+        facts.append(
+            f"**The config was changed** with `--set`: {', '.join(own.partition('=')[0] for own in recipe.set)}"
+        )
     if recipe.fill != "real":
         facts.append(f"**The weights are test values** (`--fill {recipe.fill}`), and not the source's")
     return facts

@@ -15,6 +15,7 @@ from ..job import Job, timed
 from ..recipe import DEFAULT_SHARD_SIZE
 from . import arithmetic, resuming
 from .layout import choose_options
+from .setting import sets_stop_tokens
 from .source import choose_target, open_job_source
 from .transforms import Draft, choose_quantiser, transformed
 from .units import Plan, make_plan
@@ -87,7 +88,7 @@ def _made_usable(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
     stays = draft.source.format.framework == draft.target.framework == TRANSFORMERS
     if draft.target.framework in (TRANSFORMERS, MEGATRON_CORE) and (job.recipe.tokenizer or not stays):
         checkpoint = raw_tokenizer.converted(checkpoint, job.storage)
-    return stop_tokens.following_the_tokenizer(checkpoint, job.storage)
+    return checkpoint if sets_stop_tokens(job) else stop_tokens.following_the_tokenizer(checkpoint, job.storage)
 
 
 @timed("reshard")

@@ -129,6 +129,7 @@ def _as_stored(recipe: Recipe, source: Source) -> Source:
     """A model of no known family can keep its stored keys, if the job needs to know no more than those."""
     writer, obstacle = choose_target(recipe, source.format).as_stored, source.checkpoint.obstacle
     needs_model = any(getattr(recipe, name) is not None for name in NEED_A_MODEL) or recipe.validate in MODEL_LEVELS
+    needs_model = needs_model or bool(recipe.set)
     if needs_model or recipe.optimizer or not (obstacle and writer and source.format.framework == writer.framework):
         return source
     if not writer.reader.detect(source.folder):

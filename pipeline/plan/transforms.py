@@ -17,7 +17,7 @@ from ...transforms.select.experts import keep_experts
 from ...transforms.select.layers import keep_layers
 from ..job import Job
 from ..recipe import DTYPES
-from . import arithmetic
+from . import arithmetic, setting
 from .source import Source
 
 
@@ -64,6 +64,10 @@ def _select(job: Job, _draft: Draft, kept: Checkpoint) -> Checkpoint:
     return without_stale_statements(keep_layers(kept, job.recipe.layers, job.storage))  # no quantised layer may be left
 
 
+def _set(job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
+    return setting.with_set_fields(job, draft.target, checkpoint)
+
+
 def _fill(job: Job, _draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
     return fill_constant(checkpoint) if job.recipe.fill == "constant" else fill_random(checkpoint)
 
@@ -85,6 +89,7 @@ def _quantise(_job: Job, draft: Draft, checkpoint: Checkpoint) -> Checkpoint:
 TRANSFORMS = (
     Transform("merge", lambda _job, draft: draft.adapter, _merge),  # while layers have the numbers that it knows
     Transform("truncate", lambda job, _draft: job.recipe.layers is not None or job.recipe.experts is not None, _select),
+    Transform("truncate", lambda job, _draft: job.recipe.set, _set),
     Transform("truncate", lambda job, _draft: job.recipe.fill != "real", _fill),
     Transform(
         "convert",

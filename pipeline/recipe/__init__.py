@@ -25,6 +25,7 @@ from ...hazards import HazardName
 from ...storage.spelling import normalise
 from ...tensors import DType
 from ...transforms.select.layers import parse_selection
+from ...transforms.setting import assignments
 
 FormatName = Literal[
     "hf", "hf-bin", "megatron", "megatron-ranks", "bridge", "nemo2", "nemo", "meta", "mindspore", "gguf"
@@ -122,6 +123,18 @@ Patterns = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeVali
 Hazards = Annotated[tuple[HazardName, ...], BeforeValidator(_as_list)]
 
 
+def _as_assignments(value: Any) -> Any:
+    """Python and job files may give a mapping."""
+    return [assignments.spelled(*item) for item in value.items()] if isinstance(value, dict) else _as_list(value)
+
+
+def _checked_assignments(given: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(assignments.spelled(*item) for item in sorted(assignments.parsed(given).items()))
+
+
+Assignments = Annotated[tuple[str, ...], BeforeValidator(_as_assignments), AfterValidator(_checked_assignments)]
+
+
 def _option(default: Any, description: str) -> Any:
     return Field(default, description=description, kw_only=True)
 
@@ -158,6 +171,7 @@ class Recipe(BaseModel):
     lora: Location | None = _option(None, "A PEFT LoRA adapter to merge: a folder, s3://bucket/key or org/name.")
     optimizer: bool = _option(False, "Carry a Megatron-LM run's optimizer state and counters, so that it can resume.")
     fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
+    set: Assignments = _option((), "FIELD=VALUE, such as eos_token_id=2, changes the config. Sizes need test weights.")
     max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
     crc: bool = _option(False, "End a MindSpore file with a CRC. Default: only if the source has one.")
     tokenizer: Location | None = _option(None, "A tokenizer to use in place of the source's.")

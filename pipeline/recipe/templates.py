@@ -14,7 +14,7 @@ from .locations import FIELDS, require_no_password, short_name
 SOURCE_FACTS = ("name", "org", "revision")
 PARALLEL_SIZES = ("tp", "pp", "ep", "etp")
 SYNONYMS = {"src": "source", "model": "source", "dst": "destination", "output": "destination", "format": "to"}
-LISTS = ("include", "exclude", "allow")
+LISTS = ("include", "exclude", "allow", "set")
 MACHINE_SETTINGS = ("cache_dir", "native_python", "trust_remote_code")
 
 

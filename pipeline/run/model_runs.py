@@ -73,7 +73,7 @@ def run(job: Job, work: Workload) -> Evidence:
         rounded = {name: tensor.dtype for name, tensor in cast(job, draft, source).tensors.items()}
         rounded = {name: dtype for name, dtype in rounded.items() if dtype != source.tensors[name].dtype}
         kept = _kept_layers(job, draft)
-        is_comparable = kept and not job.recipe.experts and job.recipe.fill == "real"
+        is_comparable = kept and not (job.recipe.experts or job.recipe.set) and job.recipe.fill == "real"
         cut = logits.KeptLayers(cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
         passes = 2 + bool(rounded) + bool(cut) + bool(draft.quantiser) + 2 * ("vision_config" in source.config)
         job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
@@ -118,8 +118,8 @@ def _check_source_natively(job: Job, draft: Draft, reference: logits.Reference, 
             raise RunError("The framework that owns it is not run.")
         if not job.trust.remote_code:
             raise RunError("Megatron-Core would run the source's pickles, which takes --trust-remote-code.")
-        if draft.adapter:
-            raise RunError("Megatron-Core would run it without the adapter.")
+        if draft.adapter or job.recipe.set:
+            raise RunError(f"Megatron-Core would run it without {'the adapter' if draft.adapter else '--set'}.")
         if job.recipe.experts or not source.folder.is_local:
             raise RunError("Megatron-Core is given only a local source, with all its experts.")
         load = megatron_load(source.checkpoint, source.checkpoint.layout, source.format, is_ours=False)

@@ -65,6 +65,17 @@ def spelled_out(config: Config) -> Config:
     return result
 
 
+def fields_at(config: Config, path: Iterable[str]) -> tuple[Config, dict[str, str]]:
+    """All fields of a part of the config, and its other names for some. Empty for a type that transformers lacks."""
+    if str(for_transformers(config).get("model_type")) not in transformers.CONFIG_MAPPING:
+        return {}, {}
+    with _blaming(config):
+        part = load_config(config)
+        for name in path:
+            part = part.get(name, {}) if isinstance(part, dict) else getattr(part, name, {})
+        return (part, {}) if isinstance(part, dict) else (part.to_dict(), dict(part.attribute_map))
+
+
 def blank_tensors(model_class: Any, config: Config, dtype: DType) -> dict[str, Tensor]:
     """The tensors that `save_pretrained` would write. The model is built on the meta device, so it takes no memory."""
     with _blaming(config):

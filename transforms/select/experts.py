@@ -48,7 +48,7 @@ TOKEN_TABLE = "tid2eid"
 
 def keep_experts(checkpoint: Checkpoint, kept: int, storage: Storage | None = None) -> Checkpoint:
     """Returns the same checkpoint if every expert is kept."""
-    count = _count(checkpoint.config)
+    count = stated_count(checkpoint.config)
     if kept > count:
         raise BadInputError(f"--experts {kept} asks for more than the model has: it has {count} experts per layer.")
     if kept == count:
@@ -74,7 +74,7 @@ def _routing_parts(config: Config) -> Iterator[Path]:
         yield from (path for path in (part.path, *inner) if any(map(part_at(config, path).get, COUNTS)))
 
 
-def _count(config: Config) -> int:
+def stated_count(config: Config) -> int:
     parts = [part_at(config, path) for path in _routing_parts(config)]
     stated = [(name, part[name]) for part in parts for name in COUNTS if part.get(name)]
     if not stated:

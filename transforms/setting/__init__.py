@@ -1,0 +1,1 @@
+"""`--set`: other values for fields of the config."""
