@@ -1,12 +1,10 @@
 """`ckptflow diff`."""
 
-import math
 from pathlib import Path
 
-from ..errors import CheckFailedError, some
+from ..errors import CheckFailedError
 from ..pipeline.inspecting import api
-from ..pipeline.inspecting.difference import Diff, TensorDifference
-from ..pipeline.report.presentation import Rows
+from . import diff_rows
 from .source_flags import NO_FLAGS, SourceFlags
 from .terminal import ProgressBars, print_json, print_rows
 
@@ -19,6 +17,7 @@ def diff(
     flags: SourceFlags = NO_FLAGS,
     atol: float | None = None,
     optimizer: bool = False,
+    tensors: bool = False,
     json: bool = False,
     cache_dir: Path | None = None,
 ) -> int:
@@ -34,6 +33,8 @@ def diff(
         Take values that are at most this far apart as equal, whatever their dtypes.
     optimizer
         Compare the optimizer state and the counters of two Megatron-LM runs too.
+    tensors
+        List each tensor that differs, and not groups of like ones.
     json
         Print the differences as one JSON object.
     cache_dir
@@ -44,28 +45,5 @@ def diff(
     if json:
         print_json(found)
     else:
-        print_rows(_headline(found, atol), _rows(found))
+        print_rows(diff_rows.headline(found, atol), diff_rows.rows(found, each_tensor=tensors))
     return 0 if found.equal else CheckFailedError.exit_code
-
-
-def _headline(found: Diff, atol: float | None) -> str:
-    if found.equal:
-        return f"The checkpoints are equal{f' within {atol:g}' if atol else ''}: {found.compared} tensors match."
-    return f"The checkpoints differ: {found.compared - len(found.tensors)} of {found.compared} shared tensors match."
-
-
-def _rows(found: Diff) -> Rows:
-    rows = [("A", found.a), ("B", found.b)]
-    rows += [("Tensor", f"{name}: {_describe(tensor)}") for name, tensor in found.tensors.items()]
-    rows += [("Config", f"{name}: {pair.a!r:.80} in A, {pair.b!r:.80} in B") for name, pair in found.config.items()]
-    rows += [("Missing", f"B lacks {some(found.missing, limit=20)}")] if found.missing else []
-    rows += [("Spare", f"only B has {some(found.spare, limit=20)}")] if found.spare else []
-    return rows + [("Note", text) for text in found.notes] + [("Found", text) for text in found.findings]
-
-
-def _describe(tensor: TensorDifference) -> str:
-    parts = [f"{a} in A, {b} in B" for a, b in (tensor.dtypes, tensor.shapes) if a != b]
-    if tensor.count:
-        share = f"{tensor.count} of {math.prod(tensor.shapes[0])} values differ"
-        parts.append(f"{share}, most at {tensor.at}, by {tensor.largest_error:.3g}")
-    return "; ".join([*parts, tensor.mistake] if tensor.mistake else parts)

@@ -12,12 +12,13 @@ import numpy as np
 
 from ...errors import some
 from ...model import Config
-from ...tensors import DType, Tensor, concatenate
+from ...tensors import DType, Tensor, Zeros, concatenate
 from ...tensors.expressions import Shape
 from .comparison import Comparer, Difference, Pair
 
 CAST = "only a dtype cast"
 PADDING = "only vocabulary padding"
+FURTHER_ROWS = "further vocabulary rows that hold values"
 KEYS_AND_VALUES = "K and V swapped"
 GATE_AND_UP = "gate and up swapped"
 ROTARY = "a missing rotary permutation"
@@ -75,9 +76,10 @@ class Diagnosis:
                 return Mistake(NORM, f"1 is {'added' if offset > 0 else 'subtracted'}")
             if difference.is_zeroed:
                 return Mistake(ZEROED)
-        elif self._is_padded(name, expected, actual):
+        elif self._only_rows_differ(name, expected, actual):
             sizes = f"{expected.shape[0]} and {actual.shape[0]} rows"
-            return Mistake(PADDING, f"{sizes}, and a cast from {dtypes}" if dtypes else sizes)
+            kind = PADDING if self._is_padding(expected, actual) else FURTHER_ROWS
+            return Mistake(kind, f"{sizes}, and a cast from {dtypes}" if dtypes else sizes)
         if not actual.count or not actual.shape:
             return None
         for mistake, guess in self._guesses(name, expected, actual):
@@ -92,13 +94,21 @@ class Diagnosis:
     def _matches(self, guess: Tensor, actual: Tensor) -> bool:
         return all(found.is_cast for found in self._comparer.differences([Pair("", guess, actual)], self._atol))
 
-    def _is_padded(self, name: str, expected: Tensor, actual: Tensor) -> bool:
+    def _only_rows_differ(self, name: str, expected: Tensor, actual: Tensor) -> bool:
         if not (expected.shape and actual.shape and expected.shape[1:] == actual.shape[1:]):
             return False
         if not VOCABULARY.search(name) and (expected.shape[0] != self._count("vocab_size") or NUMBER.search(name)):
             return False
         rows = min(expected.shape[0], actual.shape[0])
         return self._matches(expected.slice(0, 0, rows), actual.slice(0, 0, rows))
+
+    def _is_padding(self, *tables: Tensor) -> bool:
+        """Converters pad with zeros, or with copies of the last row."""
+        short, long = sorted(tables, key=lambda table: table.shape[0])
+        further = long.slice(0, rows := short.shape[0], long.shape[0])
+        if is_blank(further, self._comparer):
+            return True
+        return bool(rows) and self._matches(long.take(0, [rows - 1] * further.shape[0]), further)
 
     def _offset(self, expected: Tensor, actual: Tensor) -> int:
         both = (expected, actual)
@@ -180,6 +190,10 @@ class Diagnosis:
         with np.errstate(all="ignore"):
             is_cast = dtype.is_plain_float and tensor.dtype.is_plain_float
             return (values.astype(np.float64).astype(dtype.numpy) if is_cast else values).tobytes()
+
+
+def is_blank(rows: Tensor, comparer: Comparer) -> bool:
+    return not comparer.differences([Pair("", Zeros(rows.dtype, rows.shape), rows)], 0.0)
 
 
 def summarise(mistakes: Mapping[str, Mistake | None]) -> list[str]:

@@ -23,8 +23,8 @@ def following_the_tokenizer(checkpoint: Checkpoint, storage: Storage) -> Checkpo
         return checkpoint
     parts = [part.fields for part in language_parts(config) if part.side != "encoder"][::-1]
     generation = hf_tokenizer.read_if_sound(storage, files.get(GENERATION))
-    configured = next((_listed(part[END]) for part in parts if part.get(END) is not None), [])
-    stops = _listed(generation.get(END)) if generation else configured
+    configured = next((listed(part[END]) for part in parts if part.get(END) is not None), [])
+    stops = listed(generation.get(END)) if generation else configured
     if end in stops or not _generates_tokens(checkpoint, storage, parts, end):
         return checkpoint
     ids = [*(stops or (at for at in configured if at != end)), end]
@@ -36,7 +36,7 @@ def following_the_tokenizer(checkpoint: Checkpoint, storage: Storage) -> Checkpo
     return replace(checkpoint, config=config, side_files=files).warn(*([note] if stops else []))
 
 
-def _listed(ids: Any) -> list[Any]:
+def listed(ids: Any) -> list[Any]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 

@@ -1,5 +1,6 @@
 """Compares two checkpoints, whatever their formats, layouts and locations."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from ...checks import run_state
 from ...checks.bytes import mistakes
 from ...checks.bytes.comparison import Comparer, Difference, Pair
 from ...checks.bytes.mistakes import Diagnosis, Mistake
+from ...checks.diff import side_files
 from ...checks.diff.alignment import Side, align, config_differences
 from ...errors import BadInputError, some
 from ...formats import SourceOptions, open_checkpoint
@@ -37,13 +39,18 @@ class TensorDifference(BaseModel):
 
 
 class Diff(BaseModel):
-    """`missing` tensors are only in `a`, and `spare` ones only in `b`. `notes` are no differences."""
+    """`missing` tensors are only in `a`, and `spare` ones only in `b`. `notes` are no differences.
+
+    `tensors` start with the largest difference. `side_files` has sentences on the tokenizer, chat_template and
+    generation_config, where they differ.
+    """
 
     a: str
     b: str
     equal: bool
     compared: int
     config: dict[str, ConfigDifference]
+    side_files: dict[str, list[str]] = {}
     missing: list[str]
     spare: list[str]
     tensors: dict[str, TensorDifference]
@@ -93,6 +100,7 @@ def diff(
         or pair.expected.shape != pair.actual.shape
         or (atol is None and pair.expected.dtype != pair.actual.dtype)
     ]
+    differing.sort(key=lambda pair: -_size(pair, differences.get(pair.label)))
     diagnosis = Diagnosis(a.tensors, first.config or second.config, comparer, atol or 0.0)
     explained = {name: diagnosis.explain(name, actual, differences.get(name)) for name, _, actual in differing}
     in_a, in_b = (_own_faults(*own, comparer, atol or 0.0) for own in zip(readings, (a, b), strict=True))
@@ -100,20 +108,29 @@ def diff(
     findings += [f"in A: {fault}" for fault in in_a if fault not in in_b]
     findings += [f"in B: {fault}" for fault in in_b if fault not in in_a]
     missing, spare = ([name for name in one.tensors if name not in other.tensors] for one, other in ((a, b), (b, a)))
+    beside, notes = side_files.compare(storage, first, second)
     return Diff(
         a=folders[0].location,
         b=folders[1].location,
-        equal=not (differing or findings or config or missing or spare),
+        equal=not (differing or findings or config or beside or missing or spare),
         compared=len(shared),
         config={name: ConfigDifference(a=ours, b=theirs) for name, (ours, theirs) in config.items()},
+        side_files=beside,
         missing=missing,
         spare=spare,
         tensors={
             pair.label: _described(pair, differences.get(pair.label), explained[pair.label]) for pair in differing
         },
         findings=findings,
-        notes=_notes(readings, non_finite),
+        notes=_notes(readings, non_finite, comparer) + notes,
     )
+
+
+def _size(pair: Pair, found: Difference | None) -> float:
+    """A cast is the least of differences, and another shape the greatest."""
+    if pair.expected.shape != pair.actual.shape:
+        return math.inf
+    return found.largest if found and not found.is_cast else 0.0
 
 
 def _with_runs(*sides: Checkpoint[Any]) -> list[Checkpoint[Any]]:
@@ -141,10 +158,18 @@ def _own_faults(reading: Reading, side: Side, comparer: Comparer, atol: float) -
     return faults + ([reading.contradiction] if reading.contradiction else [])
 
 
-def _notes(readings: list[Reading], non_finite: list[str]) -> list[str]:
+def _notes(readings: list[Reading], non_finite: list[str], comparer: Comparer) -> list[str]:
     notes = [f"{letter} {side.note}" for letter, side in zip("AB", readings, strict=True) if side.note]
-    ours, theirs = (max((item.rows.shape[0] for item in side.checkpoint.padding), default=0) for side in readings)
-    if ours != theirs:
+    paddings = [side.checkpoint.padding for side in readings]
+    ours, theirs = (max((item.rows.shape[0] for item in own), default=0) for own in paddings)
+    is_used = [not all(mistakes.is_blank(item.rows, comparer) for item in own) for own in paddings]
+    if any(is_used):
+        holders = " and ".join(f"{letter}'s" for letter, used in zip("AB", is_used, strict=True) if used)
+        notes.append(
+            f"A has {ours} rows beyond its vocab_size, and B has {theirs}. They are not compared, although {holders} "
+            "hold values. If those are tokens, give the config that counts them with --config."
+        )
+    elif ours != theirs:
         notes.append(f"A has {ours} rows that are only vocabulary padding, and B has {theirs}. They are not compared.")
     return notes + ([f"A holds NaN or infinity in {some(non_finite)}."] if non_finite else [])
 

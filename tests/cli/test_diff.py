@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -158,6 +160,77 @@ def test_a_copy_that_differs_between_ranks(llama, out, diff):
     edit_ranks(out, lambda saved: saved["model"]["decoder.final_layernorm.weight"].mul_(2), only="01")
     [finding] = diff(llama, out)["findings"]
     assert finding.startswith("in B: decoder.final_layernorm.weight is not equal to its copy in mp_rank_01")
+
+
+def test_a_fine_tune_is_a_few_lines_with_the_largest_first(llama, twin, capsys):
+    changes = {name: tensor.bfloat16() for name, tensor in weights(llama).items()}
+    for layer in (0, 1, 3):
+        changes[f"model.layers.{layer}.self_attn.q_proj.weight"] += 0.125 * (1 + layer)
+    changes[DOWN][1, 2] += 4
+    edit_weights(twin, changes)
+    assert cli(["diff", str(llama), str(twin)]) == 1
+    *_, cast, largest, alike = lines = capsys.readouterr().out.splitlines()
+    assert (len(lines), "only a dtype cast" in cast, DOWN in largest) == (6, True, True)
+    assert re.search(r"layers.\{0-1,3\}.self_attn.q_proj.weight: 3 tensors; .* up to 0.5\d* in 3 at", alike)
+    cli(["diff", str(llama), str(twin), "--tensors"])
+    assert capsys.readouterr().out.count("float32 in A") == len(changes)
+
+
+def test_trained_rows_are_not_called_padding(llama, twin, out, diff):
+    table = weights(llama)["lm_head.weight"]
+    for rows, is_padding in ((torch.zeros(2, 40), True), (table[[-1, -1]], True), (torch.eye(2, 40).flip(0), False)):
+        edit_weights(twin, {"lm_head.weight": torch.cat([table, rows])})
+        for found in (diff(llama, twin), diff(twin, llama)):
+            assert ("padding" in json.dumps(found).replace(str(llama.parent), ""), found["equal"]) == (
+                is_padding,
+                False,
+            )
+    made(llama, out, to="megatron-ranks")
+    edit_ranks(out, lambda saved: saved["model"]["output_layer.weight"][-1].fill_(1))
+    assert "although B's hold values" in diff(llama, out)["notes"][0]
+
+
+def save_tokenizer(folder, *added, lower=False, **settings):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<u>": 0, "<e>": 1, "hello": 2}, "<u>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.normalizer = tokenizers.normalizers.Lowercase() if lower else None
+    tokenizer.add_special_tokens(list(added))
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=bool(settings))
+    edit_json(folder / "tokenizer_config.json", **{"eos_token": "<e>"} | settings)
+
+
+def test_tokenizers_templates_and_generation_configs_are_compared(llama, twin, diff):
+    save_tokenizer(llama)
+    save_tokenizer(twin, "<end>", lower=True, eos_token="<end>")
+    (twin / "chat_template.jinja").write_text("{{ messages }}<end>")
+    edit_json(twin / "generation_config.json", temperature=0.5)
+    found = diff(llama, twin)
+    assert (found["equal"], found["tensors"]) == (False, {})
+    assert found["side_files"] == {
+        "tokenizer": [
+            "only B has '<end>' (3)",
+            "tokenizer.json differs in its normalizer, and a sample text is read otherwise",
+            "eos_token: '<e>' in A, '<end>' in B",
+        ],
+        "chat_template": [
+            "the default template differs from line 1 on: '{{ messages }}' in A, '{{ messages }}<end>' in B"
+        ],
+        "generation_config": ["temperature: None in A, 0.5 in B"],
+    }
+
+
+def test_how_side_files_are_stored_does_not_count(llama, twin, out, diff):
+    templates = [{"name": "default", "template": "{{ messages }}"}, {"name": "tools", "template": "{{ tools }}"}]
+    save_tokenizer(llama)
+    save_tokenizer(twin, eos_token={"content": "<e>"}, chat_template=templates)
+    (twin / "chat_template.jinja").unlink()
+    shutil.rmtree(twin / "additional_chat_templates")
+    edit_json(twin / "generation_config.json", transformers_version="4.1", eos_token_id=[2])
+    assert (diff(llama, twin)["equal"], diff(llama, twin)["notes"]) == (True, [])
+    found = diff(llama, made(llama, out, to="megatron"))
+    assert (found["equal"], "Only B's generation stops at 1" in found["notes"][-1]) == (True, True)
+    (twin / "generation_config.json").unlink()
+    assert diff(llama, twin)["notes"] == ["Only A has a generation config."]
 
 
 def test_bad_input(llama, tmp_path, diff):
