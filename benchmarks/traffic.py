@@ -1,4 +1,4 @@
-"""Counts the requests and bytes that reading a remote source takes, in each format, at a proxy before MinIO."""
+"""Counts the requests and bytes of reading a source and of validating an output, at a proxy before MinIO."""
 
 import shlex
 from collections.abc import Iterator
@@ -34,9 +34,7 @@ def run(folder: Path) -> Iterator[Finding]:
         minio.proxy.reset()
         command = convert(minio.url("source"), output, f"{options} --tp 8 --validate none")
         measure(command, minio.counted | {"CKPTFLOW_CACHE_DIR": str(cache)})
-        spans = [request.headers["Range"] for request in minio.proxy.requests if "Range" in request.headers]
-        bounds = [span.removeprefix("bytes=").split("-") for span in spans]
-        shares.append(sum(int(last) + 1 - int(first) for first, last in bounds) / 1e9 / gigabytes(made))
+        shares.append(sum(_reads(minio)) / 1e9 / gigabytes(made))
         return len(minio.proxy.requests)
 
     def lines(minio: Minio) -> Iterator[list[str]]:
@@ -52,8 +50,22 @@ def run(folder: Path) -> Iterator[Finding]:
             growths[name] = max(many / few for few, many in counts.values())
             yield [name, *(f"{few} and {many}" for few, many in counts.values()), f"{max(shares[-4:]):.2f}"]
 
+    def validated(minio: Minio) -> Iterator[list[str]]:
+        """The source is local, so every range that is read is the output's."""
+        for name, options in (SOURCES | {"`megatron`, TP 4": "--to megatron --tp 4"}).items():
+            counts, per_byte = [], []
+            for model in models:
+                minio.proxy.reset()
+                measure(convert(model, minio.url("output"), options.format(shlex.quote(str(tokenizer)))), minio.counted)
+                counts.append(len(reads := _reads(minio)))
+                per_byte.append(sum(reads) / 1e9 / gigabytes(model))
+                minio.remove("output")
+            growths[f"validating {name}"] = counts[1] / counts[0]
+            yield [name, f"{counts[0]} and {counts[1]}", f"{max(per_byte):.2f}"]
+
     with Minio(folder / "minio") as minio:
         print_table(["Source", "Requests, cached", "Requests, `--stream`", "Bytes fetched per byte"], lines(minio))
+        print_table(["Output on S3", "Requests to validate it", "Bytes fetched per byte"], validated(minio))
     remove(*models, made, output, cache)
     over = ", ".join(name for name, growth in growths.items() if growth > MOST_GROWTH)
     measured = f"{min(growths.values()):.1f} to {max(growths.values()):.1f} times" + (f". Over: {over}" if over else "")
@@ -62,3 +74,9 @@ def run(folder: Path) -> Iterator[Finding]:
     yield Finding(
         "Bytes fetched for a column cut over 8 ranks", "each once, within 5%", f"{most:.2f} times", most <= MOST_BYTES
     )
+
+
+def _reads(minio: Minio) -> list[int]:
+    """The size of each range that was asked for."""
+    spans = [request.headers["Range"] for request in minio.proxy.requests if "Range" in request.headers]
+    return [int(last) + 1 - int(first) for first, last in (span.removeprefix("bytes=").split("-") for span in spans)]

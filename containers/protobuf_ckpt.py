@@ -1,17 +1,18 @@
 """MindSpore's `.ckpt`: protobuf records, each with a name, a shape, a dtype and all or a slice of a tensor's bytes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple
+from itertools import groupby, islice
 
 from ..errors import BadInputError
 from ..storage import File, Range, Storage
+from ..storage.assumptions import Assumption
 from ..tensors import DType, Tensor
 from ..tensors.expressions import Shape
 from ..tensors.operations.scattered import from_ranges, stretch
-from . import limits, signatures
+from . import limits, protobuf_guesses, signatures
+from .protobuf_guesses import Guess, Record
 from .segments import FileCrc, Segment
 
 DTYPES = {
@@ -48,13 +49,6 @@ class Contents:
     crc32: int | None
 
 
-class _Record(NamedTuple):
-    name: str
-    dtype: str
-    shape: Shape
-    content: Range
-
-
 def read(storage: Storage, file: File) -> Contents:
     """Refuses what MindSpore would load as other values than were saved: short, long and repeated tensors."""
     _check_start(storage.read(file, 0, min(file.size, signatures.LONGEST)), file)
@@ -87,13 +81,17 @@ def layout(tensors: Mapping[str, Tensor], *, with_crc: bool = False) -> list[Seg
 
 def _prefix(name: str, tensor: Tensor, size: int) -> bytes:
     """All of a record but its content, which is the last field at every level."""
-
-    def field(key: int, start: bytes, rest: int = 0) -> bytes:
-        return bytes([key]) + _varint(len(start) + rest) + start
-
     sizes = b"".join(bytes([SIZE]) + _varint(length) for length in tensor.shape)
-    inner = sizes + field(DTYPE, DTYPE_NAMES[tensor.dtype].encode()) + field(CONTENT, b"", size)
-    return field(RECORD, field(NAME, name.encode()) + field(TENSOR, inner, size), size)
+    inner = sizes + _field(DTYPE, DTYPE_NAMES[tensor.dtype].encode()) + _field(CONTENT, b"", size)
+    return _header(name, _field(TENSOR, inner, size), size)
+
+
+def _header(name: str, fields: bytes, size: int) -> bytes:
+    return _field(RECORD, _field(NAME, name.encode()) + fields, size)
+
+
+def _field(key: int, start: bytes, rest: int = 0) -> bytes:
+    return bytes([key]) + _varint(len(start) + rest) + start
 
 
 def _varint(number: int) -> bytes:
@@ -108,8 +106,8 @@ def _check_start(start: bytes, file: File) -> None:
         raise BadInputError(f"{file.location} is not a MindSpore checkpoint. It is {kind}.")
 
 
-def _tensor(records: list[_Record], file: File) -> Tensor:
-    name, kind, shape, _ = records[0]
+def _tensor(records: list[Record], file: File) -> Tensor:
+    name, kind, shape, *_ = records[0]
     if kind not in DTYPES:
         raise BadInputError(f"{name} in {file.location} has the dtype {kind!r:.40}, which ckptflow cannot read.")
     if any((record.dtype, record.shape) != (kind, shape) for record in records):
@@ -131,26 +129,48 @@ class _Parser:
     def __init__(self, storage: Storage, span: Range) -> None:
         self._storage, self._span = storage, span
         self._position = self._buffer_start = 0
-        self._buffer = b""
+        self._buffer, self._taken = b"", bytearray()
 
-    def records(self) -> Iterator[_Record]:
-        count = 0
+    def records(self) -> list[Record]:
+        records: list[Record] = []
         while self._position < self._span.stop:
-            limits.TENSORS.require(count := count + 1, self._span.file.location)
-            self._expect(RECORD)
-            stop = self._end_of_field(self._span.stop)
-            self._expect(NAME)
-            name = self._text(stop)
-            if self._expect(TENSOR, HASH_TABLE) == HASH_TABLE:
-                raise BadInputError(f"{name} in {self._span.file.location} is a hash table, and not a tensor.")
-            if self._end_of_field(stop) != stop:
-                raise self._damaged()
-            shape, dtype = self._shape(stop), self._text(stop)
-            self._expect(CONTENT)
-            if self._end_of_field(stop) != stop:
-                raise self._damaged()
-            yield _Record(name, dtype, shape, Range(self._span.file, self._position, stop))
-            self._position = stop
+            records.append(self._record())
+            if not self._span.file.is_local and (layer := protobuf_guesses.last_layer(records)):
+                records += self._like(layer)
+            limits.TENSORS.require(len(records), self._span.file.location)
+            self._position = records[-1].content.stop
+        return records
+
+    def _record(self) -> Record:
+        self._expect(RECORD)
+        stop = self._end_of_field(self._span.stop)
+        self._expect(NAME)
+        name = self._text(stop)
+        self._taken.clear()
+        if self._expect(TENSOR, HASH_TABLE) == HASH_TABLE:
+            raise BadInputError(f"{name} in {self._span.file.location} is a hash table, and not a tensor.")
+        if self._end_of_field(stop) != stop:
+            raise self._damaged()
+        shape, dtype = self._shape(stop), self._text(stop)
+        self._expect(CONTENT)
+        if self._end_of_field(stop) != stop:
+            raise self._damaged()
+        return Record(name, dtype, shape, bytes(self._taken), Range(self._span.file, self._position, stop))
+
+    def _like(self, layer: Sequence[Record]) -> list[Record]:
+        """On a server each header would cost a request, so those of further layers are checked with their data."""
+
+        def header_of(name: str, record: Record) -> bytes:
+            return _header(name, record.fields, record.content.size)
+
+        def holds(guess: Guess) -> bool:
+            return self._storage.read(self._span.file, guess.place.start, len(guess.header)) == guess.header
+
+        guesses = islice(protobuf_guesses.repeated(layer, header_of, self._span.stop), limits.TENSORS.most)
+        found = protobuf_guesses.borne_out(guesses, holds, len(layer))
+        for guess in found:
+            self._storage.assumptions.add(Assumption(guess.place, guess.record.content, guess.header.__eq__))
+        return [guess.record for guess in found]
 
     def _shape(self, limit: int) -> Shape:
         shape: list[int] = []
@@ -202,7 +222,8 @@ class _Parser:
             self._buffer_start = start
             self._buffer = self._storage.read(self._span.file, start, min(max(size, LOOK_AHEAD), left))
         self._position += size
-        return self._buffer[start - self._buffer_start : self._position - self._buffer_start]
+        self._taken += (taken := self._buffer[start - self._buffer_start : self._position - self._buffer_start])
+        return taken
 
     def _damaged(self) -> BadInputError:
         return BadInputError(

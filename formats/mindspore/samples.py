@@ -13,7 +13,6 @@ SAMPLE_MEMORY = 16_000_000
 
 def directions(rows: Tensor, storage: Storage) -> Array:
     """Each row at length one. A row that is zero or not finite becomes zero."""
-    storage.fetch(rows.ranges())
     with closing(evaluate([[(None, rows)]], storage.read_into, SAMPLE_MEMORY)) as blocks, np.errstate(all="ignore"):
         values = np.concatenate([floats.widen(block.bits, rows.dtype).ravel() for (block,) in blocks])
         values = values.reshape(rows.shape)

@@ -10,9 +10,9 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ..files import File, Range
+from ..files import File, Range, merge_ranges
 from .requests import START, STOP, Bounds, in_order_of_need
 
 CONNECTIONS = 8
@@ -20,12 +20,13 @@ SMALLEST_BUDGET = 128 << 10
 LARGEST_WINDOW = 32 << 20
 MOST_AHEAD = 64  # windows
 STALE_AFTER_BUDGETS = 4
+CRUMB_OVERHEAD = 400  # in Python objects
 SMALL_READ = 16 << 10
 PAGE = 4 << 10
 PAGES = 2048
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Window:
     """One request. `unread` is what was announced of it and is still to be read, and `left` is the size of that."""
 
@@ -34,8 +35,9 @@ class _Window:
     left: int
     announcement: int
     following: "_Window | None" = None
-    content: Future[bytearray] | None = None
+    content: Future[bytearray] | bytearray | None = None
     touched: int = 0
+    headers: list[Range] = field(default_factory=list)  # small reads, which are often repeated much later
 
     def awaits(self, offset: int) -> bool:
         at = bisect_right(self.unread, offset, key=STOP)
@@ -83,20 +85,21 @@ class ReadAhead:
                 content, first, end = self._route(Range(file, position, stop))
             target = buffer[position - offset : end - offset]
             if content:
-                target[:] = memoryview(content.result())[position - first : end - first]
+                whole = content.result() if isinstance(content, Future) else content
+                target[:] = memoryview(whole)[position - first : end - first]
             elif len(buffer) <= SMALL_READ:
                 self._read_pages(file, position, target)
             else:
                 self._download(file, position, target)
             position = end
 
-    def _route(self, wanted: Range) -> tuple[Future[bytearray] | None, int, int]:
+    def _route(self, wanted: Range) -> tuple[Future[bytearray] | bytearray | None, int, int]:
         """The download that holds the start of `wanted`, if any, where it begins, and how far this answer holds."""
         _, start, stop = wanted
         near = [window for cell in self._cells_of(wanted) for window in self._cells.get(cell, ())]
         holders = [w for w in near if w.span.start <= start < w.span.stop and (w.content or w.awaits(start))]
         if not holders:
-            stop = min([stop, *(window.span.start for window in near if window.span.start > start)])
+            stop = min([stop, *(window.span.start for window in near if window.left and window.span.start > start)])
             self._clock += stop - start
             return None, start, stop
         window = max(holders, key=lambda w: (bool(w.content) and w.awaits(start), w.announcement, bool(w.content)))
@@ -105,6 +108,8 @@ class ReadAhead:
                 self._release(spent_after=0, stale_after=self._budget)
             self._start(window, self._budget)
         content, first, stop = window.content, window.span.start, min(stop, window.span.stop)
+        if stop - start <= PAGE and window.awaits(start):
+            window.headers.append(wanted._replace(stop=stop))
         window.strike(start, stop)
         window.touched = self._clock = self._clock + stop - start
         if not (content or window.left):
@@ -116,7 +121,7 @@ class ReadAhead:
 
     def _look_ahead(self, window: _Window) -> None:
         """It leaves a part of the budget to windows that are needed at once."""
-        free = CONNECTIONS - sum(not (held.content and held.content.done()) for held in self._held)
+        free = CONNECTIONS - sum(isinstance(held.content, Future) for held in self._held)
         distance = 0
         for _ in range(MOST_AHEAD):
             if not window.following or free <= 0 or distance >= self._bounds.stage * 3 // 2:
@@ -147,37 +152,37 @@ class ReadAhead:
                 self._forget(window)
             future.set_exception(error)
         else:
+            with self._lock:
+                window.content = content
             future.set_result(content)
 
     def _release(self, spent_after: int, stale_after: int) -> None:
         """Both count the bytes that were read since a window was touched. A stale one is fetched again if needed."""
         for window in [*self._held]:
             idle = self._clock - window.touched
-            if idle < spent_after or not (window.content and window.content.done()):
+            if idle < spent_after or not isinstance(window.content, bytearray):
                 continue
             if window.left <= max(self._bounds.crumb_run, window.span.size // 8):
-                self._keep_crumbs(window, window.content.result())
+                self._keep_crumbs(window, window.content)
                 self._forget(window)
             elif idle > stale_after:
                 self._held.remove(window)
-                window.content = None
+                window.content, window.headers = None, []
 
     def _keep_crumbs(self, window: _Window, content: bytearray) -> None:
-        for span in window.unread:
-            crumb = _window([span], window.announcement)
-            crumb.content = Future()
-            crumb.content.set_result(content[span.start - window.span.start : span.stop - window.span.start])
-            self._list(crumb)
+        for span in merge_ranges([*window.unread, *window.headers]):
+            own = content[span.start - window.span.start : span.stop - window.span.start]
+            self._list(crumb := _Window(span, [], 0, window.announcement, content=own))
             self._crumbs.append(crumb)
-            self._crumb_bytes += span.size
+            self._crumb_bytes += span.size + CRUMB_OVERHEAD
         while self._crumb_bytes > self._bounds.crumbs:
             self._unlist(oldest := self._crumbs.popleft())
-            self._crumb_bytes -= oldest.span.size
+            self._crumb_bytes -= oldest.span.size + CRUMB_OVERHEAD
 
     def _forget(self, window: _Window) -> None:
         self._held.remove(window)
         self._unlist(window)
-        window.content, window.unread, window.left = None, [], 0
+        window.content, window.unread, window.headers, window.left = None, [], [], 0
 
     def _held_bytes(self) -> int:
         return sum(window.span.size for window in self._held)

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -111,12 +112,10 @@ class _Crumbs:
     def __init__(self, needs: Iterable[Range], bounds: Bounds) -> None:
         self._runs: dict[File, list[Range]] = defaultdict(list)
         self._taken: set[Range] = set()
-        room = bounds.crumbs
-        runs = bridged(merge_ranges(need for need in needs if need.size <= CRUMB))
-        for run in (part for whole in runs for part in _cut(whole, bounds.crumb_run)):
-            if run.size <= room:
-                self._runs[run.file].append(run)
-                room -= run.size
+        small = sorted(dict.fromkeys(need for need in needs if need.size <= CRUMB), key=attrgetter("size"))
+        fitting = bisect_right([*accumulate(need.size for need in small)], bounds.crumbs)
+        for run in bridged(merge_ranges(small[:fitting])):
+            self._runs[run.file] += _cut(run, bounds.crumb_run)
 
     def with_neighbours(self, need: Range) -> list[Range]:
         """What to fetch for this need: nothing, if it went with an earlier one."""

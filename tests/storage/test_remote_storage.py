@@ -106,8 +106,10 @@ def test_two_units_at_once_fetch_each_byte_once():
 def test_headers_that_are_read_last_come_with_their_neighbours():
     headers = [Range(REMOTE, start, start + 500) for start in range(0, len(CONTENT), 64 << 10)]
     needs = [*(Range(REMOTE, header.stop, header.start + (64 << 10)) for header in headers), *headers]
-    requests = requests_for(needs, needs)
-    assert (sum(requests), len(requests) < len(headers)) == (len(CONTENT), True)
+    with_their_data = sorted(needs)
+    for reads in (needs, [*with_their_data, *headers]):
+        requests = requests_for(reads, needs)
+        assert (sum(requests), len(requests) < len(headers)) == (len(CONTENT), True)
 
 
 def test_what_is_announced_again_is_downloaded_again():

@@ -4,10 +4,12 @@ import zipfile
 
 import pytest
 
+from ckptflow.containers import protobuf_ckpt
 from ckptflow.containers.dcp import dcp_reader
 from ckptflow.errors import DamagedDownloadError
 from ckptflow.storage import Storage
 from ckptflow.storage.opening import open_location
+from ckptflow.tensors import DType, Zeros
 from support.jobs import flip_bit, made, run, snapshot
 from support.models import assert_same_weights, make_llama
 
@@ -24,6 +26,7 @@ SOURCES = {
     "megatron": {"tp": 2},
     "megatron-ranks": {"tp": 2},
     "meta": {"tp": 2},
+    "mindspore": {},
     "nemo": {"tp": 2},
 }
 
@@ -52,8 +55,45 @@ def test_a_cut_over_four_ranks_fetches_each_byte_once_in_few_requests(hub, deep,
         hub.reads.clear()
         result = run("org/model", tmp_path / f"{stream}", stream=stream, **options)
         assert snapshot(tmp_path / f"{stream}") == expected
-        assert result.bytes_downloaded < size * 1.05
-        assert len(hub.reads) < 60  # there are 147 tensors in each rank
+        assert result.bytes_downloaded < size * (1.11 if stream and to == "mindspore" else 1.05)  # see rotary_order.py
+        assert len(hub.reads) < 60 + 20 * (to == "mindspore")  # there are 147 tensors in each rank
+
+
+def test_validating_a_mindspore_file_on_s3_takes_few_requests(s3, tmp_path):
+    source = make_llama(tmp_path / "model", **WIDTHS | {"num_hidden_layers": 16, "hidden_size": 32, "head_dim": 8})
+    assert run(source, s3.url("out"), to="mindspore").report.level == "bytes"
+    assert 0 < sum(request.method == "GET" and "Range" in request.headers for request in s3.proxy.requests) < 30
+
+
+def layers(numbers, prefix="model"):
+    return [(f"{prefix}.layers.{n}.{name}", rows) for n in numbers for name, rows in [("a", 300), ("b", 1), ("c", 700)]]
+
+
+ORDERS = {
+    "plain": ([("first", 5), *layers(range(120)), ("last", 7)], 30),
+    "with moments": ([*layers(range(120)), *layers(range(120), "adam_m.model"), ("step", 1)], 50),
+    "one odd layer": ([*layers(range(50)), ("model.layers.50.a", 301), *layers(range(51, 120))], 50),
+    "one layer missing": (layers([*range(33), *range(34, 120)]), 50),
+    "alphabetical": (layers(sorted(range(100), key=str)), 300),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_remote_mindspore_file_is_listed_from_a_few_headers(hub, tmp_path, order):
+    sizes, most_requests = ORDERS[order]
+    tensors = {name: Zeros(DType.U8, (rows, 16)) for name, rows in sizes}
+    parts = (part if isinstance(part, bytes) else bytes(part.nbytes) for part in protobuf_ckpt.layout(tensors))
+    (folder := tmp_path / "source").mkdir()
+    (folder / "model.ckpt").write_bytes(b"".join(parts))
+    hub.publish("org/model", folder)
+    found = []
+    for location in (str(folder), "org/model"):
+        storage = Storage(tmp_path / "cache")
+        file = open_location(storage, location).find("model.ckpt")
+        found.append({name: (t.shape, t.offset) for name, t in protobuf_ckpt.read(storage, file).tensors.items()})
+    assert (found[0] == found[1], [*found[1]]) == (True, [*tensors])
+    assert len(hub.reads) <= most_requests
+    assert hub.bytes_served() < file.size / 20
 
 
 def header_of_a_late_tensor(source, to):
@@ -61,13 +101,15 @@ def header_of_a_late_tensor(source, to):
     if to == "hf-bin":
         with zipfile.ZipFile(path := source / "pytorch_model.bin") as archive:
             return path, archive.getinfo("archive/data/100").header_offset + 28
+    if to == "mindspore":
+        return (path := source / "model.ckpt"), path.read_bytes().index(b"layers.4.feed_forward.w1") + 23
     folder = open_location(Storage(source), str(source / "release"))
     place = dcp_reader.DcpFolder(folder).chunks("decoder.layers.mlp.linear_fc2.weight")[-1].place
     return source / "release" / folder.path_of(place.file), place.start + 200
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("to", ["hf-bin", "megatron"])
+@pytest.mark.parametrize("to", ["hf-bin", "megatron", "mindspore"])
 def test_a_header_that_was_not_read_while_planning_is_still_checked(hub, deep, tmp_path, to, stream):
     source = as_format(deep, to, tmp_path / "source")
     flip_bit(*header_of_a_late_tensor(source, to))
