@@ -38,10 +38,6 @@ class Sharded:
         tensors = map(self.tensor, range(len(self.shares)))
         return (next(tensors) if isinstance(segment, Tensor) else segment for segment in self.pattern)
 
-    def __getitem__(self, at: int) -> Segment:
-        """From the pattern, so a tensor is only a stand-in."""
-        return self.pattern[at]
-
 
 class Rendered:
     """Literal bytes that are too many to keep, in blocks. `render` gives them anew each time, in pieces of any size."""

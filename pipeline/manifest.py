@@ -1,6 +1,7 @@
 """Entries, which say that a unit is staged, the hashes by which that claim is checked, and the receipts of checks."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -23,7 +24,8 @@ class HashedRange(BaseModel):
     xxh3: str
 
 
-class PieceCrc(BaseModel):
+@dataclass(slots=True)  # a large job has one for each rank of each tensor, and a model takes four times the memory
+class PieceCrc:
     offset: int
     size: int
     crc32: int

@@ -65,6 +65,10 @@ class StatedCrcs:
         self._members: dict[File, list[Member]] = {}
         self._lock = threading.Lock()
 
+    @property
+    def has_members(self) -> bool:
+        return bool(self._members)
+
     def add(self, member: Member) -> None:
         """torch writes a CRC of zero when it is told to compute none."""
         with self._lock:

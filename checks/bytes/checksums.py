@@ -49,7 +49,7 @@ def finish_members(
     """
     used: dict[Member, list[Range]] = defaultdict(list)
     readers: Counter[Member] = Counter()
-    for ranges in units:
+    for ranges in units if storage.crcs.has_members else ():
         found = [(member, span) for span in ranges for member in storage.crcs.within(span) if not member.is_sound]
         readers.update({member for member, _ in found})
         for member, (file, start, stop) in found:

@@ -1,13 +1,12 @@
 """The structure check: the output reads back as the model that was meant, around the weights and apart from them."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...containers import size_of, total_size
 from ...errors import BadInputError, CheckFailedError, some
 from ...families.common.hugging_face import by_role
-from ...formats import Output, SourceOptions, Writer
+from ...formats import SourceOptions, Writer
 from ...formats.carrying import selection
 from ...model import Checkpoint
 from ...storage import Folder, Range
@@ -67,18 +66,6 @@ class Literal(NamedTuple):
 
     span: Range
     content: bytes
-
-
-def literals_of(output: Output, folder: Folder) -> Iterator[Literal]:
-    """Of the files that have the right size."""
-    for name, segments in output.files():
-        file, offset = folder.find(name), 0
-        if not file or file.size != total_size(segments):
-            continue
-        for segment in segments:
-            if isinstance(segment, bytes) and segment:
-                yield Literal(Range(file, offset, offset + len(segment)), segment)
-            offset += size_of(segment)
 
 
 def check_sizes(sizes: Mapping[str, int], folder: Folder) -> None:

@@ -4,17 +4,20 @@ Only numbers are kept, once for all files of one pattern. Pieces and glue are ma
 """
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, islice, pairwise
 from typing import Literal, NamedTuple
 
-from ...containers import Crc, Segment, size_of
+from ...containers import Crc, Segment, limits, size_of
 from ...containers.lazy_files import Content, Rendered, Sharded
 from ...containers.segments import FileCrc
-from ...formats.base import Files, Laned
+from ...formats.base import Laned
 from ...tensors import Tensor
 from .fingerprints import as_json
 
+OUTPUT = "The output that the config describes"
 ABSENT = -1
 NEVER = (1 << 63) - 1  # beyond every offset
 
@@ -54,10 +57,6 @@ class Glue(NamedTuple):
     offset: int
     content: bytes | CrcOf
 
-    @property
-    def size(self) -> int:
-        return len(self.content) if isinstance(self.content, bytes) else size_of(Crc(0))
-
 
 class Outline:
     """Where segments and runs lie. Run `n` has the segments from `bounds[n]`, its tensor, to `bounds[n + 1]`."""
@@ -84,6 +83,24 @@ class Outline:
 
     def measures(self) -> Iterator[Measures]:
         return zip(self._starts, self._sizes, self._glue_sizes, self._crc_starts, strict=True)
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    size: int
+    fingerprint: str
+    content: Content = field(compare=False, repr=False)
+    outline: Outline = field(compare=False, repr=False)
+
+    def segments(self, start: int, stop: int) -> Iterator[tuple[int, int, Segment]]:
+        """Those with bytes in this range, each after its own start and stop. A rank's slices are only stand-ins."""
+        segments: Sequence[Segment] | Rendered = self.outline.segments
+        offsets = self.outline.offsets
+        if isinstance(self.content, Rendered):
+            segments, offsets = self.content, array("q", accumulate(self.content.sizes, initial=0))
+        for at in range(bisect_right(offsets, start) - 1, bisect_left(offsets, min(stop, self.size))):
+            if offsets[at] < offsets[at + 1]:
+                yield offsets[at], offsets[at + 1], segments[at]
 
 
 class Track:
@@ -129,6 +146,15 @@ class Track:
             elif isinstance(segment, Crc):
                 yield Glue(self.lane, offsets[at], CrcOf(offsets[at - segment.back], offsets[at - segment.back + 1]))
 
+    def has_glue(self, run: int) -> bool:
+        return self.outline.bounds[run] + 1 < self.outline.bounds[run + 1]
+
+    def start_of(self, run: int) -> int:
+        return self.outline.offsets[max(self.outline.bounds[run], 0)]
+
+    def glue_span(self, run: int) -> tuple[int, int]:
+        return self.outline.offsets[self.outline.bounds[run] + 1], self.start_of(run + 1)
+
     def glue_places(self, run: int) -> str:
         """As JSON, the file and offset of each piece of the run's glue."""
         bounds, opening = self.outline.bounds, self.opening
@@ -136,17 +162,25 @@ class Track:
         return ",".join([f"{opening}{offset}]" for offset in offsets])
 
 
-def side_by_side(group: Files, outlines: dict[int, Outline]) -> list[list[Track]]:
-    """The lanes of a group, in sets that advance together. `outlines` are those so far, by the id of their pattern."""
+def outlines_of(files: Iterable[tuple[str, Content]]) -> dict[str, Outline]:
+    """Files of one pattern have one outline. An output that is too large is refused."""
+    outlines, known, total = {}, dict[int, Outline](), 0
+    for name, content in files:
+        pattern = content.pattern if isinstance(content, Sharded) else content
+        if not (outline := known.get(id(pattern))):
+            sizes = [pattern.size] if isinstance(pattern, Rendered) else [*map(size_of, pattern)]
+            limits.OUTPUT.require(total + sum(sizes), OUTPUT)
+            outline = known[id(pattern)] = Outline([b""] if isinstance(pattern, Rendered) else pattern, sizes)
+        outlines[name], total = outline, total + outline.offsets[-1]
+    limits.OUTPUT.require(total, OUTPUT)
+    return outlines
+
+
+def side_by_side(group: Iterable[str], files: Mapping[str, PlannedFile]) -> list[list[Track]]:
+    """The lanes of a group of files, in sets that advance together."""
     sets: list[list[Track]] = [[]]
-    for name, content in group.items():
-        if isinstance(content, Rendered):
-            outline = Outline([b""], [content.size])
-        else:
-            pattern = content.pattern if isinstance(content, Sharded) else content
-            if id(pattern) not in outlines:
-                outlines[id(pattern)] = Outline(pattern, map(size_of, pattern))
-            outline = outlines[id(pattern)]
+    for name in group:
+        content, outline = files[name].content, files[name].outline
         if isinstance(content, Laned):
             stops = [1 + stop for stop in accumulate(count for counts in content.groups for count in counts)]
             runs = (range(start, min(stop, len(outline.bounds) - 1)) for start, stop in pairwise([0, *stops]))

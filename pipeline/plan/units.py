@@ -11,27 +11,18 @@ from itertools import chain, zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
-from ...containers import limits, total_size
-from ...containers.lazy_files import Content, Rendered, Sharded
+from ...containers.lazy_files import Sharded
 from ...formats.base import Files, Output
 from ...storage import Range
 from ...tensors.evaluator import cut
-from .fingerprints import as_json, digest, file_fingerprints, fingerprint, fingerprint_of_text
-from .lanes import ABSENT, NEVER, CrcOf, Glue, Lane, Measures, Outline, Piece, Track, side_by_side
-
-__all__ = ["CrcOf", "Glue", "Lane", "Piece", "Plan", "PlannedFile", "Unit", "digest", "make_plan", "source_ranges"]
+from .fingerprints import as_json, file_fingerprints, fingerprint, fingerprint_of_text
+from .lanes import ABSENT, NEVER, Glue, Lane, Measures, Piece, PlannedFile, Track, outlines_of, side_by_side
 
 PIECES_PER_UNIT = 16
 FILES_PER_UNIT = 64
 ROWS_REMEMBERED = 4  # a row that spans many units is not cut anew for each
 
 Tracks = tuple[Track, ...]
-
-
-@dataclass(frozen=True)
-class PlannedFile:
-    size: int
-    fingerprint: str
 
 
 @dataclass(eq=False)
@@ -57,6 +48,18 @@ class _Stretch(NamedTuple):
     def runs(self, track: Track) -> range:
         return track.runs[self.start[0] : self.stop[0]]
 
+    def spans(self, track: Track) -> Iterator[tuple[int, int]]:
+        """The bytes of a lane, apart from the glue that is deferred."""
+        gaps = (edge for run in sorted(track.deferred) if run in self.runs(track) for edge in track.glue_span(run))
+        edges = [self._offset(track, *self.start), *gaps, self._offset(track, *self.stop)]
+        return zip(edges[::2], edges[1::2], strict=True)
+
+    def _offset(self, track: Track, row: int, number: int) -> int:
+        if not number or row >= len(track.runs):
+            return track.start_of(min(track.runs.start + row, track.runs.stop))
+        later = (piece for bundle in self.table.cut_row(self.table.tracks, row)[number:] for piece in bundle)
+        return next((own.offset for own in later if own.lane == track.lane), track.glue_span(track.runs[row])[0])
+
 
 @dataclass(eq=False)
 class Unit:
@@ -81,22 +84,26 @@ class Unit:
     def bundles(self) -> list[list[Piece]]:
         return [bundle for stretch in self.stretches for bundle in self.bundles_in(stretch)]
 
-    @property
-    def glue(self) -> list[Glue]:
-        return [item for own in self.glue_by_lane().values() for item in own]
+    def spans(self) -> list[tuple[str, int, int]]:
+        """The ranges of files that it writes."""
+        spans = [(track.lane.file, *track.glue_span(run)) for track, run in self.deferred]
+        for stretch in self.stretches:
+            spans += [(track.lane.file, *span) for track in stretch.table.tracks for span in stretch.spans(track)]
+        return [(name, start, stop) for name, start, stop in spans if start < stop and name in self.sizes]
 
-    def glue_by_lane(self) -> dict[Lane, Iterator[Glue]]:
-        """For every lane of the unit's files, made as it is consumed."""
+    def glue(self) -> dict[Lane, Iterator[Glue]]:
+        """Of each lane that has any, made as it is consumed."""
         runs: dict[Track, list[int]] = {}
         for track, run in self.deferred:
             runs.setdefault(track, []).append(run)
         for stretch in self.stretches:
             for track in stretch.table.tracks:
                 runs[track] = [run for run in stretch.runs(track) if run not in track.deferred]
+        kept = {track: own for track, own in runs.items() if track.lane.file in self.sizes}
         return {
             track.lane: chain.from_iterable(map(track.glue, own))
-            for track, own in runs.items()
-            if track.lane.file in self.sizes
+            for track, own in kept.items()
+            if any(map(track.has_glue, own))
         }
 
     def bundles_in(self, stretch: _Stretch) -> Iterator[list[Piece]]:
@@ -147,22 +154,15 @@ def _ranges_of(bundles: Iterable[list[Piece]]) -> Iterator[Range]:
 
 
 def make_plan(output: Output, unit_size: int) -> Plan:
-    sizes = dict(_sizes(output.files()))
-    limits.OUTPUT.require(sum(sizes.values()), "The output that the config describes")
-    files = {name: PlannedFile(sizes[name], own) for name, own in file_fingerprints(output.groups).items()}
+    outlines, fingerprints = outlines_of(output.files()), file_fingerprints(output.groups)
+    files = {
+        name: PlannedFile(outlines[name].offsets[-1], fingerprints[name], content, outlines[name])
+        for name, content in output.files()
+    }
     units = _Divider(unit_size, files).divide(output.groups)
     for number, unit in enumerate(units, 1):
         unit.number = number
     return Plan(output, files, units, fingerprint(sorted((name, file.fingerprint) for name, file in files.items())))
-
-
-def _sizes(files: Iterable[tuple[str, Content]]) -> Iterator[tuple[str, int]]:
-    known: dict[int, int] = {}
-    for name, content in files:
-        pattern = content.pattern if isinstance(content, Sharded) else content
-        if id(pattern) not in known:
-            known[id(pattern)] = pattern.size if isinstance(pattern, Rendered) else total_size(pattern)
-        yield name, known[id(pattern)]
 
 
 def _cut_row(limit: int, tracks: Tracks, row: int) -> list[list[Piece]]:
@@ -188,11 +188,10 @@ class _Divider:
         self._glue: list[str] = []
 
     def divide(self, groups: Iterable[Files]) -> list[Unit]:
-        outlines: dict[int, Outline] = {}
         for group in groups:
             if len(self._units[-1].sizes) + len(group) > FILES_PER_UNIT or self._size >= self._unit_size:
                 self._start_unit()
-            for tracks in side_by_side(group, outlines):
+            for tracks in side_by_side(group, self._files):
                 self._add_table(_Table(tuple(tracks), self._cut_row))
         self._start_unit()
         self._seal(self._last, (), (track.glue_places(run) for track, run in self._last.deferred))

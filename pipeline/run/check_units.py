@@ -7,13 +7,15 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 from ...checks.bytes.comparison import Pair
 from ...checks.bytes.structure import Literal
 from ...model.checkpoint import Checksum
 from ...storage import File, Folder, Range
 from ...storage.files import merge_ranges
+from ..plan.lanes import PlannedFile
 from ..plan.units import Plan, Unit
 
 Needs = frozenset[int]
@@ -21,7 +23,7 @@ Needs = frozenset[int]
 
 @dataclass
 class CheckUnit:
-    """It has tensors and the `literals` next to them, a written unit's hashes, or a part of a file's CRC.
+    """It has tensors and the literals in the ranges `around` them, a written unit's hashes, or a part of a file's CRC.
 
     `masters` are weights of the output, each with its master weight there. `needs` are numbers of written units.
     """
@@ -29,7 +31,7 @@ class CheckUnit:
     needs: Needs
     pairs: list[Pair] = field(default_factory=list)
     masters: list[Pair] = field(default_factory=list)
-    literals: list[Literal] = field(default_factory=list)
+    around: list[Range] = field(default_factory=list)
     hashed: int | None = None
     crc_of: Range | None = None
     size: int = 0
@@ -53,6 +55,9 @@ class Divider:
         self._by_needs: dict[tuple[int, int], list[CheckUnit]] = defaultdict(list)
         self._apart: list[CheckUnit] = []
         files = {name: file for name in plan.files if (file := folder.find(name))}
+        self.sound_files = {
+            file: plan.files[name] for name, file in files.items() if file.size == plan.files[name].size
+        }
         self._writers: dict[File, list[tuple[int, int]]] = defaultdict(list)
         for unit in plan.units:
             for span in _written_by(unit, files):
@@ -69,19 +74,21 @@ class Divider:
             needs = self._needs([*pair.expected.ranges(), *pair.actual.ranges()])
             self._with_room(needs, pair.expected.nbytes).masters.append(pair)
 
-    def add_literals(self, literals: Iterable[Literal]) -> None:
+    def add_literals(self) -> None:
         """Each goes with what follows it, so that one request brings both, unless that would have to wait for it."""
         units = self._comparing()
         starts: dict[File, list[tuple[int, int]]] = defaultdict(list)
         for index, unit in enumerate(units):
             for span in merge_ranges(unit.output_ranges()):
                 starts[span.file].append((span.start, index))
-        for own in starts.values():
-            own.sort()
-        for literal in literals:
-            needs, own = self._needs([literal.span]), starts[literal.span.file]
-            near = units[own[min(bisect_left(own, (literal.span.start, 0)), len(own) - 1)][1]] if own else None
-            (near if near and needs <= near.needs else self._with_room(needs, 0)).literals.append(literal)
+        for file, planned in self.sound_files.items():
+            turns = [max(turn) for _, turn in groupby(sorted(starts.pop(file, ())), key=itemgetter(1))]
+            cuts = {0, file.size, *(start + 1 for start, _ in turns), *(start for start, _ in self._writers[file])}
+            for span in (Range(file, *ends) for ends in pairwise(sorted(cuts))):
+                if first := next(literals_in(span, planned), None):
+                    needs, at = self._needs([first.span]), bisect_left(turns, (span.start, 0))
+                    near = units[turns[min(at, len(turns) - 1)][1]] if turns else None
+                    (near if near and needs <= near.needs else self._with_room(needs, 0)).around.append(span)
 
     def add_hashes(self, written: Iterable[Unit]) -> None:
         self._apart += [CheckUnit(frozenset([unit.number]), hashed=unit.number, size=unit.size) for unit in written]
@@ -123,7 +130,12 @@ class Divider:
         return frozenset(found)
 
 
+def literals_in(span: Range, planned: PlannedFile) -> Iterator[Literal]:
+    """Those that start in this range."""
+    for start, stop, segment in planned.segments(span.start, span.stop):
+        if start >= span.start and isinstance(segment, bytes):
+            yield Literal(Range(span.file, start, stop), segment)
+
+
 def _written_by(unit: Unit, files: dict[str, File]) -> list[Range]:
-    places = [(piece.lane.file, piece.offset, piece.tensor.nbytes) for bundle in unit.bundles for piece in bundle]
-    places += [(item.lane.file, item.offset, item.size) for item in unit.glue]
-    return merge_ranges(Range(files[name], at, at + size) for name, at, size in places if name in files)
+    return merge_ranges(Range(files[name], start, stop) for name, start, stop in unit.spans() if name in files)

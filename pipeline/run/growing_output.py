@@ -1,19 +1,15 @@
 """An output that is still being written, as a folder that a format's reader can open."""
 
-from bisect import bisect_right
 from collections import defaultdict
-from functools import lru_cache, partial
-from itertools import accumulate
+from functools import partial
 
-from ...containers import Crc, Segment, size_of
+from ...containers import Crc, Segment
 from ...errors import CheckFailedError
 from ...storage import File, Folder, Range, Storage
 from ...tensors import DType, Stored
 from ..manifest import Entry
 from ..plan.units import Plan
 from ..staging import Staging
-
-OPEN_FILES = 16
 
 
 class GrowingOutput:
@@ -25,8 +21,6 @@ class GrowingOutput:
     def __init__(self, storage: Storage, plan: Plan, staging: Staging) -> None:
         self._storage, self._plan, self._staging = storage, plan, staging
         self._staged: dict[str, list[tuple[int, Range]]] = defaultdict(list)
-        self._segments = dict(plan.output.files())
-        self._offsets = lru_cache(OPEN_FILES)(lambda name: [0, *accumulate(map(size_of, self._segments[name]))])
         self._planned = {
             name: storage.outputs.derive(File(name, file.size, file.fingerprint), "planned", file.size, read)
             for name, file in plan.files.items()
@@ -47,13 +41,9 @@ class GrowingOutput:
             self._storage.rejoin(self.folder.require(name, "it is planned"), [span for span in ranges if span.size])
 
     def _read_planned(self, name: str, offset: int, buffer: memoryview) -> None:
-        segments, offsets = self._segments[name], self._offsets(name)
-        at = bisect_right(offsets, offset) - 1
-        while len(buffer):
-            size = min(len(buffer), offsets[at + 1] - offset)
-            if size:
-                self._read_segment(segments[at], offset - offsets[at], buffer[:size])
-            buffer, offset, at = buffer[size:], offset + size, at + 1
+        end = offset + len(buffer)
+        for start, stop, segment in self._plan.files[name].segments(offset, end):
+            self._read_segment(segment, max(offset - start, 0), buffer[max(start - offset, 0) : stop - offset])
 
     def _read_segment(self, segment: Segment, offset: int, buffer: memoryview) -> None:
         if isinstance(segment, bytes):

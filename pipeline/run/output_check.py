@@ -1,6 +1,6 @@
 """The bytes check of an output, in units. Each leaves a receipt, so workers share them and a retry resumes."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from importlib.metadata import version
 from itertools import accumulate
@@ -12,9 +12,9 @@ from ...errors import CheckFailedError
 from ...storage import File, Folder, Range
 from ..job import Job
 from ..manifest import Receipt, parts_match
-from ..plan.units import digest
+from ..plan.fingerprints import digest
 from ..staging import DiskStaging
-from .check_units import CheckUnit, Divider
+from .check_units import CheckUnit, Divider, literals_in
 from .source_checksums import SourceChecksums
 from .workload import Workload
 
@@ -42,11 +42,11 @@ class OutputCheck:
         divider = Divider(plan, folder, job.unit_size)
         divider.add_pairs(values.pairs_of(self._expected, actual))
         divider.add_masters(run_state.masters_and_weights(read) if read.run else ())
-        divider.add_literals(structure.literals_of(plan.output, folder))
+        divider.add_literals()
         if self._quantiser and self.is_staged:  # damage may stay within a value's bound
             divider.add_hashes(unit for unit in work.units if unit.sizes)
         divider.add_checksums(actual.checksums)
-        self.units, self._stated = divider.units(), actual.checksums
+        self.units, self._planned, self._stated = divider.units(), divider.sound_files, actual.checksums
         self.receipts: dict[int, Receipt] = {}
 
     def pending(self, among: Iterable[CheckUnit] | None = None) -> list[CheckUnit]:
@@ -98,7 +98,7 @@ class OutputCheck:
         return {file for file in read if file.location in doubted} | (set(here) - read)
 
     def _check(self, unit: CheckUnit) -> Receipt:
-        storage, around = self._job.storage, [literal.span for literal in unit.literals]
+        storage, around = self._job.storage, [literal.span for literal in self._literals(unit)]
         exact = [pair for pair in unit.pairs if pair.label not in self._decoded]
         decoded = [pair for pair in unit.pairs if pair.label in self._decoded]
         storage.fetch([*self._comparer.reads_of([*exact, *decoded]), *around])
@@ -106,7 +106,7 @@ class OutputCheck:
         receipt = Receipt(fingerprint=self._fingerprint(unit), non_finite=non_finite)
         if self._quantiser:
             receipt.errors = bounds.require_within(decoded, self._quantiser, self._comparer)
-        structure.check_literals(unit.literals, self._folder)
+        structure.check_literals(self._literals(unit), self._folder)
         if unit.masters:
             run_state.require_rounding(unit.masters, storage, self._comparer)
         for name, written in self._work.finished[unit.hashed].files.items() if unit.hashed else ():
@@ -115,6 +115,9 @@ class OutputCheck:
         if unit.crc_of:
             receipt.crc32 = checksums.crc_of(unit.crc_of, storage, self._comparer.memory, self._advance)
         return receipt
+
+    def _literals(self, unit: CheckUnit) -> Iterator[structure.Literal]:
+        return (own for span in unit.around for own in literals_in(span, self._planned[span.file]))
 
     def _require_stated_crcs(self) -> None:
         parts = sorted((unit.crc_of, self.receipts[unit.number].crc32) for unit in self.units if unit.crc_of)
@@ -130,7 +133,7 @@ class OutputCheck:
 
     def _fingerprint(self, unit: CheckUnit) -> str:
         """A receipt holds for these very places, as they were written that once, and for the release that checked."""
-        spans: list[Range] = [*unit.output_ranges(), *(literal.span for literal in unit.literals)]
+        spans: list[Range] = [*unit.output_ranges(), *unit.around]
         paths = {file: self._folder.path_of(file) for file in {span.file for span in spans}}
         places = [(paths[file], start, stop) for file, start, stop in spans]
         entries = [entry.stamp for number in sorted(unit.needs) if (entry := self._work.finished.get(number))]

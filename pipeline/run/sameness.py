@@ -17,8 +17,8 @@ from ...storage.spelling import COMMIT
 from ...storage.threads import map_in_threads
 from ..destination.privacy import hashed
 from ..job import Job
+from ..plan.fingerprints import digest
 from ..plan.transforms import Draft
-from ..plan.units import digest
 from ..recipe import Recipe
 from ..recipe.locations import absolute_location
 from ..record import Record, RecordedSource

@@ -1,7 +1,7 @@
 """Writes one unit to staging, hashing the bytes on their way."""
 
 import uuid
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 
@@ -14,7 +14,8 @@ from ...tensors import Evaluated, evaluate, reading_order
 from ...tensors.finite import all_finite
 from ...tensors.workspace import Reader
 from ..manifest import Entry, HashedRange, PieceCrc, WrittenRanges
-from ..plan.units import CrcOf, Glue, Piece, Unit
+from ..plan.lanes import CrcOf, Glue, Piece
+from ..plan.units import Unit
 from ..staging import Sink
 
 NEGLIGIBLE_OVERLAP = 0.001  # as where neighbours share a row of scales
@@ -31,19 +32,20 @@ def write_unit(
     searches_values: bool = False,
 ) -> Entry:
     """Returns once the bytes are durable. `finished` supplies the CRCs of pieces that other units wrote."""
-    pieces = [piece for bundle in unit.bundles for piece in bundle]
-    lanes = sorted({piece.lane for piece in pieces} | {item.lane for item in unit.glue})
+    own_bundles, glue = unit.bundles, unit.glue()
+    pieces = [piece for bundle in own_bundles for piece in bundle]
+    lanes = sorted({piece.lane for piece in pieces} | glue.keys())
     earlier: dict[str, dict[int, PieceCrc]] = defaultdict(dict)
     for entry in finished:
         for name, written in entry.files.items():
             earlier[name].update((crc.offset, crc) for crc in written.crcs)
-    streams = {lane: _LaneStream(open_sink(lane.file), earlier[lane.file], advance) for lane in lanes}
+    streams = {
+        lane: _LaneStream(open_sink(lane.file), glue.get(lane, ()), earlier[lane.file], advance) for lane in lanes
+    }
     for piece in pieces:
         streams[piece.lane].tensor_bytes_left += piece.tensor.nbytes
-    for item in unit.glue:
-        streams[item.lane].glue.append(item)
 
-    bundles = ([(piece, piece.tensor) for piece in part] for bundle in unit.bundles for part in _by_reads(bundle))
+    bundles = ([(piece, piece.tensor) for piece in part] for bundle in own_bundles for part in _by_reads(bundle))
     is_finite = searches_values
     with closing(evaluate(bundles, read, memory)) as evaluated:
         for blocks in evaluated:
@@ -72,8 +74,11 @@ def _by_reads(bundle: list[Piece]) -> list[list[Piece]]:
 class _LaneStream:
     """A unit's share of one lane, written in the file's order."""
 
-    def __init__(self, sink: Sink, earlier_crcs: Mapping[int, PieceCrc], advance: Callable[[int], None]) -> None:
-        self.glue: deque[Glue] = deque()
+    def __init__(
+        self, sink: Sink, glue: Iterable[Glue], earlier_crcs: Mapping[int, PieceCrc], advance: Callable[[int], None]
+    ) -> None:
+        self._glue = iter(glue)
+        self._next_glue = next(self._glue, None)
         self.tensor_bytes_left = 0
         self._sink = sink
         self._earlier_crcs = earlier_crcs
@@ -107,8 +112,8 @@ class _LaneStream:
         written.objects += self._sink.sync()
 
     def _write_glue(self, before: float) -> None:
-        while self.glue and self.glue[0].offset < before:
-            _, offset, content = self.glue.popleft()
+        while self._next_glue and self._next_glue.offset < before:
+            (_, offset, content), self._next_glue = self._next_glue, next(self._glue, None)
             self._seek(offset)
             self._write(memoryview(self._crc_bytes(content) if isinstance(content, CrcOf) else content))
 

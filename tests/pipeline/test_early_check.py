@@ -1,5 +1,7 @@
 """A written unit is checked while the next are written, by the worker that wrote it."""
 
+from itertools import chain
+
 import pytest
 
 from ckptflow import CheckFailedError, Recipe
@@ -75,7 +77,9 @@ def test_the_same_on_s3(s3, llama):
 def test_a_bit_that_is_wrong_once_written_is_found(llama, out, monkeypatch, to, part, number):
     def spoil(work, unit):
         if unit.number == number:
-            headers = [item for item in unit.glue if isinstance(item.content, bytes) and item.content]
+            headers = [
+                item for item in chain(*unit.glue().values()) if isinstance(item.content, bytes) and item.content
+            ]
             item = unit.bundles[0][0] if part == "tensor" else headers[0]
             flip_bit(work.staging.files / item.lane.file, item.offset)
 
