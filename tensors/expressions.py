@@ -137,7 +137,7 @@ class Stored(Tensor):
         return Stored(self.dtype, shape, self.file, offset, strides)
 
     def _keep_axes(self, axes: Shape) -> "Stored":
-        return replace(self, shape=_pick(self.shape, axes), strides=_pick(self.strides, axes))
+        return Stored(self.dtype, _pick(self.shape, axes), self.file, self.offset, _pick(self.strides, axes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -308,9 +308,11 @@ def _join_neighbours(first: Tensor, second: Tensor, axis: int) -> Stored | None:
     return replace(first, shape=_with(first.shape, axis, first.shape[axis] + second.shape[axis]))
 
 
+@lru_cache(SHAPES_REMEMBERED)  # so that the slices of all ranks share their shapes and strides
 def _with(values: Shape, axis: int, value: int) -> Shape:
-    return (*values[:axis], value, *values[axis + 1 :])
+    return tuple(map(int, (*values[:axis], value, *values[axis + 1 :])))  # NumPy's numbers are equal keys
 
 
+@lru_cache(SHAPES_REMEMBERED)
 def _pick(values: Shape, axes: Shape) -> Shape:
-    return tuple(values[axis] for axis in axes)
+    return tuple(int(values[axis]) for axis in axes)

@@ -1,11 +1,12 @@
 """Reads PyTorch's distributed checkpoint: an index, `.metadata`, and data files of torch.save archives end to end."""
 
 import re
+from array import array
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ...errors import BadInputError
@@ -38,6 +39,15 @@ class Chunk(NamedTuple):
     place: Range
 
 
+class _Sample(NamedTuple):
+    """The one chunk of its kind that is parsed. Without a `header`, the others must be parsed too."""
+
+    place: Range
+    tensor: Stored
+    header: bytes
+    members: list[Member]
+
+
 @dataclass(frozen=True)
 class TensorEntry:
     dtype: DType | None
@@ -64,23 +74,34 @@ class DcpFolder:
 
     def read_tensors(self, keys: Collection[str]) -> dict[str, Tensor]:
         """Whole tensors, put together from chunks that must cover each exactly once."""
-        kinds: dict[object, list[tuple[str, Chunk]]] = defaultdict(list)
         is_many = sum(len(self.tensors[key].chunks) for key in keys) > FEW_CHUNKS
+        self._require_apart(keys)
+        firsts: dict[object, tuple[str, Chunk]] = {}
+        counts = Counter[object]()
         for key in keys:
-            entry = self.tensors[key]
-            # The same tensor of each layer and expert has one header. So has that of each rank, as a rule.
-            alike = NUMBER.sub("", key), entry.dtype and entry.dtype.name, len(entry.shape)
-            for chunk in self.chunks(key):
-                own = None if is_many else chunk if chunk.place.file.is_local else chunk.place.file
-                kinds[alike, len(chunk.offsets), chunk.sizes, chunk.place.size, own].append((key, chunk))
-        self._require_apart(chain(*kinds.values()))
-        placed: dict[str, Placed] = defaultdict(list)
-        read = self._folder.read_headers(self._read_alike, kinds.values())
-        for (key, chunk), tensor in zip(chain(*kinds.values()), chain(*read), strict=True):
-            placed[key].append((chunk.offsets, tensor))
-        del kinds, read
-        tiler = _Tiler(self._where)
-        return {key: tiler.whole(key, self.tensors[key], placed.pop(key, [])) for key in keys}
+            for kind, chunk in self._kinds(key, is_many):
+                firsts.setdefault(kind, (key, chunk))
+                counts[kind] += 1
+        read = self._folder.read_headers(lambda kind: self._read_sample(*firsts[kind], counts[kind] > 1), firsts)
+        samples, tiler = dict(zip(firsts, read, strict=True)), _Tiler(self._where)
+
+        def whole(key: str) -> Tensor:
+            placed = [
+                (chunk.offsets, self._like(samples[kind], key, chunk)) for kind, chunk in self._kinds(key, is_many)
+            ]
+            return tiler.whole(key, self.tensors[key], placed)
+
+        if all(sample.header or counts[kind] == 1 for kind, sample in samples.items()):
+            return {key: whole(key) for key in keys}
+        return dict(zip(keys, self._folder.read_headers(whole, keys), strict=True))
+
+    def _kinds(self, key: str, is_many: bool) -> Iterator[tuple[object, Chunk]]:
+        """The same tensor of each layer and expert has one header. So has that of each rank, as a rule."""
+        entry = self.tensors[key]
+        alike = NUMBER.sub("", key), entry.dtype and entry.dtype.name, len(entry.shape)
+        for chunk in self.chunks(key):
+            own = None if is_many else chunk if chunk.place.file.is_local else chunk.place.file
+            yield (alike, len(chunk.offsets), chunk.sizes, chunk.place.size, own), chunk
 
     def chunks(self, key: str) -> list[Chunk]:
         """Those that are not empty."""
@@ -166,12 +187,18 @@ class DcpFolder:
             raise self._damaged(f"a size or an offset of {key} is no short list of whole numbers")
         return tuple(numbers)
 
-    def _require_apart(self, wanted: Iterable[tuple[str, Chunk]]) -> None:
+    def _require_apart(self, keys: Iterable[str]) -> None:
         """Chunks often have one shape, so nothing else shows that one points at another's bytes."""
-        spans = sorted((chunk.place.file.location, *chunk.place[1:], key) for key, chunk in wanted)
-        for (file, _, stop, key), (other_file, start, _, other) in pairwise(spans):
-            if file == other_file and start < stop:
-                raise self._damaged(f"chunks of {key} and {other} lie in the same bytes")
+        by_file: dict[str, tuple[array[int], list[str]]] = defaultdict(lambda: (array("q"), []))
+        for key in keys:
+            for _, _, (file, start, stop) in self.chunks(key):
+                edges, names = by_file[file.location]
+                edges.extend((start, stop))
+                names.append(key)
+        for edges, names in by_file.values():
+            for (_, stop, key), (start, _, other) in pairwise(sorted(zip(edges[::2], edges[1::2], names, strict=True))):
+                if start < stop:
+                    raise self._damaged(f"chunks of {key} and {other} lie in the same bytes")
 
     def _damaged(self, cause: str) -> BadInputError:
         return BadInputError(f"{self._where} is damaged, or is no checkpoint index: {cause}.")
@@ -179,27 +206,27 @@ class DcpFolder:
     def _read_item(self, key: str, place: Range) -> Any:
         return torch_save.read_range(self._folder.storage, place, _item_name(key, place))
 
-    def _read_alike(self, chunks: list[tuple[str, Chunk]]) -> list[Stored]:
-        """Parses the first one's header. The others' are compared with it: on a server, once their data is read."""
-        first, place, storage = self._read_chunk(*chunks[0]), chunks[0][1].place, self._folder.storage
-        size = first.offset - place.start
-        is_alone = place.size - first.nbytes < LONGEST_HEADERS  # and not a view of a larger storage
-        header, tensors = storage.read(place.file, place.start, size) if chunks[1:] and is_alone else b"", [first]
-        if not header.startswith(zip_archive.LOCAL_HEADER):  # torch's older form names a storage after its address
-            return [first, *(self._read_chunk(*other) for other in chunks[1:])]
-        members, is_local = storage.crcs.within(first.span), place.file.is_local
-        for key, chunk in chunks[1:]:
-            file, start, _ = chunk.place
-            if is_local and storage.read(file, start, size) != header:
-                tensors.append(self._read_chunk(key, chunk))
-                continue
-            tensors.append(Stored(first.dtype, first.shape, file, start + size, first.strides))
-            if not is_local:
-                storage.assumptions.add(Assumption(Range(file, start, start + size), tensors[-1].span, header.__eq__))
-            for member in members:
-                data = Range(file, member.data.start - place.start + start, member.data.stop - place.start + start)
-                storage.crcs.add(Member(data, _item_name(key, data), member.name, None))
-        return tensors
+    def _read_sample(self, key: str, chunk: Chunk, has_peers: bool) -> _Sample:
+        tensor, place, storage = self._read_chunk(key, chunk), chunk.place, self._folder.storage
+        is_alone = place.size - tensor.nbytes < LONGEST_HEADERS  # and not a view of a larger storage
+        header = storage.read(place.file, place.start, tensor.offset - place.start) if has_peers and is_alone else b""
+        is_usual = header.startswith(zip_archive.LOCAL_HEADER)  # torch's older form names a storage after its address
+        return _Sample(place, tensor, header if is_usual else b"", storage.crcs.within(tensor.span))
+
+    def _like(self, sample: _Sample, key: str, chunk: Chunk) -> Tensor:
+        """Its header is only compared with the sample's: on a server, once its data is read."""
+        (place, first, header, members), (file, start, _), storage = sample, chunk.place, self._folder.storage
+        if chunk.place == place:
+            return first
+        if not header or (place.file.is_local and storage.read(file, start, len(header)) != header):
+            return self._read_chunk(key, chunk)
+        tensor = Stored(first.dtype, first.shape, file, start + len(header), first.strides)
+        if not place.file.is_local:
+            storage.assumptions.add(Assumption(Range(file, start, tensor.offset), tensor.span, header.__eq__))
+        for member in members:
+            data = Range(file, member.data.start - place.start + start, member.data.stop - place.start + start)
+            storage.crcs.add(Member(data, _item_name(key, data), member.name, None))
+        return tensor
 
     def _read_chunk(self, key: str, chunk: Chunk) -> Stored:
         entry, tensor = self.tensors[key], self._read_item(key, chunk.place)

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from ...errors import BadInputError
 from ...storage import File, Range, Storage
 from ...tensors import DType, Stored
+from ...tensors.expressions import SHAPES_REMEMBERED, Shape
 from .. import limits
 from . import pickle_reader, torch_legacy, zip_archive
 from .pickle_reader import Inert, origin_of
@@ -123,7 +125,7 @@ class _Rebuilder:
             raise BadInputError(f"{self._where} is damaged: a tensor has no storage, offset, shape or strides.")
         limits.require_shape(shape, self._where)
         dtype, (file, start, stop) = data.dtype, data.place
-        tensor = Stored(dtype, tuple(shape), file, start + offset * dtype.itemsize, tuple(strides))
+        tensor = Stored(dtype, _shared(*shape), file, start + offset * dtype.itemsize, _shared(*strides))
         if size := tensor.nbytes:
             if tensor.span.stop > stop:
                 raise BadInputError(f"{self._where} is damaged: a tensor of shape {shape} reaches outside its storage.")
@@ -149,6 +151,12 @@ class _Rebuilder:
         if not (dtype := known.get(origin_of(kind))):
             raise BadInputError(f"{self._where} holds a tensor of type {origin_of(kind)}, which ckptflow cannot read.")
         return dtype
+
+
+@lru_cache(SHAPES_REMEMBERED)
+def _shared(*lengths: int) -> Shape:
+    """One tuple serves all the tensors of all the ranks that have it."""
+    return lengths
 
 
 def _first(tensor: Any, *_rest: Any) -> Any:

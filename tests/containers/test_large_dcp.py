@@ -8,8 +8,9 @@ import torch
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from ckptflow.containers.dcp import dcp_index, dcp_reader
+from ckptflow.containers.dcp import dcp_index, dcp_reader, dcp_writer
 from ckptflow.containers.torch.pickle_reader import fields_of
+from ckptflow.tensors import DType, Zeros
 from support.jobs import made, refuses
 from support.models import assert_same_weights
 from support.trainers import case, copy
@@ -31,26 +32,48 @@ def index_of(ranks):
     return index
 
 
+def listed_items(root, items):
+    for item, info in root["storage_data"].items():
+        items[fields_of(item)["fqn"]].add(fields_of(item).get("offset"), *[*fields_of(info).values()][:3])
+    rows = [
+        (key, *row)
+        for key, own in items.items()
+        for row in zip(own.offsets, own.paths, own.starts, own.lengths, strict=True)
+    ]
+    assert len(set(rows)) == len(rows)
+    return set(rows)
+
+
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_an_index_is_parsed_as_python_parses_it(protocol):
     index = index_of(600)
     root, items = dcp_index.load(pickle.dumps(index, protocol), "index")
     root = fields_of(root)
     assert (len(root["storage_data"]) < len(index.storage_data)) == (protocol > 2)
-    for item, info in root["storage_data"].items():
-        items[fields_of(item)["fqn"]].add(fields_of(item)["offset"], *[*fields_of(info).values()][:3])
-    found = [
-        (key, *row)
-        for key, own in items.items()
-        for row in zip(own.offsets, own.paths, own.starts, own.lengths, strict=True)
-    ]
-    assert sorted(found) == sorted(
+    assert listed_items(root, items) == {
         (item.fqn, tuple(item.offset), info.relative_path, info.offset, info.length)
         for item, info in index.storage_data.items()
-    )
+    }
     for key, entry in index.state_dict_metadata.items():
         assert [*map(fields_of, fields_of(root["state_dict_metadata"][key])["chunks"])] == [*map(vars, entry.chunks)]
     assert (root["planner_data"], root["storage_meta"]) == (index.planner_data, index.storage_meta)
+
+
+@pytest.mark.parametrize("key", ["w", "X" * 88, "größe", "x" * 300])
+def test_our_own_index_is_parsed_as_python_parses_it(key):
+    builder, boxes = dcp_writer.Builder(), tuple((dcp_reader.Box((at, 0), (2**31, 2)),) for at in (0, 2**31))
+    for layer in range(3):
+        builder.add_tensor(("a", "bX"), key, Zeros(DType.F32, (2**32, 2)), boxes, (3,), (layer,))
+        builder.add_object(("a", "bX"), f"{key}/{layer}", [b"item"])
+    content = b"".join(builder.index())
+    index, (root, items) = pickle.loads(content), dcp_index.load(content, "index")
+    assert bool(fields_of(root)["storage_data"]) == (len(key) > 255 or not key.isascii())
+    assert listed_items(fields_of(root), items) == {
+        (item.fqn, item.offset and tuple(item.offset), info.relative_path, info.offset, info.length)
+        for item, info in index.storage_data.items()
+    }
+    chunks = fields_of(fields_of(root)["state_dict_metadata"][key])["chunks"]
+    assert [*map(fields_of, chunks)] == [*map(vars, index.state_dict_metadata[key].chunks)]
 
 
 @pytest.fixture

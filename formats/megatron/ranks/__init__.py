@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -102,11 +103,14 @@ def _read_file(iteration: Folder, rank: str) -> Saved:
     if not isinstance(saved, dict) or not all(isinstance(key, str) for key in saved):
         raise BadInputError(f"{file.location} is no Megatron rank file: it does not hold a dict.")
     source.check_version(saved, file.location)
-    for model in (saved[key] for key in saved if MODEL_KEY.fullmatch(key)):
-        if not isinstance(model, dict) or "language_model" in model:
+    for key in filter(MODEL_KEY.fullmatch, saved):
+        if not isinstance(model := saved[key], dict) or "language_model" in model:
             raise BadInputError(
                 f"{file.location} holds a legacy Megatron model, and ckptflow reads only Megatron-Core."
             )
+        saved[key] = {
+            sys.intern(name) if type(name) is str else name: own for name, own in model.items()
+        }  # ranks repeat them
     return saved
 
 
