@@ -4,7 +4,8 @@ import io
 import struct
 import zipfile
 import zlib
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from ...errors import BadInputError
@@ -21,6 +22,7 @@ ENCRYPTED, UTF8_NAME = 0x41, 0x800  # flags
 ALIGNMENT = 64
 HAS_DESCRIPTOR, DESCRIPTOR_SIZES = 0x08, (16, 24)  # a flag, and the sizes of what then follows an entry's data
 FEW_ENTRIES = 8  # an archive of one tensor has no more
+NAMES_REMEMBERED = 1 << 16
 EDGE = 768  # a one-tensor archive's headers lie within this many bytes of its ends, so two reads are enough
 
 
@@ -97,7 +99,7 @@ class Archive:
         if self._span.file.is_local or not (self._is_aligned and (start := self._likely_start(entry))):
             return self._locate_exactly(name)
         header, data = self._range(entry.header_offset, start), self._range(start, start + entry.file_size)
-        self._storage.assumptions.add(Assumption(header, data, lambda content: _data_start(entry, content) == start))
+        self._storage.assumptions.add(Assumption(header, data, _header_test(_spelling(entry))))
         return data
 
     @cached_property
@@ -118,9 +120,9 @@ class Archive:
         entry = self._entry(name)
         offset = entry.header_offset
         header = self._window.read_at(offset, LOCAL_HEADER_SIZE + len(_spelling(entry))) if offset >= 0 else b""
-        if (start := _data_start(entry, header)) is None:
+        if (size := _header_size(_spelling(entry), header)) is None:
             raise self._damaged(f"the entry {name:.80} is not where its directory says")
-        if start + entry.file_size > min(self._following[offset], self._span.size):
+        if (start := offset + size) + entry.file_size > min(self._following[offset], self._span.size):
             raise self._damaged(f"the entry {name:.80} runs past its end")
         return self._range(start, start + entry.file_size)
 
@@ -154,10 +156,15 @@ def _spelling(entry: zipfile.ZipInfo) -> bytes:
     return entry.orig_filename.encode("utf-8" if entry.flag_bits & UTF8_NAME else "cp437")
 
 
-def _data_start(entry: zipfile.ZipInfo, header: bytes) -> int | None:
-    """None if these bytes do not begin with the entry's local header."""
-    name = _spelling(entry)
+@lru_cache(NAMES_REMEMBERED)
+def _header_test(name: bytes) -> Callable[[bytes], bool]:
+    """Whether bytes are just the local header of this entry. The files of all ranks have the same names."""
+    return lambda content: _header_size(name, content) == len(content)
+
+
+def _header_size(name: bytes, header: bytes) -> int | None:
+    """With its padding. None if these bytes do not begin with the local header of this entry."""
     if not (header.startswith(LOCAL_HEADER) and header.startswith(name, LOCAL_HEADER_SIZE)):
         return None
     name_size, padding = struct.unpack_from("<HH", header, 26)
-    return entry.header_offset + LOCAL_HEADER_SIZE + name_size + padding if name_size == len(name) else None
+    return LOCAL_HEADER_SIZE + name_size + padding if name_size == len(name) else None
