@@ -8,6 +8,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from measuring import files_in, remove
@@ -33,8 +34,14 @@ class Minio(ExitStack):
         self.data = folder / "data" / BUCKET
         self.proxy = Proxy(port)
         self.callback(self.proxy.close)
-        self.settings = environment.s3_settings(folder, f"http://127.0.0.1:{port}")
-        self.counted = environment.s3_settings(folder, self.proxy.endpoint)
+        self.through = partial(environment.s3_settings, folder)
+        self.settings, self.counted = self.through(f"http://127.0.0.1:{port}"), self.through(self.proxy.endpoint)
+
+    def bytes_read(self, within: str = "") -> int:
+        """Through the proxy, of the keys that hold this text."""
+        spans = (each.headers["Range"] for each in list(self.proxy.requests) if within in each.path)
+        bounds = (span.removeprefix("bytes=").split("-") for span in spans if span)
+        return sum(int(last) + 1 - int(first) for first, last in bounds)
 
     def url(self, prefix: str) -> str:
         return f"s3://{BUCKET}/{prefix}"

@@ -227,6 +227,21 @@ def write_checkpoint(folder: Path, config: Config, shards: int = 1, *, sparse: b
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def write_adapter(folder: Path, config: Config, rank: int = 16) -> None:
+    """For every linear layer but the head."""
+    folder.mkdir(parents=True)
+    linear = _llama_layer(config)
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": [*linear]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    factors = [
+        Entry(f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight", "BF16", shape)
+        for layer in range(config["num_hidden_layers"])
+        for name, (rows, columns) in linear.items()
+        for side, shape in {"A": (rank, columns), "B": (rows, rank)}.items()
+    ]
+    _write_file(folder / "adapter_model.safetensors", factors, sparse=False)
+
+
 def _write_file(path: Path, own: list[Entry], sparse: bool) -> None:
     header: Config = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -260,6 +275,9 @@ def main(folder: str, kind: str, layers: str) -> None:
         return
     if kind == "kimi":
         write_checkpoint(Path(folder), KIMI_K2 | {"num_hidden_layers": int(layers)}, int(layers), sparse=True)
+        return
+    if kind == "lora":
+        write_adapter(Path(folder), WIDE | {"num_hidden_layers": int(layers)})
         return
     widths = {"wide": WIDE, "fp8": WIDE | {"quantization_config": FP8}, "narrow": NARROW, "thin": THIN}
     widths |= {"mxfp4": GPT_OSS, "hybrid": HYBRID}

@@ -1,15 +1,12 @@
 """Exporting training runs: beside the copy and each framework's own merger, and a dry run of very many ranks."""
 
-import statistics
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from measuring import (
     HERE,
-    Command,
     Finding,
-    Run,
     convert,
     gigabytes,
     measure,
@@ -18,9 +15,8 @@ from measuring import (
     print_table,
     remove,
     script,
-    set_page_cache,
 )
-from speed import CACHES, COPY, PEER, PLAIN, UNCHECKED, Row
+from speed import COPY, PEER, PLAIN, SHALLOWER, UNCHECKED, Row, timed
 
 from support.oracles import python_for
 
@@ -34,36 +30,28 @@ def _made(folder: Path, kind: str, layers: int, ranks: int) -> Path:
     return folder
 
 
-def speed(folder: Path, layers: int, rounds: int) -> Iterator[Finding]:
-    exported, output, lines = folder / "exported", folder / "output", []
-
-    def timed(read: Path, command: Command, warm: bool) -> Run:
-        remove(output)
-        set_page_cache(read, warm=warm)
-        return measure(command)
-
+def speed(folder: Path, layers: int, rounds: int, *, warm: bool) -> Iterator[Finding]:
+    exported, output, lines, run = folder / "exported", folder / "output", [], partial(timed, warm=warm)
     for name, (kind, peer) in RUNS.items():
-        source = _made(folder / "run", kind, layers, RANKS)
+        source = _made(folder / "run", kind, layers // SHALLOWER, RANKS)
         measure(convert(source, exported, UNCHECKED))
         contenders = {
-            COPY: partial(timed, exported, ["cp", "-r", exported, output]),
-            PLAIN: partial(timed, source, convert(source, output, UNCHECKED)),
-            PEER: partial(timed, source, [python_for("training"), HERE / "peers.py", peer, source, output]),
+            COPY: partial(run, exported, output, ["cp", "-r", exported, output]),
+            PLAIN: partial(run, source, output, convert(source, output, UNCHECKED)),
+            PEER: partial(run, source, output, [python_for("training"), HERE / "peers.py", peer, source, output]),
         }
-        (row := Row(name, gigabytes(exported), {**contenders})).time(rounds)
+        row = Row(gigabytes(exported), contenders).time(rounds)
         remove(exported)
-        ratios = [row.shown(cache, who) for who in (PLAIN, PEER) for cache in CACHES]
-        lines.append([name, f"{row.size:.1f}", *ratios[:2], f"{row.peak(PLAIN):.0f}", f"`{peer}`", *ratios[2:]])
-        lines[-1].append(f"{row.peak(PEER):,.0f}")
-        ratio = max(statistics.median(row.ratios(cache, PLAIN)) for cache in CACHES)
-        gain = min(statistics.median(row.ratios(cache, PEER, to=PLAIN)) for cache in CACHES)
+        ours, theirs = ([row.shown(who), f"{row.peak(who):,.0f}"] for who in (PLAIN, PEER))
+        lines.append([name, f"{row.size:.1f}", *ours, f"`{peer}`", *theirs])
+        ratio, gain = row.ratio(PLAIN), row.ratio(PEER, to=PLAIN)
         yield Finding(
-            f"{name} at {RANKS} ranks, `--validate none`",
+            f"{name} at {RANKS} ranks, unvalidated",
             "1.25 times the copy, 300 MB, ahead of its merger",
             f"{ratio:.2f}, {row.peak(PLAIN):.0f} MB, {gain:.1f} times as fast",
             ratio <= 1.25 and row.peak(PLAIN) <= 300 and gain > 1,
         )
-    print_table(["Run", "GB", "Warm", "Cold", "Peak MB", "Merger", "Warm", "Cold", "Peak MB"], lines)
+    print_table(["Run", "GB", "Times the copy", "Peak MB", "Merger", "Times the copy", "Peak MB"], lines)
 
 
 def planning(folder: Path, rounds: int) -> Iterator[Finding]:
