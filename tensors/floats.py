@@ -62,7 +62,8 @@ def narrow(values: Array, dtype: DType) -> Array:
         bits = rounded.astype(np.uint16)
     else:
         bits = values.astype(dtype.torch_name).view(dtype.bits)
-    np.copyto(bits, NAN[dtype], where=np.isnan(values))
+    if values.size and np.isnan(values.max()):
+        np.copyto(bits, NAN[dtype], where=np.isnan(values))
     return bits
 
 

@@ -66,7 +66,7 @@ class Comparer:
         with closing(evaluate(bundles, self.read, self.memory)) as blocks:
             for expected, actual in blocks:
                 number, pair = expected.tag, pairs[expected.tag]
-                if pair.expected.dtype != pair.actual.dtype or (expected.bits != actual.bits).any():
+                if pair.expected.dtype != pair.actual.dtype or not _same_bytes(expected.data, actual.data):
                     for start, first, second in _stretches(expected, actual):
                         if difference := _measure(pair, done[number] + start, first, second, atol, found.get(number)):
                             found[number] = difference
@@ -103,6 +103,13 @@ class Comparer:
                 values = np.abs(block.bits.view(tensor.dtype.numpy))
                 largest = max(largest, float(np.max(values, where=np.isfinite(values), initial=0)))
         return largest
+
+
+def _same_bytes(first: memoryview, second: memoryview) -> bool:
+    """Eight at a time."""
+    words = len(first) // 8
+    equal = np.array_equal(np.frombuffer(first, np.uint64, words), np.frombuffer(second, np.uint64, words))
+    return equal and first[8 * words :] == second[8 * words :]
 
 
 def _stretches(expected: Evaluated[int], actual: Evaluated[int]) -> Iterator[tuple[int, Array, Array]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from importlib.metadata import version
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from ...checks import Evidence, run_state
 from ...checks.bytes import bounds, checksums, structure, values
@@ -36,8 +36,8 @@ class OutputCheck:
         self._sound = structure.check(self._expected, actual, self._decoded)
         draft.target.check(read, work.blueprint.layout)
         is_on_disk = folder.is_local or (isinstance(work.staging, DiskStaging) and not work.reused)
-        reads_ahead = job.storage.is_streaming or not is_on_disk
-        self._comparer = Comparer(job.storage.read_into, memory // 4 if reads_ahead else memory, advance)
+        self._reads_ahead = job.storage.is_streaming or not is_on_disk
+        self._comparer = Comparer(job.storage.read_into, memory // 4 if self._reads_ahead else memory, advance)
 
         divider = Divider(plan, folder, job.unit_size)
         divider.add_pairs(values.pairs_of(self._expected, actual))
@@ -101,7 +101,8 @@ class OutputCheck:
         storage, around = self._job.storage, [literal.span for literal in self._literals(unit)]
         exact = [pair for pair in unit.pairs if pair.label not in self._decoded]
         decoded = [pair for pair in unit.pairs if pair.label in self._decoded]
-        storage.fetch([*self._comparer.reads_of([*exact, *decoded]), *around])
+        in_order = chain(self._comparer.reads_of([*exact, *decoded]), around)
+        storage.fetch(in_order if self._reads_ahead else unit.source_ranges())
         non_finite = values.require_equal(self._expected, exact, self._comparer)
         receipt = Receipt(fingerprint=self._fingerprint(unit), non_finite=non_finite)
         if self._quantiser:

@@ -161,13 +161,12 @@ def _product(left: Array, right: Array, strip: int) -> Array:
 
 
 def _round_into(out: Array, dtype: DType, values: Array, name: str) -> None:
-    if dtype == DType.F32:
-        out[...] = values.view(np.uint32)
-    elif dtype == DType.BF16:
-        out[...] = narrow(values, dtype)  # `cast_into` would cut the tile into smaller calls
-    else:
-        cast_into(out, dtype, values.view(np.uint32), DType.F32)
-    if not all_finite(out, dtype):
+    if dtype == DType.F16:
+        cast_into(bits := np.empty_like(out), dtype, values.view(np.uint32), DType.F32)
+    else:  # `cast_into` would cut the tile into smaller calls
+        bits = values.view(np.uint32) if dtype == DType.F32 else narrow(values, dtype)
+    out[...] = bits
+    if not all_finite(bits, dtype):  # which, unlike `out`, is contiguous
         out[np.isnan(values)] = NAN[dtype]
         if (overflowed := values[is_infinite(out, dtype) & np.isfinite(values)]).size:
             raise overflow(name, float(overflowed[0]), dtype)
