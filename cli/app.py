@@ -4,15 +4,17 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
 from .. import pasted, process
 from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
+from . import usage
+from .help_pages import Grouped, examples
 
 # A command's module is imported only when it runs, so its line in --help has to stand here.
 COMMANDS = {
@@ -28,7 +30,7 @@ COMMANDS = {
         "Compare two checkpoints of any formats and layouts, and exit with 1 if they differ.",
     ),
     "inspect": ("inspect_command:inspect", "Describe a checkpoint, reading only its headers."),
-    "jobs": ("service.jobs:jobs", "List runs, newest first, with their progress and the cause of each failure."),
+    "jobs": ("service.jobs:jobs", "List runs, newest first, or show one with its cause, report and log."),
     "retry": (
         "service.jobs:retry",
         "Continue runs from their finished units: deployed ones on the workers, and the others here.",
@@ -53,6 +55,7 @@ def _make_app() -> App:
         version=_version,
         default_parameter=Parameter(negative=()),
         result_action="return_value",
+        help_formatter=Grouped(),
     )
     for name, (path, line) in COMMANDS.items():
         root.command(f"{__package__}.{path}", name=name, help=line)
@@ -80,14 +83,16 @@ def run(arguments: Sequence[str]) -> int:
         arguments = [*arguments[1:], arguments[0]]  # torch.distributed.launch puts it before all others
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+        if command.__name__ == App.help_print.__name__:
+            print(examples(arguments))
         status = command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
-        failure = BadInputError(_usage_message(error) + pasted.hint(" ".join(arguments)))
+        failure = BadInputError(usage.refusal(error) + pasted.hint(" ".join(arguments)))
         _note_in_report(arguments, failure)
     except TransientError as error:
         failure = TransientError(f"{error} Gave up for now; the same command continues from the finished work.")
     except CkptflowError as error:
-        failure = error
+        failure = type(error)(f"{error}{hint}") if (hint := _elsewhere(arguments, str(error))) else error
     except KeyboardInterrupt:
         failure = StoppedError("Interrupted. The same command continues from the finished work.")
     else:
@@ -98,6 +103,16 @@ def run(arguments: Sequence[str]) -> int:
     return failure.exit_code
 
 
+def _elsewhere(arguments: Sequence[str], message: str) -> str:
+    if "--" not in message or arguments[0] not in ("inspect", "diff"):
+        return ""
+    own, of_convert = (
+        {flag for argument in app[name].assemble_argument_collection() for flag in argument.names}
+        for name in (arguments[0], "convert")
+    )
+    return usage.elsewhere(message, own, of_convert)
+
+
 def _note_in_report(arguments: Sequence[str], refusal: CkptflowError) -> None:
     """The command line could not be parsed, and the page of an earlier job would pass for this one's."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--report=") else [word])]
@@ -106,18 +121,3 @@ def _note_in_report(arguments: Sequence[str], refusal: CkptflowError) -> None:
 
         with suppress(BadInputError):
             ReportFile(Path(words[words.index("--report") + 1])).refused(str(refusal))
-
-
-def _usage_message(error: CycloptsError) -> str:
-    from pydantic import ValidationError
-
-    cause = error.__cause__ or error.__context__
-    if not isinstance(cause, ValidationError):
-        return f"{error} See --help."
-    return " ".join(map(_explained, cause.errors()))
-
-
-def _explained(fault: Mapping[str, Any]) -> str:
-    flag, given = str(fault["loc"][0]).replace("_", "-"), fault["input"]
-    typed = " ".join(map(str, given)) if isinstance(given, list | tuple) else given
-    return f"--{flag} {typed}: {fault['msg'].removeprefix('Value error, ')}."

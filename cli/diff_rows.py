@@ -72,6 +72,6 @@ def _described(names: list[str], tensors: dict[str, TensorDifference]) -> str:
     parts += [f"{a} in A, {b} in B" for a, b in (first.dtypes, first.shapes) if a != b]
     if first.count:
         count, total = sum(tensors[name].count or 0 for name in names), len(names) * math.prod(first.shapes[0])
-        where = f"in {'/'.join(NUMBER.findall(names[0]))} " if names[1:] else ""
+        where = f"in {names[0][: [*NUMBER.finditer(names[0])][-1].end()]} " if names[1:] else ""
         parts.append(f"{count:,} of {total:,} values differ, by up to {first.largest_error:.3g} {where}at {first.at}")
     return "; ".join([*parts, first.mistake] if first.mistake else parts)

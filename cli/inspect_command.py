@@ -5,9 +5,9 @@ from pathlib import Path
 from ..errors import CheckFailedError, human_size, some
 from ..pipeline.inspecting import api
 from ..pipeline.inspecting.inspection import Inspection, Provenance, Resumption, Verification
-from ..pipeline.recipe import Recipe
 from ..pipeline.report.presentation import Rows
 from ..pipeline.report.wording import human_count
+from .recipe_options import as_flags
 from .source_flags import NO_FLAGS, SourceFlags
 from .terminal import ProgressBars, print_json, print_rows
 
@@ -87,13 +87,9 @@ def _resuming(run: Resumption | None) -> Rows:
 
 
 def _history(made: Provenance) -> Rows:
-    defaults = {name: field.default for name, field in Recipe.model_fields.items() if not field.is_required()}
-    chosen = {name: value for name, value in made.recipe.items() if name in defaults and value != defaults[name]}
-    given = [(name, each) for name, value in chosen.items() for each in (value if isinstance(value, list) else [value])]
-    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in given]
     return [
         ("Made from", f"{made.source.location} ({made.source.format})"),
-        ("Made by", " ".join([f"ckptflow {made.ckptflow_version}", *flags])),
+        ("Made by", f"ckptflow {made.ckptflow_version} {as_flags(made.recipe)}".strip()),
         ("Validated", made.level),
         *(("Warning", text) for text in made.warnings),
     ]

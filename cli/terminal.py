@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -26,8 +27,9 @@ def print_rows(headline: str, rows: list[tuple[str, str]]) -> None:
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Plain lines that are never wrapped, so that ids and paths can be copied."""
-    lines = [[printable(cell) for cell in row] for row in (heading, *rows)]
+    """Plain lines that are never wrapped, so that ids and paths can be copied. An empty column is left out."""
+    filled = [any(row[at] for row in rows) for at in range(len(heading))]
+    lines = [[*compress(map(printable, row), filled)] for row in (heading, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -23,6 +23,7 @@ from ..tasks.child_runs import Crew, dismiss_earlier_helpers
 from ..tasks.client.artifacts import publish_report
 from ..tasks.client.events import announce
 from ..tasks.client.guarded import guarded_flow
+from ..tasks.client.runs import as_label
 from ..tasks.gpu import GpuRoute
 from ..tasks.shares import check_all
 from ..tasks.support import Handle, call
@@ -69,8 +70,8 @@ def convert(recipe: Recipe) -> Result:
             work = _plan(attempt)
             result = preview(job, work.value) if recipe.dry_run else _make(attempt, work)
         called.result = result
-        if attempt.is_deployed:
-            attempt.keep(result)
+        attempt.notes.warnings = as_label(result.report.warnings)
+        attempt.keep(result)
         if not recipe.dry_run:
             publish_report(result)
     for warning in result.report.warnings:

@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from types import TracebackType
 from typing import Any, Self, cast
 from uuid import UUID
@@ -114,7 +114,9 @@ class Attempt(Progress):
             self._tell()
 
     def keep(self, result: BaseModel) -> None:
-        store_result(self.client, self.run.id, result)
+        """The caller of a run without a deployment has its result already."""
+        with nullcontext() if self.is_deployed else suppress(httpx.HTTPError):
+            store_result(self.client, self.run.id, result)
 
     def count_as_written(self, size: int) -> None:
         """What earlier attempts wrote is part of the job's progress, though not of this attempt's work."""

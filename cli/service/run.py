@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from ...deployments.launching.launch import launch, require_one_way
 from ...errors import CkptflowError
@@ -13,6 +16,7 @@ from ...storage import Storage
 from ...storage.opening import open_location
 from ...storage.spelling import hub_name
 from ..options import DEFAULT_MACHINE, Machine
+from ..recipe_options import Options, given
 from ..terminal import ProgressBars
 from .outcomes import Outcome, show_outcomes
 
@@ -26,13 +30,14 @@ def run(
     dry_run: bool = False,
     json: bool = False,
     machine: Machine = DEFAULT_MACHINE,
+    options: Annotated[Options | None, Parameter(name="*", show=False)] = None,
 ) -> int:
     """Run the jobs of a YAML file, and end with a table of outcomes.
 
     Parameters
     ----------
     file
-        Has any of defaults, matrix, exclude and jobs.
+        Has any of defaults, matrix, exclude and jobs. An option of convert, such as --overwrite, applies to every job.
     direct
         Run the steps in this process, without Prefect.
     submit
@@ -46,7 +51,7 @@ def run(
 
     require_one_way(direct, submit)
     machine.require_local(submit)
-    recipes = read_recipes(file, Storage(find_cache_dir(machine.cache_dir)))
+    recipes = read_recipes(file, Storage(find_cache_dir(machine.cache_dir)), given(options))
     recipes = [recipe.model_copy(update={"dry_run": True}) if dry_run else recipe for recipe in recipes]
     return show_outcomes(list(_submit(recipes) if submit else _run_here(recipes, machine, direct)), json=json)
 

@@ -1,27 +1,23 @@
 """`ckptflow watch`."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import App, Parameter, validators
-from pydantic import BaseModel, create_model
 
 from ...errors import BadInputError, printable
-from ...pipeline.recipe import Recipe
+from ...pipeline.report.presentation import Rows
 from ..options import size_given
-from ..terminal import print_json, print_table
+from ..recipe_options import Options, as_flags, given
+from ..terminal import print_json, print_rows, print_table
+from .one_run import moment, short_id
 
 if TYPE_CHECKING:
+    from ...deployments.launching.history import ListedRun
     from ...watch.tick import Finding
 
-    Options = BaseModel
-else:
-    _LEFT_OUT = ("source", "destination", "dry_run")
-    Options = create_model(
-        "RecipeOptions",
-        __config__={"defer_build": True},
-        **{name: (field.annotation, field) for name, field in Recipe.model_fields.items() if name not in _LEFT_OUT},
-    )
+MOST_FAILURES = 3
 
 
 def add(
@@ -35,7 +31,7 @@ def add(
     max_size: str | None = None,
     backfill: bool = False,
     settle: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 5,
-    options: Annotated[Options | None, Parameter(name="*", group="Recipe")] = None,
+    options: Annotated[Options | None, Parameter(name="*")] = None,
 ) -> None:
     """Add a watch, or replace the one of that name.
 
@@ -63,9 +59,8 @@ def add(
     from ...pipeline.recipe.job_files import read_jobs
     from ...watch.definition import make_watch
 
-    given = options.model_dump(exclude_unset=True) if options else {}
-    given |= {"destination": destination} if destination else {}
-    templates = [fields | given for _, fields in read_jobs(recipes)] if recipes else [given]
+    common = given(options) | ({"destination": destination} if destination else {})
+    templates = [fields | common for _, fields in read_jobs(recipes)] if recipes else [common]
     if not all("destination" in fields for fields in templates):
         raise BadInputError("Say where each release goes: --destination 's3://models/{name}/{revision}'.")
     size_given("--max-size", max_size)
@@ -82,7 +77,7 @@ def add(
 
 
 def list_watches(*, json: bool = False) -> None:
-    """List the watches.
+    """List the watches, each with its recipes, its last tick and its failed jobs.
 
     Parameters
     ----------
@@ -90,25 +85,43 @@ def list_watches(*, json: bool = False) -> None:
         Print the list as one JSON object.
     """
     from ...deployments import watches
+    from ...deployments.launching import history
     from ...tasks.client.connection import connect
 
     found: list[dict[str, Any]] = []
     with connect() as client:
+        failures = [history.ListedRun.of(run) for run in reversed(history.failed_runs(client))]
         for stored in watches.watch_deployments(client):
             active = [item.schedule for item in stored.schedules if item.active and not stored.paused]
             cron = ", ".join(str(getattr(schedule, "cron", schedule)) for schedule in active) or None
-            found.append(watches.watch_of(stored).model_dump(exclude={"format_version"}) | {"cron": cron})
+            state = run.state if (run := watches.last_tick(client, stored)) else None
+            tick = state and {"time": state.timestamp.isoformat(), "state": state.name, "message": state.message}
+            failed = [run.model_dump(mode="json") for run in failures if run.watch == stored.name]
+            definition = watches.watch_of(stored).model_dump(exclude={"format_version"})
+            found.append(definition | {"cron": cron, "last_tick": tick, "failed": failed})
     if json:
         print_json({"watches": found})
-    elif found:
-        print_table(("Watch", "Schedule", "Cap", "Sources", "Destinations"), [_row(watch) for watch in found])
-    else:
+    elif not found:
         print("No watches.")
+    for watch in () if json else found:
+        schedule = f"looks at '{watch['cron']}'" if watch["cron"] else "is paused"
+        print_rows(
+            f"{watch['name']} {schedule}.", _rows(watch, [run for run in failures if run.watch == watch["name"]])
+        )
 
 
-def _row(watch: dict[str, Any]) -> tuple[str, ...]:
-    destinations = " ".join(dict.fromkeys(recipe["destination"] for recipe in watch["recipes"]))
-    return watch["name"], watch["cron"] or "paused", watch["max_size"] or "", " ".join(watch["sources"]), destinations
+def _rows(watch: dict[str, Any], failures: list["ListedRun"]) -> Rows:
+    rows = [("Source", source) for source in watch["sources"]]
+    rows += [("Recipe", f"{fields.get('destination')} {as_flags(fields)}".strip()) for fields in watch["recipes"]]
+    rows += [("Cap", watch["max_size"])] if watch["max_size"] else []
+    if tick := watch["last_tick"]:
+        when = moment(datetime.fromisoformat(tick["time"]))
+        rows.append(("Last tick", f"{when}, {tick['state']}. {tick['message'] or ''}".strip()))
+    else:
+        rows.append(("Last tick", "none yet"))
+    rows += [("Failed", f"{short_id(run)} {run.name}: {run.cause}") for run in failures[:MOST_FAILURES]]
+    more = f"And {len(failures[MOST_FAILURES:])} more, in ckptflow jobs --failed. " * bool(failures[MOST_FAILURES:])
+    return rows + [("Failed", f"{more}ckptflow retry RUN takes the options that a cause names.")] * bool(failures)
 
 
 def remove(name: str, /) -> None:

@@ -1,29 +1,37 @@
 """Earlier runs of the convert flow: listing them, and running them again."""
 
+import logging
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import LogFilter
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import SetStateStatus
+from prefect.client.schemas.sorting import LogSort
 from prefect.states import AwaitingRetry
 from pydantic import BaseModel, ValidationError
 
 from ...errors import BadInputError, some
-from ...hazards import HazardName
 from ...pipeline.recipe import Recipe
-from ...pipeline.recipe.locations import absolute, comparable
-from ...tasks.client.runs import WORKER_LABEL, Notes, failure_of, find_runs, recipe_fields
+from ...pipeline.recipe.locations import FIELDS, absolute, absolute_location, comparable
+from ...pipeline.recipe.templates import with_options
+from ...pipeline.run.result import Result
+from ...tasks.client.artifacts import read_result
+from ...tasks.client.runs import LABEL_PREFIX, PAGE, WORKER_LABEL, Notes, failure_of, find_runs, recipe_fields
 from ...tasks.client.server import embedded
+from ..watches import name_on
 
 LOST = "Lost"
 FAILED_STATES = ("Failed", "Crashed", LOST)
 SHORTEST_ID = 4
+PINNED = {"source", "lora", "base", "checkpoint_name"}  # an attempt has noted what these meant
 
 
 class ListedRun(BaseModel):
@@ -40,6 +48,8 @@ class ListedRun(BaseModel):
     phase: str | None
     progress: float | None
     cause: str | None
+    warnings: list[str]
+    watch: str | None
 
     @classmethod
     def of(cls, run: FlowRun) -> "ListedRun":
@@ -58,7 +68,39 @@ class ListedRun(BaseModel):
             phase=None if finished else notes.phase or None,
             progress=100 if finished else round(100 * notes.done / notes.total, 1) if notes.total else None,
             cause=str(failure) if failure else None,
+            warnings=notes.warnings.splitlines() if finished else [],
+            watch=name_on(run),
         )
+
+
+class LogEntry(BaseModel):
+    time: datetime
+    level: str
+    message: str
+
+
+class WholeRun(ListedRun):
+    """`changed` is when it came into its state."""
+
+    changed: datetime | None
+    recipe: dict[str, Any]
+    result: Result | None
+    log: list[LogEntry]
+
+
+def whole(client: SyncPrefectClient, run: FlowRun, log_entries: int) -> WholeRun:
+    """With the end of its log."""
+    result, own = None, LogFilter.model_validate({"flow_run_id": {"any_": [run.id]}})
+    if run.state and run.state.is_completed():
+        with suppress(BadInputError):  # earlier releases kept it only for deployed runs
+            result = read_result(client, run, Result)
+    log: list[LogEntry] = []
+    while (size := min(PAGE, log_entries - len(log))) and (
+        page := client.read_logs(own, limit=size, offset=len(log), sort=LogSort.TIMESTAMP_DESC)
+    ):
+        log += [LogEntry(time=at.timestamp, level=logging.getLevelName(at.level), message=at.message) for at in page]
+    changed = run.state.timestamp if run.state else None
+    return WholeRun(**dict(ListedRun.of(run)), changed=changed, recipe=recipe_fields(run), result=result, log=log[::-1])
 
 
 def job_runs(client: SyncPrefectClient) -> Iterator[FlowRun]:
@@ -110,7 +152,14 @@ def failed_runs(client: SyncPrefectClient) -> list[FlowRun]:
     return [run for run in reversed(newest.values()) if state_of(run) in FAILED_STATES]
 
 
-def recipe_to_retry(run: FlowRun) -> Recipe:
+def changed_fields(run: FlowRun, options: Mapping[str, Any], unset: Collection[str]) -> dict[str, Any]:
+    """Paths among the options are meant from here."""
+    places = {name: absolute_location(name, options[name], os.getcwd()) for name in FIELDS if options.get(name)}
+    kept = {name: value for name, value in recipe_fields(run).items() if name not in unset}
+    return with_options(kept, {**options, **places})
+
+
+def recipe_to_retry(run: FlowRun, fields: dict[str, Any]) -> Recipe:
     """Raises if the run has not ended, or has nothing left to do."""
     state = state_of(run)
     if state != LOST and (not run.state or not run.state.is_final() or run.state.is_completed()):
@@ -120,19 +169,24 @@ def recipe_to_retry(run: FlowRun) -> Recipe:
     if run.deployment_id and embedded.is_in_use():
         raise BadInputError(f"The run {run.name} needs the workers. Start them with ckptflow up, and retry it then.")
     try:
-        recipe = Recipe.model_validate(recipe_fields(run))
+        recipe = Recipe.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise BadInputError(f"The recipe of {run.name} can never run: {fault['loc'][0]}: {fault['msg']}.") from None
+        name, cause = fault["loc"][0], fault["msg"].removeprefix("Value error, ")
+        advice = "Give that option another value, or take it out with --unset."
+        raise BadInputError(f"The recipe of {run.name} cannot run: {name}: {cause}. {advice}") from None
     return recipe if run.deployment_id else absolute(recipe, Notes.of(run).directory or os.getcwd())
 
 
-def allowing(client: SyncPrefectClient, run: FlowRun, recipe: Recipe, hazards: Sequence[HazardName]) -> Recipe:
-    """The recipe with these hazards allowed too. So is the run's own, from now on."""
-    allowed = tuple(dict.fromkeys([*recipe.allow, *hazards]))
-    if hazards:
-        client.update_flow_run(run.id, parameters={"recipe": recipe_fields(run) | {"allow": list(allowed)}})
-    return recipe.model_copy(update={"allow": allowed})
+def with_fields(client: SyncPrefectClient, run: FlowRun, fields: dict[str, Any]) -> FlowRun:
+    """They are the run's own from now on."""
+    before = recipe_fields(run)
+    if fields == before:
+        return run
+    client.update_flow_run(run.id, parameters={"recipe": fields})
+    if any(fields.get(name) != before.get(name) for name in PINNED):
+        client.update_flow_run_labels(run.id, {LABEL_PREFIX + name: "" for name in ("pinned", "pinned_lora")})
+    return client.read_flow_run(run.id)
 
 
 def reschedule(client: SyncPrefectClient, run: FlowRun) -> None:

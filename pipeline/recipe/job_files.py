@@ -16,7 +16,7 @@ from . import Recipe, usual_spelling
 from .globs import expanded, is_pattern
 from .job_yaml import JobLoader
 from .locations import comparable, short_name
-from .templates import checked_keys, make_recipe
+from .templates import checked_keys, make_recipe, with_options
 
 FORMAT_VERSION = 1
 SECTIONS = ("format_version", "defaults", "matrix", "exclude", "jobs")
@@ -25,15 +25,16 @@ OPTIONS = tuple(Recipe.model_fields)
 Fields = dict[str, Any]
 
 
-def read_recipes(path: Path, storage: Storage | None = None) -> list[Recipe]:
+def read_recipes(path: Path, storage: Storage | None = None, options: Fields | None = None) -> list[Recipe]:
     """Every job of the file, in order. One bad job refuses the whole file, before any has run.
 
     With a `storage` to list folders, a source or an adapter that is a pattern stands for each of its matches.
+    `options` apply to every job.
     """
     recipes: dict[str, Recipe] = {}
     for where, fields in read_jobs(path, storage):
         try:
-            recipe = make_recipe(fields, _facts(str(fields.get("source"))))
+            recipe = make_recipe(with_options(fields, options or {}), _facts(str(fields.get("source"))))
         except BadInputError as error:
             raise BadInputError(f"{where}: {error}") from None
         if recipes.setdefault(comparable(recipe.destination), recipe) != recipe:

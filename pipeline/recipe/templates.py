@@ -56,6 +56,17 @@ def placeholders(template: str) -> set[str]:
     return {name for name, _, _ in parts}
 
 
+def with_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options from a command line replace a job's own, and lengthen its lists."""
+    changed = {**fields, **options}
+    for name in options.keys() & fields.keys() & set(LISTS):
+        own = getattr(_validated({"source": ".", "destination": ".", name: fields[name]}), name)
+        changed[name] = [
+            *{item.partition("=")[0] if name == "set" else item: item for item in (*own, *options[name])}.values()
+        ]
+    return changed
+
+
 def make_recipe(fields: Mapping[str, Any], facts: Mapping[str, str | None]) -> Recipe:
     """Fill the placeholders of `destination` and `staging` from the options and from `facts` about the source."""
     require_no_password(fields.get(name) for name in FIELDS)

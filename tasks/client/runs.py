@@ -28,6 +28,7 @@ GPU_VALIDATE = "gpu-validate/default"
 LOG_BATCH_SECONDS = 20  # each unit logs a line, and each batch is a request
 PAGE = 200  # the most that Prefect allows
 LONGEST_LABEL = 1500
+MOST_WARNINGS = 10
 LABEL_PREFIX = "ckptflow."
 WORKER_LABEL = "prefect.worker.name"
 
@@ -58,6 +59,7 @@ class Notes(BaseModel):
     message: str = ""
     error: str = ""
     cause: str = ""
+    warnings: str = ""  # one a line
 
     @classmethod
     def of(cls, run: FlowRun) -> "Notes":
@@ -77,10 +79,17 @@ class Notes(BaseModel):
         self.cause = shorten(printable(str(error) if known else f"{type(error).__name__}: {error}"))
 
 
-def shorten(text: str) -> str:
+def as_label(warnings: list[str]) -> str:
+    """Each is cut to its share of the label."""
+    if len(warnings) > MOST_WARNINGS:
+        warnings = [*warnings[: MOST_WARNINGS - 1], f"And {len(warnings) - MOST_WARNINGS + 1} more."]
+    return "\n".join(shorten(printable(text), LONGEST_LABEL // len(warnings) - 1) for text in warnings)
+
+
+def shorten(text: str, longest: int = LONGEST_LABEL) -> str:
     """To fit a label. The end stays, since it says what to do."""
-    half = LONGEST_LABEL // 2
-    return text if len(text) <= LONGEST_LABEL else f"{text[: half - 5]} ... {text[-half:]}"
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[: half - 5]} ... {text[-half:]}"
 
 
 def _error_kinds() -> dict[str, type[CkptflowError]]:

@@ -117,6 +117,16 @@ def test_a_matrix_downloads_its_source_once_and_one_failure_stops_nothing(hub, l
     assert table.endswith("4 of 6 jobs succeeded.\n")
 
 
+def test_run_takes_the_options_that_a_cause_names(llama, out, tmp_path, capsys):
+    made(llama, out, layers=1)
+    job = f"source: {llama}, destination: {out}, exclude: LICENSE, set: {{eos_token_id: 5, bos_token_id: 6}}"
+    command = ["run", str(job_file(tmp_path, f"[{{{job}}}]")), "--direct"]
+    assert (run(command), "Pass --overwrite" in capsys.readouterr().out) == (2, True)
+    assert run([*command, "--overwrite", "--exclude", "NOTICE", "--set", "eos_token_id=7", "--dtype", "bfloat16"]) == 0
+    recipe = json.loads((out / "ckptflow.json").read_text())["recipe"]
+    assert (recipe["exclude"], recipe["set"]) == (["LICENSE", "NOTICE"], ["bos_token_id=6", "eos_token_id=7"])
+
+
 def test_the_table_shows_warnings(llama, out, tmp_path, capsys):
     path = job_file(tmp_path, f"[{{source: {llama}, destination: {out}, exclude: none}}]")
     assert run(["run", str(path), "--direct"]) == 0

@@ -171,7 +171,9 @@ def test_a_fine_tune_is_a_few_lines_with_the_largest_first(llama, twin, capsys):
     assert cli(["diff", str(llama), str(twin)]) == 1
     *_, cast, largest, alike = lines = capsys.readouterr().out.splitlines()
     assert (len(lines), "only a dtype cast" in cast, DOWN in largest) == (6, True, True)
-    assert re.search(r"layers.\{0-1,3\}.self_attn.q_proj.weight: 3 tensors; .* up to 0.5\d* in 3 at", alike)
+    assert re.search(
+        r"layers.\{0-1,3\}.self_attn.q_proj.weight: 3 tensors; .* up to 0.5\d* in model.layers.3 at", alike
+    )
     cli(["diff", str(llama), str(twin), "--tensors"])
     assert capsys.readouterr().out.count("float32 in A") == len(changes)
 

@@ -71,7 +71,7 @@ def test_paths_are_made_whole_for_a_worker(tmp_path):
         require_absolute(recipe)
 
 
-@pytest.mark.parametrize("sample", ["run-labels-v1.json", "run-labels-v1-heartbeat.json"])
+@pytest.mark.parametrize("sample", [f"run-labels-v1{more}.json" for more in ("", "-heartbeat", "-warnings")])
 def test_a_version_1_policy_and_the_notes_of_a_run_open_whole(sample):
     from prefect.states import Failed
 
