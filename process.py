@@ -16,6 +16,7 @@ def tune() -> None:
     gc.set_threshold(200_000, 20, 100)  # planning builds millions of objects, and no cycles
     atexit.register(gc.freeze)  # or the interpreter searches them all once more as it ends
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # or some products on a GPU need a C compiler
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # or it opens the metadata of every installed package
     # With an arena for each thread, glibc keeps as many sets of freed network buffers.
     if hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
         libc.mallopt(M_ARENA_MAX, 1)
