@@ -1,5 +1,6 @@
 """Reads PyTorch's distributed checkpoint: an index, `.metadata`, and data files of torch.save archives end to end."""
 
+import io
 import re
 from array import array
 from bisect import bisect_left
@@ -22,6 +23,7 @@ from . import dcp_index
 
 INDEX = ".metadata"
 NUMBER = re.compile(r"\d+")
+INDEX_BLOCK = 32 << 20
 LONGEST_HEADERS = 2048
 FEW_CHUNKS = 20_000  # so many headers are parsed in seconds
 
@@ -65,7 +67,7 @@ class DcpFolder:
         self.tensors: dict[str, TensorEntry] = {}
         self.objects: dict[str, Range] = {}
         index = self._require(INDEX, "a torch_dist checkpoint needs this index (copies often skip hidden files)")
-        root, self._items = dcp_index.load(limits.DCP_INDEX.read(folder.storage, index, self._where), self._where)
+        root, self._items = dcp_index.load(self._read_index(index), self._where)
         self._parse(fields_of(root))
         self.paths = _paths(fields_of(root).get("planner_data"))
 
@@ -110,6 +112,14 @@ class DcpFolder:
         return [
             Chunk(*box, self._place(items, rows[box.offsets])) for box in self.tensors[key].chunks if all(box.sizes)
         ]
+
+    def _read_index(self, index: Range) -> bytes:
+        """In blocks, since one read would hold hundreds of megabytes twice."""
+        limits.DCP_INDEX.require(index.size, self._where)
+        content = io.BytesIO()
+        for start in range(index.start, index.stop, INDEX_BLOCK):
+            content.write(self._folder.storage.read(index.file, start, min(INDEX_BLOCK, index.stop - start)))
+        return content.getvalue()
 
     def _place(self, items: dcp_index.Items, row: int) -> Range:
         file, start, _ = self._files[items.paths[row]]

@@ -13,6 +13,7 @@ from ckptflow.containers.lazy_files import Sharded, Share
 from ckptflow.formats import Output
 from ckptflow.model.partition import GATED_ROWS
 from ckptflow.pipeline.job import Job, find_cache_dir
+from ckptflow.pipeline.plan.fingerprints import digest
 from ckptflow.pipeline.plan.planning import plan_job
 from ckptflow.pipeline.plan.units import make_plan, source_ranges
 from ckptflow.storage import File
@@ -21,6 +22,7 @@ from ckptflow.tensors import DType, Stored, Zeros, concatenate
 from support.models import edit_json
 
 WIDTH, EXPERTS = 16, 16
+RECORDED = {"megatron": "e594af80d4a0ce08ea72200f75f6f901", "megatron-ranks": "650758732aa5f3fffe792c395cad8f3b"}
 
 
 def mixtral(folder, layers):
@@ -74,6 +76,15 @@ def test_units_name_just_the_source_ranges_that_their_pieces_read(sources, to):
     one_file = [name for name in plan.files if name.startswith("release/")][:1]
     for units in (plan.units, plan.units[1:], plan.units[:1], [unit.without(one_file) for unit in plan.units]):
         assert merge_ranges(source_ranges(units)) == merge_ranges(span for unit in units for span in unit.ranges())
+
+
+@pytest.mark.parametrize("to", RECORDED)
+def test_units_keep_the_fingerprints_by_which_a_begun_job_resumes(sources, monkeypatch, to):
+    monkeypatch.setattr("ckptflow.storage.local.disk.pin", lambda path, status: File(path, status.st_size, "same"))
+    units = plan_of(sources[0], 20_000, to=to, tp=2, pp=2).units
+    of_weights = [unit for unit in units if all(name.startswith("release/") for name in unit.sizes)]
+    assert any(unit.is_last for unit in of_weights)
+    assert digest([unit.fingerprint for unit in of_weights]) == RECORDED[to]
 
 
 def test_a_ranks_file_has_the_fingerprints_that_its_segments_would_have_as_a_list():
