@@ -40,7 +40,7 @@ def diff(
     cache_dir
         Where downloads are kept. Default: $CKPTFLOW_CACHE_DIR, or else ~/.cache/ckptflow.
     """
-    with ProgressBars() as progress:
+    with ProgressBars("compare") as progress:
         found = api.diff(a, b, atol=atol, optimizer=optimizer, cache_dir=cache_dir, progress=progress, **vars(flags))
     if json:
         print_json(found)

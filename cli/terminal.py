@@ -44,7 +44,9 @@ def print_json(content: Mapping[str, Any] | BaseModel) -> None:
 class ProgressBars(Progress):
     """A bar per phase, with bytes, rate and time left. In a log file, a line now and then stands in for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str | None = None) -> None:
+        """With a `label`, the command has one phase, and that is its name."""
+        self._label = label
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}"),
@@ -73,7 +75,7 @@ class ProgressBars(Progress):
         elif total_bytes:
             self._logged = time.monotonic()
             self._bars.start()
-            self._tasks[phase] = self._bars.add_task(phase, total=total_bytes)
+            self._tasks[phase] = self._bars.add_task(self._label or phase, total=total_bytes)
 
     def advance(self, phase: Phase, size: int) -> None:
         if phase not in self._tasks:

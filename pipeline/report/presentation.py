@@ -2,10 +2,12 @@
 
 from ...errors import human_size, some
 from ...formats import WRITERS
+from ...formats.files.side_files import Reason
 from ..run.result import Result
 from .wording import counted, human_count
 
 Rows = list[tuple[str, str]]
+UNASKED = (Reason.FOREIGN, Reason.AROUND)
 
 
 def headline(result: Result) -> str:
@@ -29,20 +31,19 @@ def summary(result: Result, page: str | None = None) -> Rows:
     rows = [("Warning", text) for text in report.warnings]
     rows += [("Source", result.source)] if result.dry_run else []
     rows += [("Model", f"{_format(result)}; {_model(result)}"), _work(result)]
-    left_out = f"{sum(map(len, report.dropped.values())):,} left out" if report.dropped else ""
     if result.dry_run:
         rows.append(("Files", some(sorted(result.files, key=lambda name: -result.files[name]))))
         rules = (f"{rule} ({len(names):,})" for rule, names in report.dropped.items())
-        rows += [("Left out", some(rules))] if left_out else []
+        rows += [("Left out", some(rules))] if report.dropped else []
     elif report.level == "none":
         rows.append(("Checked", "the output was not read back"))
     else:
         rows.append(("Checked", f"{', '.join(check.name for check in report.checks)}: all passed"))
+    if not result.dry_run and (files := [name for rule in UNASKED for name in report.dropped.get(rule, ())]):
+        rows.append(("Left out", f"{some(files)}, which --include would carry"))
     rows += [("Serving", result.serving)] if result.serving else []
     rows += loading(result, briefly=True)
-    if place := page or result.record:
-        rows.append(("Report", place + (f" (tensors and files: {left_out})" if left_out else "")))
-    return rows
+    return rows + ([("Report", place)] if (place := page or result.record) else [])
 
 
 def loading(result: Result, *, briefly: bool = False) -> Rows:

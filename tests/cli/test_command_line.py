@@ -35,7 +35,9 @@ def test_the_summary_says_what_was_made_and_how_to_load_it(cli, llama, out):
 
 
 def test_warnings_follow_the_outcome(cli, llama, out):
+    (llama / "train.sh").touch()
     lines = cli("convert", llama, out, "--direct", "--exclude", "none*")[1].splitlines()
+    assert "  Left out  train.sh, which --include would carry" in lines
     assert lines[0].endswith(", with 1 warning.")
     assert lines[1].split()[:3] == ["Warning", "--exclude", "none*"]
 
