@@ -19,7 +19,7 @@ from support.service import Stack
 
 LINK = 2_000_000  # bytes a second, both ways together; so slow that two cores can stand in for four machines
 CHUNK = 1 << 15
-WORKERS, UNITS = 4, 48
+WORKERS, UNITS = 4, 20  # smaller units than the least part of an upload could not be joined by the server
 LEAST_GAIN, KILLED_AT, MOST_AGAIN = 3.4, 0.9, 0.2
 
 
