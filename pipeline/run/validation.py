@@ -96,7 +96,7 @@ def validate(
     job.storage.fetch(work.copy_ranges())
     files = work.source_files()
     job.progress.begin("checksum", job.storage.bytes_to_confirm(files))
-    unconfirmed = set(job.storage.confirm(files, partial(job.advance, "checksum")))
+    unconfirmed = job.storage.confirm(files, partial(job.advance, "checksum"))
 
     if draft.expected.copies:
         comparer = Comparer(job.storage.read_into, job.memory, lambda _size: job.advance("validate", 0))
@@ -107,11 +107,12 @@ def validate(
     report = Report.of(level, checks, draft.converted.dropped, warnings).accept(work.blueprint.hazards)
     if level == "none" and draft.expected.run:
         report.not_checked.append("Only the first and last values of each master weight were held against its weight.")
-    if level != "none":
+    if level == "none":
+        report.not_checked += _unconfirmed(job, work, unconfirmed)
+    else:
         _check_source_crc(job, draft.source, report)
         try:
-            check = _open_check(job, work)
-            evidence, unconfirmed = _completed(job, check, run_checks), check.unconfirmed(unconfirmed)
+            evidence = _check_output(job, work, unconfirmed, run_checks)
             require_allowed(evidence.hazards, job.recipe.allow)
             report.add(evidence)
             if level in MODEL_LEVELS:
@@ -121,9 +122,6 @@ def validate(
             raise CheckFailedError(f"{error} {published if work.is_up_to_date else 'Nothing was published.'}") from None
     units = (unit.ranges() for unit in work.units)
     checksums.finish_members(units, job.storage, job.memory, lambda _: job.advance("checksum", 0))
-    if unconfirmed:
-        names = some(draft.source.folder.path_of(file) for file in sorted(unconfirmed))
-        report.not_checked.append(_unconfirmed(job, names))
     return report.accept([hazard for hazard in earlier_hazards(work) if hazard.name not in report.allowed])
 
 
@@ -140,12 +138,15 @@ def _check_source_crc(job: Job, source: Source, report: Report) -> None:
     report.checks.append(Check(name="crc", detail="the source has the CRC that it states"))
 
 
-def _unconfirmed(job: Job, names: str) -> str:
+def _unconfirmed(job: Job, work: Workload, files: Collection[File]) -> list[str]:
+    if not files:
+        return []
+    names = some(work.blueprint.draft.source.folder.path_of(file) for file in sorted(files))
     if not job.storage.is_streaming:
         by_each = " by any one worker" if job.recipe.workers > 1 else ""
-        return f"Only part of {names} was downloaded{by_each}, and the Hub has no checksum for a part."
+        return [f"Only part of {names} was downloaded{by_each}, and the Hub has no checksum for a part."]
     twice = "" if job.recipe.validate == "none" else " Its tensors were downloaded twice, and both downloads agree."
-    return f"{names} was streamed, so it could not be compared with the Hub's checksum.{twice}"
+    return [f"{names} was streamed, so it could not be compared with the Hub's checksum.{twice}"]
 
 
 def _open_check(job: Job, work: Workload) -> OutputCheck:
@@ -154,11 +155,15 @@ def _open_check(job: Job, work: Workload) -> OutputCheck:
     return check
 
 
-def _completed(job: Job, check: OutputCheck, run_checks: CheckRunner) -> Evidence:
+def _check_output(job: Job, work: Workload, unconfirmed: Collection[File], run_checks: CheckRunner) -> Evidence:
+    """Other workers may have confirmed the source files that are `unconfirmed` here."""
+    check = _open_check(job, work)
     job.progress.begin("validate", sum(unit.size for unit in check.units))
     job.advance("validate", sum(unit.size for unit in check.units if unit.number in check.receipts))
     run_checks(check)
-    return check.evidence()
+    evidence = check.evidence()
+    evidence.not_checked += _unconfirmed(job, work, check.unconfirmed(unconfirmed))
+    return evidence
 
 
 @timed("validate")
