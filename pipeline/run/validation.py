@@ -10,6 +10,7 @@ from ...checks.bytes.comparison import Comparer
 from ...checks.report import TaskCost
 from ...errors import BadInputError, BadWeightsError, CheckFailedError, some
 from ...hazards import Hazard, HazardName, require_allowed
+from ...storage import File
 from ..job import Job, timed
 from ..plan.planning import Blueprint
 from ..plan.source import Source
