@@ -86,6 +86,11 @@ class ProgressBars(Progress):
                 self._logged = time.monotonic()
                 self.say("; ".join(_log_line(task) for task in self._bars.tasks if not task.finished) or "finishing")
 
+    def finish(self, phase: Phase) -> None:
+        for task in self._bars.tasks:
+            if task.id == self._tasks.get(phase):
+                self._bars.update(task.id, completed=task.total)
+
     def say(self, message: str) -> None:
         self._console.print(printable(message))
 

@@ -33,7 +33,8 @@ def notify_through(client: SyncPrefectClient, block: str | None) -> None:
         block_document_id=document.id,
         subject="ckptflow: {{ event.payload.name }} {{ event.payload.outcome }}",
         body="{{ event.payload.source }} to {{ event.payload.destination }} {{ event.payload.outcome }}. "
-        "{{ event.payload.cause }} {{ event.payload.url }}",
+        "{{ event.payload.cause }}{% for text in event.payload.warnings %}Warning: {{ text }} {% endfor %} "
+        "{{ event.payload.url }}",
     )
     _put(client, NOTIFY, {"expect": [events.COMPLETED, events.FAILED], "for_each": ["prefect.resource.id"]}, action)
 

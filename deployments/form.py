@@ -1,48 +1,43 @@
 """The schemas from which Prefect's UI draws a run's form, and by which the server checks its parameters."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect import Flow
 
-from ..flows.convert import convert
-from ..pipeline.recipe.locations import FIELDS
+from ..pipeline.recipe.form_words import title
+from ..pipeline.recipe.locations import FIELDS, MAY_BE_HUB_NAMES
 from ..storage.spelling import HUB_HOST, REPOSITORY, SECRET
 
-# The server checks these at once. The recipe's own validators, which are stricter, run only on the worker.
-WHOLE_LOCATION = rf"^(/|~|s3://|hf://|https://{HUB_HOST}/)"
-READABLE = rf"{WHOLE_LOCATION}|^{REPOSITORY}([/@].*)?$"
-SIZE = r"^[0-9]+(\.[0-9]+)? ?([KMGTkmgt]([Ii]?[Bb])?|[Bb])?$"
-PATTERNS = {
-    "source": READABLE,
-    "tokenizer": READABLE,
-    "lora": READABLE,
-    "base": READABLE,
-    "destination": WHOLE_LOCATION,
-    "config": WHOLE_LOCATION,
-    "staging": WHOLE_LOCATION,
-    "memory": SIZE,
-    "max_shard_size": SIZE,
-    "layers": r"^ *[0-9]+( *[,-] *[0-9]+)* *$",
-}
-TITLES = {
-    "to": "Format",
-    "tp": "TP",
-    "pp": "PP",
-    "ep": "EP",
-    "etp": "ETP",
-    "pp_split_rank": "PP split rank",
-    "dtype": "Data type",
-    "crc": "CRC",
-    "lora": "LoRA adapter",
+
+class Shape(NamedTuple):
+    """What a text field takes. The server checks it at once, and the stricter validators run only on the worker."""
+
+    pattern: str
+    expected: str
+    help: str = ""
+
+
+WHOLE = rf"(/|~|s3://|hf://|https://{HUB_HOST}/).*"
+PATH_HELP = "A path starts with /, since a worker opens it."
+PLACE = Shape(WHOLE, "A path that starts with /, or an s3:// or hf:// address", PATH_HELP)
+READABLE = Shape(
+    rf"{WHOLE}|{REPOSITORY}([/@].*)?", "A path that starts with /, an s3:// address, or org/name on the Hub", PATH_HELP
+)
+SIZE = Shape(r"[0-9]+(\.[0-9]+)? ?([KMGTkmgt]([Ii]?[Bb])?|[Bb])?", "A size such as 512MB or 2GiB")
+SHAPES = {
+    **{name: READABLE if name in MAY_BE_HUB_NAMES else PLACE for name in FIELDS},
+    **dict.fromkeys(("memory", "max_shard_size", "max_size"), SIZE),
+    "layers": Shape(r"[0-9]+( *[,-] *[0-9]+)*", "A count such as 4, or a list such as 0-2,31"),
 }
 
+FORMS = {"convert": "Recipe", "watch": "Watch"}  # those that people fill in
 
 NO_SECRET = {"not": {"type": "string", "pattern": SECRET}}
 CLEAN_RECIPE = {"properties": dict.fromkeys(FIELDS, NO_SECRET)}
 CLEAN_WATCH = {"properties": {"sources": {"items": NO_SECRET}, "recipes": {"items": CLEAN_RECIPE}}}
 CLEAN = {"Recipe": CLEAN_RECIPE, "Watch": CLEAN_WATCH}
-# The server quotes a value that fails a pattern. Of a `const` it says only that this was expected.
+# Of a failed pattern the server quotes the pattern and the value. Of a `const` it says only that this was expected.
 REFUSAL = {"const": "A location without a password, token or signed query"}
 
 
@@ -51,24 +46,26 @@ def schema(flow: Flow[..., Any]) -> dict[str, Any]:
     for name, model in whole.get("definitions", {}).items():
         if name in CLEAN:
             model |= {"if": CLEAN[name], "else": REFUSAL}
-    if flow is convert:
-        _lay_out(whole["definitions"]["Recipe"]["properties"])
+        if name == FORMS.get(flow.name):
+            _lay_out(model["properties"], model["required"])
     return whole
 
 
-def _lay_out(fields: dict[str, Any]) -> None:
+def _lay_out(fields: dict[str, Any], required: list[str]) -> None:
     for position, name in enumerate(fields):
-        title = TITLES.get(name, name.replace("_", " ").capitalize())
-        fields[name] = _input(fields[name], PATTERNS.get(name)) | {"title": title, "position": position}
+        field = fields[name] = _input(fields[name]) | {"title": title(name), "position": position}
+        if shape := SHAPES.get(name):
+            pattern = rf"^\s*({shape.pattern}){'' if name in required else '?'}\s*$"
+            field |= {"if": {"pattern": pattern}, "else": {"const": shape.expected}}
+            field["description"] = f"{shape.help} {field['description']}".strip()
 
 
-def _input(field: dict[str, Any], pattern: str | None) -> dict[str, Any]:
+def _input(field: dict[str, Any]) -> dict[str, Any]:
     """For `X | None = None` the UI shows no input until a tab is clicked. For a plain X the server accepts null too."""
-    text = {"pattern": pattern} if pattern else {}
     if "anyOf" not in field:
-        return field | text
+        return field
     kinds: list[dict[str, Any]] = [kind for kind in field["anyOf"] if kind["type"] != "null"]
-    described = {"description": field["description"], **text}
+    described = {"description": field["description"]}
     if len(kinds) > 1:
         count, selection = kinds
         tabs = [count | {"title": "Count", "minimum": 1}, selection | {"title": "List"}]

@@ -39,7 +39,7 @@ def add(client: SyncPrefectClient, watch: Watch, cron: str, timezone: str) -> li
         "cpu",
         Policy.load(),
         schedule=schedule,
-        parameters={"watch": watch.model_dump()},
+        parameters={"watch": watch.model_dump(exclude_none=True)},
     )
     return look.findings
 

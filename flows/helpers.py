@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from ..checks import MODEL_LEVELS
 from ..errors import BadInputError
 from ..pipeline.job import PARALLEL_UNITS, Job, find_cache_dir
 from ..pipeline.recipe import Recipe
@@ -12,7 +13,7 @@ from ..pipeline.run import validation
 from ..pipeline.run.sharing import Ticket
 from ..pipeline.run.workload import Workload
 from ..tasks import steps
-from ..tasks.attempt import Attempt, Parent
+from ..tasks.attempt import PHASES, Attempt, Parent
 from ..tasks.client.guarded import guarded_flow
 from ..tasks.support import Handle, call
 from ..tasks.writing import write_units
@@ -46,6 +47,7 @@ def gpu_preflight(recipe: Recipe, ticket: Ticket, parent: Parent) -> None:
 def gpu_validate(recipe: Recipe, ticket: Ticket, parent: Parent) -> None:
     """Run the source and the output of a job, and compare them. The job starts this itself."""
     with _joined(recipe, ticket, parent) as (attempt, work):
+        attempt.expect(*(phase for phase in PHASES[recipe.validate] if phase in MODEL_LEVELS))
         evidence = call(steps.run_models, attempt.job, work).value
         attempt.keep(evidence)
         for check in evidence.checks:

@@ -1,5 +1,6 @@
 """The watch flow: one tick of a watch. It starts a job for each new release, and waits for none."""
 
+from contextlib import suppress
 from uuid import UUID
 
 from prefect import get_client
@@ -7,6 +8,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.runtime import flow_run
 from prefect.states import Completed, State
 from prefect.utilities.urls import url_for
+from pydantic import ValidationError
 
 from ..errors import CkptflowError, some
 from ..pipeline.job import find_cache_dir
@@ -15,6 +17,7 @@ from ..tasks.client import remote
 from ..tasks.client.artifacts import publish_links
 from ..tasks.client.guarded import guarded_flow
 from ..tasks.client.ledger import Ledger
+from ..tasks.client.names import is_made_up
 from ..tasks.client.runs import CONVERT, deployment, find_runs, in_state, recipe_fields
 from ..tasks.client.schedules import tidy_runs
 from ..tasks.heartbeat import beating
@@ -27,7 +30,10 @@ TAG_PREFIX = "watch-"  # each job of a watch has this tag, with the watch's name
 
 
 def _name() -> str:
-    return f"watch {Watch.model_validate(flow_run.parameters['watch']).name}"
+    with suppress(ValidationError):
+        if is_made_up(flow_run.name):
+            return f"watch {Watch.model_validate(flow_run.parameters.get('watch')).name}"
+    return str(flow_run.name)
 
 
 @guarded_flow(name=FLOW_NAME, flow_run_name=_name, persist_result=False)

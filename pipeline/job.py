@@ -53,6 +53,9 @@ class Progress:
 
     def advance(self, phase: Phase, size: int) -> None: ...
 
+    def finish(self, phase: Phase) -> None:
+        """For a phase whose total was an estimate."""
+
     def say(self, message: str) -> None: ...
 
 

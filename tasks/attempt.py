@@ -11,22 +11,29 @@ from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext, TagsContext
 from prefect.exceptions import Abort, ObjectNotFound
 from prefect.states import Cancelled, Crashed
 from pydantic import BaseModel
 
-from ..errors import TransientError, human_size, printable
+from ..checks import Level
+from ..errors import TransientError, printable
 from ..pipeline.job import Job, Phase, Progress
 from .client.artifacts import store_result
+from .client.cards import Cards
 from .client.connection import server_fault
 from .client.runs import TAG, Notes, find_runs, shorten
 from .heartbeat import heartbeat_seconds, repeating
-from .support import run_log
+from .support import in_users_words, run_log
 
-SHOWN_PHASES = ("write", "validate", "logits", "native", "upload")
+# What follows the writing, at each level of validation.
+PHASES: dict[Level, tuple[Phase, ...]] = {
+    "none": (),
+    "bytes": ("validate",),
+    "logits": ("validate", "logits"),
+    "native": ("validate", "logits", "native"),
+}
 
 
 class Parent(BaseModel):
@@ -63,7 +70,9 @@ class Attempt(Progress):
             self.notes.asked_lora, self.notes.pinned_lora = earlier.asked_lora, earlier.pinned_lora
         self._parent, self._terminal = parent, job.progress
         self._counts: dict[Phase, list[int]] = {}  # done and total
-        self._bars: dict[Phase, tuple[UUID, str]] = {}
+        self._expected: tuple[Phase, ...] = ()
+        self._latest: Phase | None = None
+        self._cards = Cards(self.client, self.run.id, is_retry=self.is_retry)
         self._verdict: str | None = None
         self._last_state: State[Any] | None = None
         self._is_beat_due = True
@@ -100,6 +109,8 @@ class Attempt(Progress):
             self._give_way()
         if isinstance(error, Exception):
             self.notes.failed_with(fault or error)
+        for phase in () if error else (*self._counts, *self._expected):
+            self.finish(phase)
         if not self._verdict and not self._thread.is_alive():
             with suppress(httpx.HTTPError, ObjectNotFound):
                 self._tell(is_last=True)
@@ -122,7 +133,11 @@ class Attempt(Progress):
         """What earlier attempts wrote is part of the job's progress, though not of this attempt's work."""
         with self._counting:
             self._counts["write"] = [count + size for count in self._counts.get("write", [0, 0])]
-            self.notes.phase = "write"
+            self._latest = "write"
+
+    def expect(self, *phases: Phase) -> None:
+        """These are shown from now on, so that the run does not look finished between two of them."""
+        self._expected = phases
 
     def begin(self, phase: Phase, total_bytes: int) -> None:
         with self._counting:
@@ -133,12 +148,18 @@ class Attempt(Progress):
         with self._counting:
             if size and phase in self._counts:
                 self._counts[phase][0] += size
-                self.notes.phase = self.notes.phase if phase == "download" else phase  # it overlaps the writing
+                self._latest = self._latest if phase == "download" else phase  # it overlaps the writing
         self._terminal.advance(phase, size)
+
+    def finish(self, phase: Phase) -> None:
+        with self._counting:
+            total = self._counts.get(phase, [0, 0])[1] or int(phase in self._expected)
+            self._counts[phase] = [total, total]
+        self._terminal.finish(phase)
 
     def say(self, message: str) -> None:
         self.notes.message = shorten(printable(message))
-        self.log.info("%s", message)
+        self.log.info("%s", in_users_words(message))
         self._terminal.say(message)
 
     def _keep_in_touch(self) -> None:
@@ -155,26 +176,19 @@ class Attempt(Progress):
         with self._telling:
             with self._counting:
                 counts = {phase: (min(done, total), total) for phase, (done, total) in self._counts.items() if total}
-                self.notes.done, self.notes.total = next(
-                    (count for phase, count in counts.items() if phase == self.notes.phase), (0, 0)
-                )
+                counts |= {phase: (0, 0) for phase in self._expected if phase not in counts}
+                if phase := self._current(counts):
+                    self.notes.phase, (self.notes.done, self.notes.total) = phase, counts.get(phase, (0, 0))
                 self.notes.downloaded = self.job.bytes_downloaded
                 notes = self.notes.beat().model_copy()
             notes.store(self.client, self.run.id)
-            for phase, (done, total) in counts.items():
-                if phase in SHOWN_PHASES and (is_last or notes.beats % 2 or phase not in self._bars):
-                    self._draw(phase, 100 * done / total, f"{phase}: {human_size(done)} of {human_size(total)}")
+            self._cards.draw(counts, only_new=not (is_last or notes.beats % 2))
 
-    def _draw(self, phase: Phase, percent: float, text: str) -> None:
-        bar, drawn = self._bars.get(phase, (None, ""))
-        if bar is None:
-            created = ArtifactCreate(
-                type="progress", key=f"{phase}-progress", data=percent, description=text, flow_run_id=self.run.id
-            )
-            bar = self.client.create_artifact(created).id
-        elif text != drawn:
-            self.client.update_artifact(bar, ArtifactUpdate(data=percent, description=text))
-        self._bars[phase] = bar, text
+    def _current(self, counts: dict[Phase, tuple[int, int]]) -> Phase | None:
+        """Writing while it lasts, since checks may overlap it. Else the latest phase or, if that is over, the next."""
+        in_order: list[Phase | None] = ["write", self._latest, *self._expected]
+        unfinished = {phase for phase, (done, total) in counts.items() if done < total or not total}
+        return next((phase for phase in in_order if phase in unfinished), self._latest)
 
     def _listen(self) -> None:
         followed = dict(self.followed)

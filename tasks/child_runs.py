@@ -8,20 +8,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import TracebackType
 from typing import Any
-from uuid import uuid4
 
 import httpx
-from prefect import Task
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun, State, TaskRunResult
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import TaskRunContext
-from prefect.states import Cancelled, Cancelling, Pending
+from prefect.states import Cancelled, Cancelling
 
 from ..errors import CkptflowError, StoppedError, TransientError
 from ..pipeline.run import sharing
 from ..pipeline.run.workload import Workload
 from .attempt import Attempt
 from .client.policy import Policy
+from .client.remote import stand_in
 from .client.runs import WORKER_LABEL, Notes, deployment, failure_of, find_runs, in_state
 from .support import Handle
 
@@ -75,14 +74,7 @@ class Crew:
         job, parent = self.attempt.job, self.attempt.run
         within = TaskRunContext.get()
         after = within.task_run.id if within else self._work.maker
-        stand_in = self._client.create_task_run(
-            Task(lambda: None, name=name),
-            flow_run_id=parent.id,
-            dynamic_key=str(uuid4()),
-            name=name,
-            state=Pending(),
-            task_inputs={"after": [TaskRunResult(id=after)] if after else []},
-        )
+        task_run = stand_in(self._client, parent.id, name, after)
         common = {
             "recipe": job.recipe.model_dump(mode="json", exclude_defaults=True),
             "ticket": sharing.ticket_for(job, self._work.value).model_dump(mode="json"),
@@ -92,8 +84,8 @@ class Crew:
             deployment(self._client, deployment_name).id,
             parameters=common | parameters,
             name=f"{name} of {parent.name}",
-            parent_task_run_id=stand_in.id,
-            idempotency_key=str(stand_in.id),
+            parent_task_run_id=task_run,
+            idempotency_key=str(task_run),
         )
         self._helpers.append(helper := Helper(name, run))
         self.attempt.followed[run.id] = partial(self._hear, helper)

@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import httpx
 
@@ -13,7 +14,7 @@ from ..pipeline.run import validation
 from ..pipeline.run.workload import Workload
 from .child_runs import Crew, Helper
 from .client.artifacts import read_result
-from .client.runs import GPU_PREFLIGHT, GPU_VALIDATE, POOLS, NoWorkerError, failure_of, has_worker
+from .client.runs import GPU_PREFLIGHT, GPU_VALIDATE, POOLS, Notes, NoWorkerError, failure_of, has_worker
 
 ROLL_CALL_SECONDS = 30  # as long as the server takes to miss a worker
 
@@ -38,9 +39,10 @@ class GpuRoute:
         losses = 0
         while not self._fallback:
             helper = self._crew.start(GPU_VALIDATE, "gpu-validate")
-            self._await(helper)
+            with self._showing_progress(helper):
+                self._await(helper)
             if helper.state.is_completed():
-                job.progress.say(f"{helper.worker} of the GPU pool ran --validate {job.recipe.validate}.")
+                job.progress.say(f"{helper.worker} of the GPU pool ran the {job.recipe.validate} check.")
                 return read_result(self._crew.attempt.client, helper.run, Evidence)
             if not self._fallback:
                 losses += 1
@@ -48,6 +50,27 @@ class GpuRoute:
         evidence = validation.run_models(job, work)
         evidence.warnings.append(self._fallback)
         return evidence
+
+    @contextmanager
+    def _showing_progress(self, helper: Helper) -> Iterator[None]:
+        attempt, shown = self._crew.attempt, Notes()
+
+        def show() -> None:
+            nonlocal shown
+            notes = Notes.of(helper.run)
+            if notes.phase == "logits" and notes.total:
+                if not shown.total:
+                    attempt.begin("logits", notes.total)
+                attempt.advance("logits", notes.done - shown.done)
+                shown = notes
+            elif notes.phase == "native":
+                attempt.finish("logits")
+
+        attempt.watchers.append(show)
+        try:
+            yield
+        finally:
+            attempt.watchers.remove(show)
 
     def _survive(self, helper: Helper, losses: int) -> None:
         failure = failure_of(helper.run)

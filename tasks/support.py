@@ -9,11 +9,13 @@ from uuid import UUID
 
 from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
-from prefect.context import TaskRunContext
-from prefect.states import Completed, State
+from prefect.context import FlowRunContext, TaskRunContext
+from prefect.exceptions import TerminationSignal
+from prefect.states import Cancelled, Completed, Failed, State
 
-from ..errors import TransientError, printable
+from ..errors import CkptflowError, StoppedError, TransientError, printable
 from ..pipeline.job import RETRY_DELAYS
+from ..pipeline.recipe.form_words import in_form_words
 
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
@@ -45,13 +47,26 @@ def run_log() -> RunLog:
     return RunLog(get_run_logger())
 
 
+def has_form() -> bool:
+    """Whether this is a deployed run of a recipe."""
+    run = context.flow_run if (context := FlowRunContext.get()) else None
+    return bool(run and run.deployment_id and "recipe" in run.parameters)
+
+
+def in_users_words(message: str) -> str:
+    return in_form_words(message) if has_form() else message
+
+
 def finished(value: Value, *, cached: bool) -> State[Handle[Value]]:
     return Completed(name="Cached" if cached else "Completed", data=Handle(value))
 
 
 def call(step: Task[..., Any], *args: Any, **options: Any) -> Any:
     """A task that returns a state hands a plain caller that state, and not its result."""
-    return step(*args, return_state=True, **options).result()
+    state = step(*args, return_state=True, **options)
+    if isinstance(signal := getattr(state.data, "result", None), TerminationSignal):
+        raise signal  # here, since Prefect reads results in an event loop, which it would end
+    return state.result()
 
 
 def step(name: str, run_name: str | None = None) -> Callable[[Callable[Arguments, Any]], Task[Arguments, Any]]:
@@ -62,7 +77,14 @@ def step(name: str, run_name: str | None = None) -> Callable[[Callable[Arguments
         def noted(*args: Arguments.args, **options: Arguments.kwargs) -> Any:
             if context := TaskRunContext.get():
                 started_runs.get([]).append(context.task_run.id)
-            return function(*args, **options)
+            try:
+                return function(*args, **options)
+            except (StoppedError, TerminationSignal) as reason:
+                return Cancelled(message="The job was stopped.", data=reason)
+            except TransientError:
+                raise
+            except CkptflowError as error:
+                return Failed(message=in_users_words(str(error)), data=error)
 
         configured: Task[Arguments, Any] = task(
             name=name,

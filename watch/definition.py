@@ -4,10 +4,10 @@ import os
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from ..errors import BadInputError
-from ..pipeline.recipe import Recipe, Size
+from ..pipeline.recipe import Recipe, Size, trimmed
 from ..pipeline.recipe.locations import FIELDS, absolute_location, comparable, require_no_password
 from ..pipeline.recipe.templates import SOURCE_FACTS, make_recipe, placeholders
 from ..storage.files import HUB_SCHEME
@@ -30,9 +30,14 @@ class Watch(BaseModel):
     name: str = Field(description="The name of its deployment.")
     sources: list[str] = Field(description="hf://org/name, hf://org/pattern*, s3://bucket/prefix or a folder.")
     recipes: list[dict[str, Any]] = Field(description="What to make of each release.")
-    max_size: Size | None = Field(default=None, description="Releases with more weights than this are skipped.")
+    max_size: Size | None = Field(default=None, description="A size such as 20GB: larger releases are skipped.")
     backfill: bool = Field(default=False, description="Also convert what was there before the watch.")
     settle: float = Field(default=5, ge=0, description="Seconds for which a new release must stay unchanged.")
+
+    @field_validator("name", "sources", "max_size", mode="before")
+    @classmethod
+    def _trimmed(cls, value: Any) -> Any:
+        return trimmed(value)
 
     def recipes_for(self, source: str, facts: dict[str, str | None]) -> list[Recipe]:
         return [make_recipe(fields | {"source": source}, facts) for fields in self.recipes]
@@ -40,7 +45,7 @@ class Watch(BaseModel):
 
 def spell_source(source: str) -> str:
     """As a watch stores it: `hf://org` becomes a pattern, and a folder gets its whole path."""
-    source = normalise(source)
+    source = normalise(trimmed(source))
     is_bare_name = "://" not in source and "/" in source and not os.path.exists(source.partition("/")[0] or "/")
     match = HUB_SOURCE.fullmatch(source.removeprefix(HUB_SCHEME))
     if source.startswith(HUB_SCHEME) or (is_bare_name and match):

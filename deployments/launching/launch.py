@@ -23,7 +23,7 @@ def launch(job: Job, *, direct: bool = False, submit: bool = False, quiet: bool 
         from ...tasks.client import remote
 
         with connection.connect() as client:
-            return remote.follow(client, remote.submit(client, job.recipe), job.progress)
+            return remote.follow(client, remote.submit(client, job.recipe, **remote.as_child(client)), job.progress)
     from . import local
 
     return local.run(job)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import string
 import warnings
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -102,6 +103,14 @@ def _path_as_text(value: Any) -> Any:
     return value.__fspath__() if hasattr(value, "__fspath__") else value
 
 
+def trimmed(value: Any) -> Any:
+    """Without the spaces and line breaks at its ends, unless a file has that very name."""
+    if isinstance(value, list | tuple):
+        return [trimmed(item) for item in value]
+    is_padded = isinstance(value, str) and value != value.strip(string.whitespace)
+    return value.strip(string.whitespace) if is_padded and not os.path.lexists(value) else value
+
+
 def _checked_location(location: str) -> str:
     if "\0" in location:
         raise ValueError("a location cannot hold a NUL character")
@@ -156,7 +165,9 @@ class Recipe(BaseModel):
     )
 
     to: FormatName | None = _option(None, "The format to write. Default: the source's.")
-    layers: Layers | None = _option(None, "Keep the first N layers, or a selection such as 0-2,31.")
+    layers: Layers | None = _option(
+        None, "A count such as 4 keeps the first layers. A list such as 0-2,31 keeps those."
+    )
     experts: Count | None = _option(None, "Keep the first N experts of each mixture-of-experts layer.")
     tp: Count | None = _option(None, "Tensor-parallel size. Default: the source's when the format stays, else 1.")
     pp: Count | None = _option(None, "Pipeline-parallel size. Default: the source's when the format stays, else 1.")
@@ -172,7 +183,7 @@ class Recipe(BaseModel):
     optimizer: bool = _option(False, "Carry a Megatron-LM run's optimizer state and counters, so that it can resume.")
     fill: Fill = _option("real", "constant and random make test weights, and read none from the source.")
     set: Assignments = _option((), "FIELD=VALUE, such as eos_token_id=2, changes the config. Sizes need test weights.")
-    max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "The largest weight file, for hf and hf-bin.")
+    max_shard_size: Size = _option(DEFAULT_SHARD_SIZE, "A size such as 5GB: the largest file of hf and hf-bin.")
     crc: bool = _option(False, "End a MindSpore file with a CRC. Default: only if the source has one.")
     tokenizer: Location | None = _option(None, "A tokenizer to use in place of the source's.")
     include: Patterns = _option((), "Also carry the source's files that match this pattern, such as *.sh.")
@@ -195,7 +206,7 @@ class Recipe(BaseModel):
     )
 
     validate: Level = _option("bytes", "bytes compares the output with the source; logits and native also run both.")  # type: ignore[assignment]
-    memory: Size = _option("128MB", "The budget for buffers of weights.")
+    memory: Size = _option("128MB", "A size such as 512MB or 2GiB: the budget for buffers of weights.")
     stream: bool = _option(False, "Read a remote source without keeping it on local disk.")
     staging: Location | None = _option(None, "A folder or S3 prefix for unfinished work. Default: by the destination.")
     workers: Count = _option(1, "Share the writing among this many workers, in a deployed job.")
@@ -216,3 +227,10 @@ class Recipe(BaseModel):
             if character and not os.path.lexists(text):
                 raise ValueError(f"it has {pasted.named(character)}, as pasted text may. Type it again")
         return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _trimmed(cls, value: Any, info: ValidationInfo) -> Any:
+        """An option that holds only spaces looks empty, and so it has its default."""
+        field, tidy = cls.model_fields[str(info.field_name)], trimmed(value)
+        return field.default if value != "" == tidy and not field.is_required() else tidy

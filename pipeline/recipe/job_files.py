@@ -12,7 +12,7 @@ from ...errors import BadInputError
 from ...storage import Storage
 from ...storage.local.disk import disk_errors
 from ...storage.spelling import hub_name, normalise
-from . import Recipe, usual_spelling
+from . import Recipe, trimmed, usual_spelling
 from .globs import expanded, is_pattern
 from .job_yaml import JobLoader
 from .locations import comparable, short_name
@@ -34,7 +34,7 @@ def read_recipes(path: Path, storage: Storage | None = None, options: Fields | N
     recipes: dict[str, Recipe] = {}
     for where, fields in read_jobs(path, storage):
         try:
-            recipe = make_recipe(with_options(fields, options or {}), _facts(str(fields.get("source"))))
+            recipe = make_recipe(with_options(fields, options or {}), _facts(trimmed(str(fields.get("source")))))
         except BadInputError as error:
             raise BadInputError(f"{where}: {error}") from None
         if recipes.setdefault(comparable(recipe.destination), recipe) != recipe:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from ...errors import BadInputError, printable
 from ...storage.files import HUB_SCHEME
 from ...storage.spelling import hub_name, normalise, respell
-from . import Recipe
+from . import Recipe, trimmed
 
 FIELDS = ("source", "destination", "config", "staging", "tokenizer", "lora", "base")
 MAY_BE_HUB_NAMES = ("source", "tokenizer", "lora", "base")
@@ -20,7 +20,7 @@ FILE_OF_FOLDER = re.compile(
 
 
 def absolute_location(field: str, location: str, base: str) -> str:
-    location = normalise(location)
+    location = normalise(trimmed(location))
     if field in MAY_BE_HUB_NAMES and (name := hub_name(location, base)):
         return HUB_SCHEME + name
     return location if "://" in location else os.path.join(base, os.path.expanduser(location).removeprefix("./"))

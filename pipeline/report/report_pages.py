@@ -66,14 +66,17 @@ def _page(title: str, outcome: str, when: datetime, body: list[str]) -> str:
 def as_markdown(result: Result) -> str:
     dropped = result.report.dropped
     rules: list[tuple[str, ...]] = [(rule, some(names, NAMES_IN_MARKDOWN)) for rule, names in dropped.items()]
-    lines = ["# ckptflow report", "", _markdown(headline(result))]
+    lines = ["# ckptflow report", "", markdown_text(headline(result))]
     for label, line in loading(result):  # indented, since no text can end such a code block
         lines += ["", f"## {label}", "", f"    {printable(line)}"]
     for title, columns, rows in [*_sections(result), PageSection("Dropped", ("Rule", "Names"), rules), _errors(result)]:
         if rows:
             lines += ["", f"## {title}", ""]
             lines += [f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"] if columns else []
-            lines += [f"| {' | '.join(map(_markdown, row))} |" if columns else f"- {_markdown(row[0])}" for row in rows]
+            lines += [
+                f"| {' | '.join(map(markdown_text, row))} |" if columns else f"- {markdown_text(row[0])}"
+                for row in rows
+            ]
     return "\n".join(lines) + "\n"
 
 
@@ -118,6 +121,6 @@ def _html(text: str) -> str:
     return escape(printable(text))
 
 
-def _markdown(text: str) -> str:
+def markdown_text(text: str) -> str:
     """A backslash makes any ASCII punctuation literal."""
     return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", printable(text))

@@ -88,6 +88,7 @@ def run(job: Job, work: Workload) -> Evidence:
         if draft.quantiser:
             evidence.not_checked.append(logits.effect_of_quantising(reference, output))
         evidence.not_checked += _limits(job, draft, is_cut_unchecked=bool(kept and not cut))
+        job.progress.finish("logits")  # rows of the embedding, and experts, that no token chose were not read
         if job.recipe.validate == "native":
             _check_output_natively(job, work.blueprint, folder, reference, evidence)
             if not _is_hugging_face(draft.source.format) and job.recipe.fill == "real":

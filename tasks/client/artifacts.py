@@ -17,13 +17,14 @@ from pydantic import BaseModel
 
 from ...checks.logits import plot
 from ...errors import BadInputError, printable
-from ...pipeline.report.report_pages import _markdown, as_markdown
+from ...pipeline.report.report_pages import as_markdown, markdown_text
 from ...pipeline.run.result import Result
 from ..support import run_log
 
 Model = TypeVar("Model", bound=BaseModel)
 
 LARGEST_ARTIFACT = 1_000_000  # a request to Prefect Cloud may have 5 MiB
+MOST_DROPPED = 1000
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -40,7 +41,9 @@ def publish_report(result: Result) -> None:
 
 def publish_links(runs: list[FlowRun], key: str, description: str) -> None:
     """The links are relative, since a worker may know the server by another name than a browser does."""
-    _publish("\n".join(f"- [{_markdown(run.name)}](../../runs/flow-run/{run.id})" for run in runs), key, description)
+    _publish(
+        "\n".join(f"- [{markdown_text(run.name)}](../../runs/flow-run/{run.id})" for run in runs), key, description
+    )
 
 
 def _publish(markdown: str, key: str, description: str) -> None:
@@ -66,6 +69,15 @@ def store_result(client: SyncPrefectClient, run: UUID, result: BaseModel) -> Non
         parts = [store({"part": packed[at : at + LARGEST_ARTIFACT]}) for at in range(0, len(packed), LARGEST_ARTIFACT)]
         data = {"format_version": 2, "parts": parts}
     store(data)
+
+
+def for_state(result: Result) -> Result:
+    """A state comes with every listing of runs, so a huge model's lists of dropped tensors are cut short."""
+    data: dict[str, Any] = _inert(result.model_dump(mode="json"))
+    for names in data["report"]["dropped"].values():
+        if rest := names[MOST_DROPPED:]:
+            names[MOST_DROPPED:] = [f"and {len(rest)} more"]
+    return Result.model_validate(data)
 
 
 def _inert(value: Any) -> Any:

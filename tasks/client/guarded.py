@@ -14,6 +14,7 @@ from prefect.exceptions import ObjectNotFound
 from pydantic import BaseModel
 
 from ...pipeline.recipe.locations import FIELDS, require_no_password
+from ..endings import ending_plainly
 from ..support import started_runs
 from . import connection
 from .runs import LOG_BATCH_SECONDS, TAG
@@ -40,7 +41,7 @@ class _GuardedFlow(Flow[Arguments, Value]):
 
 def guarded_flow(**options: Any) -> Callable[[Callable[Arguments, Value]], Flow[Arguments, Value]]:
     """In place of `@flow`."""
-    return lambda function: _GuardedFlow(function, **options)
+    return lambda function: _GuardedFlow(ending_plainly(function), validate_parameters=False, **options)
 
 
 def _require_no_password_in(parameter: Any) -> None:

@@ -7,7 +7,10 @@ from typing import Any
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.flow_engine import run_flow as run_flow  # alone in taking a run that exists
+from prefect.results import ResultRecord
+from prefect.states import Completed, State
 from prefect.workers.process import ProcessWorker
+from pydantic import BaseModel
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 READ_THEN_WRITE = ("/create_flow_run", "/flow_runs/", "/labels", "/deployments/")
@@ -27,6 +30,16 @@ class ChoosingWorker(ProcessWorker):
         offers = await super()._get_scheduled_flow_runs()
         chosen = {run.id for run in self.choose([offer.flow_run for offer in offers])}
         return [offer for offer in offers if offer.flow_run.id in chosen]
+
+
+def completed_with(result: Any, shown: BaseModel, message: str) -> State[Any]:
+    """A state whose `result()` is `result` in this process, and the JSON of `shown` for those who ask the server.
+
+    Of a result, Prefect sends only the metadata that says where it lies. Other JSON in that place is kept as it is.
+    """
+    record: ResultRecord[Any] = ResultRecord.model_construct(result=result, metadata=shown)
+    record.mark_persisted()
+    return Completed(message=message, data=record)
 
 
 def server_app(*, embedded: bool) -> ASGIApp:

@@ -3,11 +3,15 @@
 import os
 import time
 from typing import Any, cast, get_args
-from uuid import uuid4
+from uuid import UUID, uuid4
 
+from prefect import Task
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, TaskRunResult
+from prefect.context import TaskRunContext
 from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.states import Pending
 from prefect.utilities.urls import url_for
 
 from ...errors import StoppedError
@@ -18,7 +22,7 @@ from ...pipeline.run.result import Result
 from ...storage.retries import Retrier
 from .artifacts import read_result
 from .connection import explaining
-from .runs import CONVERT, WORKER_LABEL, Notes, deployment, failure_of, has_worker
+from .runs import CONVERT, WORKER_LABEL, Notes, deployment, failure_of, find_runs, has_worker
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 1.0, 12.0
 OUTAGE_DELAYS = (5.0,) * 5  # the client itself tries for a minute before each
@@ -31,6 +35,23 @@ def submit(client: SyncPrefectClient, recipe: Recipe, **options: Any) -> FlowRun
     options.setdefault("name", run_name(recipe))
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_defaults=True)}
     return client.create_flow_run_from_deployment(deployment(client, CONVERT).id, parameters=parameters, **options)
+
+
+def stand_in(client: SyncPrefectClient, parent: UUID, name: str, after: UUID | None = None) -> UUID:
+    """The task run by which Prefect knows a run as the child of another. The graph joins it to the task `after`."""
+    inputs: dict[str, Any] = {"after": [TaskRunResult(id=after)] if after else []}
+    task = Task(lambda: None, name=name)
+    return client.create_task_run(task, parent, str(uuid4()), name=name, state=Pending(), task_inputs=inputs).id
+
+
+def as_child(client: SyncPrefectClient) -> dict[str, UUID]:
+    """The options of `submit` within a flow, unless that flow's run is on another server."""
+    if not flow_run.id or not any(find_runs(client, id={"any_": [flow_run.id]})):
+        return {}
+    within = TaskRunContext.get()
+    return {
+        "parent_task_run_id": stand_in(client, UUID(flow_run.id), "convert", within.task_run.id if within else None)
+    }
 
 
 def follow(client: SyncPrefectClient, run: FlowRun, progress: Progress) -> Result:
@@ -89,7 +110,10 @@ class _View:
         if last.phase not in ("", notes.phase):
             self._progress.advance(cast(Phase, last.phase), last.total - last.done)
         if notes.phase in get_args(Phase):
-            phase, continues = cast(Phase, notes.phase), (last.phase, last.pid) == (notes.phase, notes.pid)
+            phase, continues = (
+                cast(Phase, notes.phase),
+                all(getattr(last, name) == getattr(notes, name) for name in ("phase", "pid", "total")),
+            )
             if not continues:
                 self._progress.begin(phase, notes.total)
             self._progress.advance(phase, notes.done - last.done if continues else notes.done)

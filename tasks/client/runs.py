@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from ... import errors
 from ...errors import BadInputError, CkptflowError, StoppedError, TransientError, printable
 from ...hazards import HazardError
+from ...pipeline.recipe import trimmed
 
 Kind = Literal["cpu", "gpu"]
 
@@ -100,7 +101,7 @@ def _error_kinds() -> dict[str, type[CkptflowError]]:
 def recipe_fields(run: FlowRun) -> dict[str, Any]:
     """As they were given, which may be no valid recipe."""
     recipe = run.parameters.get("recipe")
-    return recipe if isinstance(recipe, dict) else {}
+    return {name: trimmed(value) for name, value in recipe.items()} if isinstance(recipe, dict) else {}
 
 
 def failure_of(run: FlowRun) -> CkptflowError | None:

@@ -40,20 +40,27 @@ def gate(hub, model):
     gate.open()
 
 
-@pytest.fixture
-def page(stack):
+@pytest.fixture(scope="module")
+def signed_in(stack):
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert chromium, "These tests need Chromium on PATH."
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
-        page = browser.new_page(base_url=stack.url, viewport={"width": 1400, "height": 900})
-        page.set_default_timeout(120_000)
-        page.route(lambda url: not url.startswith(stack.url), lambda route: route.abort())
-        page.goto("/v2/")
-        page.locator("input[type=password]").fill(stack.password)
-        page.get_by_role("button", name="Login").click()
-        page.locator("input[type=password]").wait_for(state="detached")
-        yield page
+        context = browser.new_context(base_url=stack.url, viewport={"width": 1400, "height": 900})
+        context.set_default_timeout(120_000)
+        context.route(lambda url: not url.startswith(stack.url), lambda route: route.abort())
+        with context.new_page() as page:
+            page.goto("/v2/")
+            page.locator("input[type=password]").fill(stack.password)
+            page.get_by_role("button", name="Login").click()
+            page.locator("input[type=password]").wait_for(state="detached")
+        yield context
         browser.close()
+
+
+@pytest.fixture
+def page(signed_in):
+    with signed_in.new_page() as page:
+        yield page

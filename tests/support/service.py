@@ -145,11 +145,11 @@ class Stack:
     def artifacts(self, run, kind):
         return self.find("artifacts", artifacts={"flow_run_id": {"any_": [run["id"]]}, "type": {"any_": [kind]}})
 
-    def logged(self, run, text):
-        def messages():
-            return [log["message"] for log in self.find("logs", logs={"flow_run_id": {"any_": [run["id"]]}})]
+    def logs(self, run):
+        return self.find("logs", logs={"flow_run_id": {"any_": [run["id"]]}})
 
-        return eventually(lambda: [message for message in messages() if text in message], 60)[0]
+    def logged(self, run, text):
+        return eventually(lambda: [log["message"] for log in self.logs(run) if text in log["message"]], 60)[0]
 
     def halfway(self, run):
         """Once it has told the server of written bytes, and of no more by its next heartbeat."""

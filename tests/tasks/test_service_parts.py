@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import pkgutil
-import re
 import socket
 from types import SimpleNamespace
 
@@ -15,7 +14,7 @@ from prefect.utilities.templating import apply_values, find_placeholders
 
 from ckptflow import BadInputError, CheckFailedError, Recipe
 from ckptflow.cli.app import app, run
-from ckptflow.deployments import form, stack, worker
+from ckptflow.deployments import stack, worker
 from ckptflow.deployments.gpus import find_gpus
 from ckptflow.hazards import HazardError
 from ckptflow.pipeline.recipe.locations import absolute, require_absolute, run_name
@@ -151,17 +150,3 @@ def test_only_the_kubernetes_gpu_pool_requests_a_gpu(pool, gpus):
     assert job["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"] == "50Gi"
     assert job["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
     assert "{{" not in json.dumps(job)
-
-
-@pytest.mark.parametrize(
-    ("location", "is_readable", "is_whole"),
-    [
-        ("https://huggingface.co/org/name/tree/dev", True, True),
-        ("org/name/sub@dev", True, False),
-        ("https://example.com/org/name", False, False),
-        ("./name", False, False),
-    ],
-)
-def test_the_form_takes_the_locations_that_a_worker_does(location, is_readable, is_whole):
-    matches = [bool(re.search(form.PATTERNS[name], location)) for name in ("source", "destination")]
-    assert matches == [is_readable, is_whole]
