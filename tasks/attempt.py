@@ -212,6 +212,7 @@ class Attempt(Progress):
         """`Abort` keeps Prefect from marking the run as failed, which would hit the attempt that takes over."""
         if not self._verdict:
             return
+        self.log.info("%s", self._verdict)
         if self._last_state:
             with suppress(httpx.HTTPError, ObjectNotFound):
                 self.client.set_flow_run_state(self.run.id, self._last_state)

@@ -20,7 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from ...errors import BadInputError, some
 from ...pipeline.recipe import Recipe
-from ...pipeline.recipe.locations import FIELDS, absolute, absolute_location, comparable
+from ...pipeline.recipe.locations import FIELDS, absolute, absolute_location, comparable, run_name
 from ...pipeline.recipe.templates import with_options
 from ...pipeline.run.result import Result
 from ...tasks.client.artifacts import read_result
@@ -184,6 +184,9 @@ def with_fields(client: SyncPrefectClient, run: FlowRun, fields: dict[str, Any])
     if fields == before:
         return run
     client.update_flow_run(run.id, parameters={"recipe": fields})
+    with suppress(ValidationError):
+        if run.name == run_name(Recipe.model_validate(before)):  # else somebody chose it
+            client.set_flow_run_name(run.id, run_name(Recipe.model_validate(fields)))
     if any(fields.get(name) != before.get(name) for name in PINNED):
         client.update_flow_run_labels(run.id, {LABEL_PREFIX + name: "" for name in ("pinned", "pinned_lora")})
     return client.read_flow_run(run.id)

@@ -1,10 +1,12 @@
 """What a deployed run leaves for the flow that started it, for automations and on its page."""
 
+import signal
 from contextlib import suppress
 
 import pytest
+from prefect import flow
 from prefect.deployments import run_deployment
-from prefect.exceptions import FailedRun
+from prefect.exceptions import FailedRun, TerminationSignal
 from prefect.states import Pending
 
 from ckptflow import BadInputError, Result
@@ -12,6 +14,7 @@ from ckptflow.flows.convert import convert
 from ckptflow.tasks.client import artifacts
 from ckptflow.tasks.client.internals import run_flow
 from ckptflow.tasks.client.runs import CONVERT, failure_of
+from ckptflow.tasks.support import call, step
 
 pytestmark = pytest.mark.usefixtures("deployed")
 
@@ -81,3 +84,18 @@ def test_a_fault_of_our_own_keeps_its_traceback(as_a_worker, caplog, monkeypatch
     with pytest.raises(ZeroDivisionError):
         as_a_worker(source=str(llama), destination=str(out))
     assert "Traceback" in caplog.text
+
+
+@pytest.mark.usefixtures("client")
+def test_a_step_that_a_cancel_interrupts_logs_no_crash(caplog):
+    @step("stalled")
+    def stalled():
+        raise TerminationSignal(signal.SIGTERM)
+
+    @flow
+    def cancelled():
+        with pytest.raises(TerminationSignal):
+            call(stalled)
+
+    cancelled()
+    assert ("Cancelled" in caplog.text, "Crash" in caplog.text) == (True, False)

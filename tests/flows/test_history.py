@@ -11,6 +11,7 @@ from prefect.states import Completed, Failed
 from ckptflow import Recipe
 from ckptflow.cli.app import run
 from ckptflow.deployments import watches
+from ckptflow.deployments.launching import history
 from ckptflow.flows.watch import TAG_PREFIX
 from ckptflow.tasks.client import remote
 from support.jobs import made
@@ -79,3 +80,11 @@ def test_a_watch_shows_its_recipe_its_last_tick_and_its_failed_jobs(cli, client,
         client.delete_flow_run(job.id)
     finally:
         cli("watch", "remove", "listed")
+
+
+@pytest.mark.usefixtures("deployed")
+@pytest.mark.parametrize(("given", "name"), [({}, "a to c"), ({"name": "mine"}, "mine")])
+def test_a_changed_recipe_renames_a_run_unless_its_name_was_chosen(client, given, name):
+    job = remote.submit(client, Recipe(source="/a", destination="/b", dry_run=True), **given)
+    assert history.with_fields(client, job, {"source": "/a", "destination": "/c"}).name == name
+    client.delete_flow_run(job.id)

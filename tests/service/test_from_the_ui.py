@@ -225,7 +225,7 @@ def test_cancel_stops_the_writes_and_retry_continues_them(stack, page, model, ga
     eventually(lambda: not os.path.exists(f"/proc/{process_of(run)}"))
     gate.open()
     assert (out.exists(), complaints(stack, run)) == (False, [])
-    assert not re.search("(?i)crash|traceback", read_tab(page, run, "Logs", "was cancelled"))
+    assert not re.search("(?i)crash|traceback", read_tab(page, run, "Logs", "submitting flow run"))
 
     (outcome,) = stack.json("retry", run["id"][:8])["jobs"]
     assert outcome["result"]["bytes_reused"] > 0
