@@ -4,11 +4,9 @@ import re
 from typing import Literal, get_args, get_origin
 
 from ckptflow import Recipe
+from ckptflow.cli.help_pages import GROUPS
 from support import family_table
 from support.environment import ROOT
-
-# The option with which each table starts.
-HEADINGS = {"source": "What to make", "config": "What the source does not say", "validate": "How to run"}
 
 
 def choices(annotation):
@@ -17,8 +15,9 @@ def choices(annotation):
     return [choice for inner in get_args(annotation) for choice in choices(inner)]
 
 
-def meaning(name, field):
+def meaning(name):
     """The option's help, with the choices and the default that it does not state."""
+    field = Recipe.model_fields[name]
     text, names = field.description, choices(field.annotation)
     if name == "allow":
         text += " See [Hazards](#hazards)."
@@ -32,12 +31,13 @@ def meaning(name, field):
 
 
 def options():
-    lines = []
-    for name, field in Recipe.model_fields.items():
-        if name in HEADINGS:
-            lines += ["", f"| {HEADINGS[name]} | Meaning |", "|---|---|"]
-        lines.append(f"| `--{name.replace('_', '-')}` | {meaning(name, field)} |")
-    return "\n".join(lines[1:]) + "\n"
+    """A table for each group of `--help`."""
+    names = {f"--{name.replace('_', '-')}": name for name in Recipe.model_fields}
+    tables = []
+    for title, flags in ({"Where": "--source --destination"} | GROUPS).items():
+        if rows := [f"| `{flag}` | {meaning(names[flag])} |\n" for flag in flags.split() if flag in names]:
+            tables.append(f"| {title} | Meaning |\n|---|---|\n{''.join(rows)}")
+    return "\n".join(tables)
 
 
 TABLES = {"docs/reference.md": options, "docs/families.md": family_table.render}
