@@ -77,7 +77,7 @@ def test_crashes_are_retried_only_so_often_and_each_final_end_is_notified(
 
 def test_a_plain_convert_is_retried_here_from_another_folder(stack, model, gate, tmp_path):
     gate.status = 403
-    stack.command("convert", "org/tiny-llama", "plain", cwd=tmp_path, status=2)
+    stack.command("convert", "org/tiny-llama", "plain", cwd=tmp_path, status=3)
     (failed,) = stack.json("jobs", "--limit", "1")["jobs"]
     assert (failed["state"], failed["name"]) == ("Failed", "tiny-llama to plain")
 
