@@ -78,7 +78,9 @@ class GpuRoute:
             raise StoppedError(f"{failure} Nothing was published.")
         if losses > self._crew.policy.crash_retries:
             raise NoWorkerError(f"The GPU pool lost the validation {losses} times. {failure}")
-        self._job.progress.say(f"{helper.worker} lost the validation, so it starts again. {failure}")
+        self._job.progress.say(
+            f"{helper.worker} lost the validation, so it goes on from the last finished layer. {failure}"
+        )
 
     def _await(self, helper: Helper, patience: float = math.inf) -> None:
         """Until the helper has ended, has queued for `patience` seconds behind other jobs, or has been given up."""

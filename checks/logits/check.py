@@ -1,9 +1,12 @@
 """The logits check: transformers computes the same from the output as from the source, layer by layer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 import transformers
@@ -14,9 +17,10 @@ from ...tensors import DType
 from ..bytes.comparison import Comparer
 from ..report import Check, Evidence, LayerError
 from . import devices, image
-from .forward import RunError, Runnable, Setting
+from .forward import RunError, Runnable, Setting, Tokens, run_together
+from .resuming import Resumption, Shelf
 from .trace import LOGITS, Trace, title_of
-from .weights import Weights
+from .weights import Downloads, Weights
 
 # Both sides do the same arithmetic on the same values, so this leaves room only for sums in another order.
 TOLERANCE = 1e-5
@@ -31,32 +35,36 @@ class KeptLayers:
 
 
 class Reference:
-    """What the source computes. `rounded` gives the dtype of each tensor that the job casts."""
+    """What the source computes. `rounded` gives the dtype of each tensor that the job casts.
+
+    `check` sets the traces: `trace` is after the cast.
+    """
+
+    trace: Trace
+    uncast_trace: Trace
 
     def __init__(self, source: Checkpoint, rounded: dict[str, DType], comparer: Comparer, setting: Setting) -> None:
-        self.source, self.rounded, self.comparer, self.setting = source, rounded, comparer, setting
-        self.model = Runnable(source, Weights(comparer, rounded), setting)
+        self.source, self.rounded, self.setting = source, rounded, setting
+        self.downloads = Downloads(comparer)
+        self.model = self.build(source, rounded)
         self.tokens = self.model.tokens()
 
-    @cached_property
-    def trace(self) -> Trace:
-        """After the cast."""
-        trace = self.model.run(self.tokens)
-        if name := trace.first_with_nan():
-            raise RunError(f"The source itself computes NaN from {title_of(name)} on, which leaves nothing to compare.")
-        return trace
+    def build(self, checkpoint: Checkpoint, rounded: dict[str, DType] | None = None) -> Runnable:
+        return Runnable(checkpoint, Weights(self.downloads, rounded or {}), self.setting)
 
     @cached_property
-    def uncast_trace(self) -> Trace:
-        return self._run(Weights(self.comparer)) if self.rounded else self.trace
+    def blank(self) -> Runnable:
+        """It shows shapes and layers, and reads nothing."""
+        return Runnable(self.source, Weights(None), self.setting)
+
+    @cached_property
+    def blank_trace(self) -> Trace:
+        return self.blank.run(self.tokens)
 
     @cached_property
     def jittered_trace(self) -> Trace:
         """Shows how much this model magnifies the rounding of float32."""
-        return self._run(Weights(self.comparer, self.rounded, jitter=True))
-
-    def _run(self, weights: Weights) -> Trace:
-        return Runnable(self.source, weights, self.setting).run(self.tokens)
+        return Runnable(self.source, Weights(self.downloads, self.rounded, jitter=True), self.setting).run(self.tokens)
 
 
 def rehearse(source: Checkpoint, setting: Setting) -> Runnable:
@@ -85,19 +93,26 @@ def on_best_device(source: Checkpoint, setting: Setting, *, may_leave_gpu: bool)
     return on_gpu
 
 
-def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None) -> Evidence:
-    expected, weights, device = reference.trace, Weights(reference.comparer), devices.title_of(reference.setting.device)
-    try:
-        model = Runnable(output, weights, reference.setting)
-        require_strict_load(model.missing, model.spare, reference.model.spare, "transformers")
-        actual = model.run(reference.tokens)
-    except RunError as error:
-        raise CheckFailedError(f"The source runs, but the output does not: {error}") from None
+def check(
+    reference: Reference, output: Checkpoint, cut: KeptLayers | None, decoded: Checkpoint | None, shelf: Shelf
+) -> Evidence:
+    """A quantised output is `decoded`, and `output` is then what it was made from."""
+    device = devices.title_of(reference.setting.device)
+    with _blaming_the_output("The source runs, but the output does not"):
+        model = reference.build(output)
+    require_strict_load(model.missing, model.spare, reference.model.spare, "transformers")
+    traces, used = _run_passes(reference, model, output, cut, decoded, shelf)
+    expected = reference.trace = traces["source"].result()
+    if name := expected.first_with_nan():
+        raise RunError(f"The source itself computes NaN from {title_of(name)} on, which leaves nothing to compare.")
+    with _blaming_the_output("The source runs, but the output does not"):
+        actual = traces["output"].result()
     if odd := [name for name in expected.files | actual.files if (name in expected.files) != (name in actual.files)]:
         raise CheckFailedError(f"Only one of the source and the output runs {title_of(odd[0])}.")
     errors = actual.errors(expected)
     require_agreement(errors, "The output diverges from the source")
 
+    reference.uncast_trace = traces["uncast"].result() if reference.rounded else expected
     rounding = expected.errors(reference.uncast_trace) if reference.rounded else {}
     detail = (
         f"transformers {transformers.__version__} on {device} gives the source's hidden states in {len(errors) - 1} "
@@ -113,47 +128,91 @@ def check(reference: Reference, output: Checkpoint, cut: KeptLayers | None) -> E
     ]
     if fault := reference.setting.gpu_fault:
         evidence.warnings.append(f"{fault} So the models ran on the CPU.")
-    if image.has_tower(model.module):
-        _check_image(model, reference, evidence)
-    if unused := [name for name in output.tensors if name not in weights.used]:
+    if "image" in traces:
+        _check_image(traces, evidence)
+    if unused := [name for name in output.tensors if name not in used]:
         evidence.not_checked.append(f"The forward pass did not use {some(unused)}, so only their bytes were checked.")
     if cut:
         try:
-            evidence.checks.append(_check_cut(cut, model, actual, reference))
+            evidence.checks.append(_check_cut(traces["uncut"].result(), actual))
         except RunError as error:
             evidence.not_checked.append(f"The cut was not compared with the uncut source: {error}")
+    if decoded:  # only measured: a right file of four bits can be as far off as a wrong one
+        evidence.not_checked.append(
+            "The logits were checked with the weights as they were before quantising. That step itself moves them "
+            f"by {traces['decoded'].result().errors(expected)[LOGITS]:.1e}, which is not judged."
+        )
     return evidence
 
 
-def _check_image(model: Runnable, reference: Reference, evidence: Evidence) -> None:
+def _run_passes(
+    reference: Reference,
+    model: Runnable,
+    output: Checkpoint,
+    cut: KeptLayers | None,
+    decoded: Checkpoint | None,
+    shelf: Shelf,
+) -> tuple[dict[str, Future[Trace]], set[str]]:
+    """All at once, so that each weight is downloaded once. Also gives the output's tensors that were used."""
+    source, tokens = reference.source, reference.tokens
+    passes: dict[str, Callable[[], Trace]] = {}
+    unfit: dict[str, Future[Trace]] = {}
+    of_output = [model]
+
+    def add(title: str, runnable: Runnable, inputs: Tokens | image.Inputs = tokens, **options: Any) -> None:
+        passes[title] = partial(runnable.run_unseeded, inputs, Resumption(shelf, title), **options)
+
+    @contextmanager
+    def optional(title: str) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, CheckFailedError) as error:  # raised when its turn comes to be judged
+            unfit.setdefault(title, Future()).set_exception(error)
+
+    add("source", reference.model)
+    add("output", model)
+    if reference.rounded:
+        add("uncast", reference.build(source))
+    if decoded:
+        add("decoded", reference.build(decoded))
+    if cut:
+        with optional("uncut"):
+            whole = reference.build(cut.whole)
+            add("uncut", whole, kept=_kept_modules(cut, whole, model), like=reference.blank_trace)
+    layers = [f"{name}.{number}" for name, stack in model.stacks.items() for number in range(len(stack))]
+    if image.has_tower(model.module):
+        with optional("image"):
+            layers, inputs = [*reference.blank_trace.files], reference.blank.with_image(tokens)
+            of_output.append(reference.build(output))
+            add("image", reference.build(source, reference.rounded), inputs)
+            add("output's image", of_output[-1], inputs)
+    traces = run_together(passes, layers, reference.setting) | unfit
+    return traces, {name for own in of_output for name in own.weights.used}
+
+
+@contextmanager
+def _blaming_the_output(fault: str) -> Iterator[None]:
     try:
-        inputs = reference.model.with_image(reference.tokens)
-        expected = reference.model.run(inputs)
+        yield
+    except RunError as error:
+        raise CheckFailedError(f"{fault}: {error}") from None
+
+
+def _check_image(traces: dict[str, Future[Trace]], evidence: Evidence) -> None:
+    try:
+        expected = traces["image"].result()
         if name := expected.first_with_nan():
             raise RunError(f"The source itself computes NaN from {title_of(name)} on.")
     except RunError as error:
         evidence.not_checked.append(f"No image was run. {error}")
         return
-    try:
-        errors = model.run(inputs).errors(expected)
-    except RunError as error:
-        raise CheckFailedError(f"The source runs on an image, but the output does not: {error}") from None
+    with _blaming_the_output("The source runs on an image, but the output does not"):
+        errors = traces["output's image"].result().errors(expected)
     require_agreement(errors, "On an image, the output diverges from the source")
     detail = (
         f"the tower and the language model agree on an image too, with a relative error of {max(errors.values()):.1g}"
     )
     evidence.checks.append(Check(name="image", detail=detail))
-
-
-def effect_of_quantising(reference: Reference, decoded: Checkpoint) -> str:
-    """Only measured: a right file of four bits can be as far off as a wrong one."""
-    errors = (
-        Runnable(decoded, Weights(reference.comparer), reference.setting).run(reference.tokens).errors(reference.trace)
-    )
-    return (
-        "The logits were checked with the weights as they were before quantising. "
-        f"That step itself moves them by {errors[LOGITS]:.1e}, which is not judged."
-    )
 
 
 def require_agreement(errors: dict[str, float], fault: str) -> None:
@@ -177,9 +236,8 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"\.\d+\.", "..", name)
 
 
-def _check_cut(cut: KeptLayers, model: Runnable, actual: Trace, reference: Reference) -> Check:
-    """Runs the source under its own config and skips the other layers, so that none of our cutting takes part."""
-    whole = Runnable(cut.whole, Weights(reference.comparer), reference.setting)
+def _kept_modules(cut: KeptLayers, whole: Runnable, model: Runnable) -> dict[str, Sequence[int]]:
+    """The source runs under its own config and skips the other layers, so that none of our cutting takes part."""
     lengths = {name: len(layers) for name, layers in model.stacks.items()}
     shorter = {name: lengths.get(name, 0) for name, layers in whole.stacks.items() if lengths.get(name) != len(layers)}
     is_side_by_side = len({name.rpartition(".")[0] for name in shorter}) < len(shorter)
@@ -190,8 +248,11 @@ def _check_cut(cut: KeptLayers, model: Runnable, actual: Trace, reference: Refer
     if any(numbers[-1] >= len(whole.stacks[name]) for name, numbers in kept.items() if numbers):
         raise RunError("its stacks of layers differ in length.")
     require_strict_load([], model.spare, whole.spare, "transformers")
-    errors = actual.errors(whole.run(reference.tokens, kept, like=actual))
-    if not errors:
+    return kept
+
+
+def _check_cut(uncut: Trace, actual: Trace) -> Check:
+    if not (errors := actual.errors(uncut)):
         raise RunError("no hidden states could be taken from its layers.")
     require_agreement(errors, "The cut is wrong: the kept layers compute something else than in the uncut source")
     return Check(name="cut", detail="the kept layers compute what they do in the uncut source, with the others skipped")

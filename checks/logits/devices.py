@@ -35,3 +35,13 @@ def reproducibly(device: str) -> Iterator[None]:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(0)
         yield
+
+
+def random_state(device: str) -> list[Any]:
+    return [torch.get_rng_state(), *([] if device == CPU else [torch.cuda.get_rng_state(device)])]
+
+
+def restore_random_state(device: str, state: list[Any]) -> None:
+    torch.set_rng_state(state[0])
+    if device != CPU:
+        torch.cuda.set_rng_state(state[1], device)

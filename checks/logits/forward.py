@@ -7,9 +7,10 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,9 @@ from ...storage import Storage
 from ...tensors import DType
 from ...transforms.in_transformers import empty_model, internals
 from ...transforms.precision import state_dtype
-from . import image
+from . import image, lockstep
 from .devices import CPU, reproducibly
+from .resuming import Resumption
 from .trace import LOGITS, Trace
 from .weights import Weights
 
@@ -70,7 +72,7 @@ class Runnable:
     """A checkpoint under Hugging Face's names, as transformers loads it. `missing` and `spare` are its findings."""
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights, setting: Setting) -> None:
-        self._setting = setting
+        self._setting, self.weights = setting, weights
         with LOADING, _quietly("build"):
             folder = _code_folder(checkpoint, setting)
             self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=setting.remote_code)
@@ -91,6 +93,8 @@ class Runnable:
                 **plain,
             )
             _move(self.module, setting.device)
+            if getattr(text := self.module.config.get_text_config(), "use_cache", False):
+                text.use_cache = False  # a layer that fills a cache would have to run again in a retry
             if image.has_tower(self.module):  # for SigLIP's 4096 patches, eager attention would take gigabytes
                 with suppress(ValueError, AttributeError):
                     self.module.set_attn_implementation({"vision_config": "sdpa"})
@@ -118,8 +122,16 @@ class Runnable:
         with _quietly("make an image for"), reproducibly(self._setting.device), torch.no_grad():
             return image.prompt(self.module, tokens[0], self._setting.device)
 
-    def run(
-        self, tokens: Tokens | image.Inputs, kept: Mapping[str, Sequence[int]] | None = None, like: Trace | None = None
+    def run(self, tokens: Tokens) -> Trace:
+        with reproducibly(self._setting.device):
+            return self.run_unseeded(tokens)
+
+    def run_unseeded(
+        self,
+        tokens: Tokens | image.Inputs,
+        resumption: Resumption | None = None,
+        kept: Mapping[str, Sequence[int]] | None = None,
+        like: Trace | None = None,
     ) -> Trace:
         """With `kept`, only those layers of each stack run, under new numbers, until each state of `like` is known."""
         trace = Trace(self._setting.scratch)
@@ -134,15 +146,27 @@ class Runnable:
                 raise _EnoughError
 
         device = self._setting.device
-        with ExitStack() as hooks, _quietly("run"), reproducibly(device), suppress(_EnoughError), torch.no_grad():
+
+        def step(name: str, layer: Any, forward: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+            assert resumption
+            lockstep.reach(name, is_done=False)
+            run = partial(forward, *args, **options)
+            output = resumption.run_layer(name, run, (layer, args, options), self.weights, device)
+            lockstep.reach(name, is_done=True)
+            return output
+
+        with ExitStack() as hooks, _quietly("run"), suppress(_EnoughError), torch.no_grad():
             inputs = (
                 tokens if isinstance(tokens, dict) else dict.fromkeys(self.inputs, torch.tensor(tokens, device=device))
             )
             for stack, layers in self.stacks.items():
                 numbers = (kept or {}).get(stack, range(len(layers)))
                 for new, old in enumerate(numbers):
-                    if layers[old] is not None and layers[old] not in (layers[earlier] for earlier in numbers[:new]):
-                        hooks.enter_context(layers[old].register_forward_hook(partial(record, f"{stack}.{new}")))
+                    if (layer := layers[old]) is not None and layer not in (layers[other] for other in numbers[:new]):
+                        hooks.enter_context(layer.register_forward_hook(partial(record, f"{stack}.{new}")))
+                        if resumption:
+                            hooks.callback(setattr, layer, "forward", layer.forward)
+                            layer.forward = wraps(layer.forward)(partial(step, f"{stack}.{new}", layer, layer.forward))
                 if len(numbers) < len(layers):
                     _skip_others(layers, numbers, hooks)
             output = self.module(**inputs, **self.options)
@@ -150,6 +174,14 @@ class Runnable:
         if not like and LOGITS not in trace.files:
             raise RunError(f"{type(self.module).__name__} gives neither logits nor hidden states.")
         return trace
+
+
+def run_together(
+    passes: Mapping[str, Callable[[], Trace]], layers: Sequence[str], setting: Setting
+) -> dict[str, Future[Trace]]:
+    """Each pass needs a `Runnable` of its own."""
+    with _quietly("run"), reproducibly(setting.device):
+        return lockstep.Lockstep(layers, setting.device, setting.storage.stop).run(passes, RunError)
 
 
 @contextmanager

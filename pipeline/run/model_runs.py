@@ -13,12 +13,13 @@ from ...checks import Evidence
 from ...checks.bytes import structure
 from ...checks.bytes.comparison import Comparer
 from ...checks.logits import check as logits
+from ...checks.logits import devices
 from ...checks.logits.forward import RunError, Setting, needs_remote_code
 from ...checks.logits.torch_arithmetic import by_torch
 from ...checks.native import check as native
 from ...checks.native.megatron_loads import megatron_load
 from ...checks.native.runner import TRANSFORMERS, Runner
-from ...errors import BadInputError, human_size
+from ...errors import BadInputError, CheckFailedError, human_size
 from ...families.common.hugging_face import by_name
 from ...families.common.registry import known_model
 from ...formats import WRITERS, Reader, Writer, base, portable
@@ -32,6 +33,7 @@ from ..plan import arithmetic
 from ..plan.planning import Blueprint
 from ..plan.transforms import Draft, cast, transformed
 from ..scratch import scratch_folder
+from .layer_shelf import LayerShelf
 from .workload import Workload
 
 COPIED_AT_ONCE = 16 << 20
@@ -76,17 +78,26 @@ def run(job: Job, work: Workload) -> Evidence:
         is_comparable = kept and not (job.recipe.experts or job.recipe.set) and job.recipe.fill == "real"
         cut = logits.KeptLayers(cast(job, draft, _whole_source(job, draft)), kept) if kept and is_comparable else None
         passes = 2 + bool(rounded) + bool(cut) + bool(draft.quantiser) + 2 * ("vision_config" in source.config)
-        job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
-
         folder = work.output_folder(job.storage)
-        output = _for_transformers(
+        stored = _for_transformers(
             structure.read_back(folder, draft.target, draft.expected, decodes=bool(draft.quantiser))
         )
+        output, decoded = (_for_transformers(draft.unquantised), stored) if draft.unquantised else (stored, None)
         comparer = Comparer(job.storage.read_into, job.memory, partial(job.advance, "logits"), job.storage.fetch)
-        reference = logits.Reference(source, rounded, comparer, setting)
-        evidence = logits.check(reference, _for_transformers(draft.unquantised) if draft.unquantised else output, cut)
-        if draft.quantiser:
-            evidence.not_checked.append(logits.effect_of_quantising(reference, output))
+        shelf = LayerShelf(job, work, [source, *([cut.whole] if cut else [])], devices.title_of(setting.device))
+
+        def compare() -> tuple[logits.Reference, Evidence]:
+            job.progress.begin("logits", passes * sum(tensor.nbytes for tensor in source.tensors.values()))
+            reference = logits.Reference(source, rounded, comparer, setting)
+            return reference, logits.check(reference, output, cut, decoded, shelf)
+
+        try:
+            reference, evidence = compare()
+        except (CheckFailedError, RunError):
+            if not shelf.was_read:
+                raise
+            shelf.is_readable = False  # another processor may have rounded otherwise, so only a whole run refuses
+            reference, evidence = compare()
         evidence.not_checked += _limits(job, draft, is_cut_unchecked=bool(kept and not cut))
         job.progress.finish("logits")  # rows of the embedding, and experts, that no token chose were not read
         if job.recipe.validate == "native":

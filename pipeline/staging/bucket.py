@@ -4,7 +4,7 @@ lock        the lease of the one job that may write
 plan        the fingerprint of the plan that was laid out
 units/      the objects, under their unit's fingerprint and a name that no other attempt uses
 manifest/   an entry per finished unit, named by its fingerprint
-receipts/   a receipt per passed unit of the bytes check
+receipts/   a receipt per passed unit of the bytes check, and per layer that the logits check has run
 uploads/    the keys at which multipart uploads were started
 whole/      the output's files as one object each, where they replace others
 rehearsal/  small objects that show what the store can do

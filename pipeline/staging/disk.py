@@ -4,7 +4,7 @@ lock        held by the one job that may write
 plan        the fingerprint of the plan that the files belong to
 files/      the output
 manifest/   an entry per finished unit, named by its fingerprint
-receipts/   a receipt per passed unit of the bytes check
+receipts/   a receipt per passed unit of the bytes check, and per layer that the logits check has run
 outgoing/   the destination's old files, while they are replaced one by one
 """
 

@@ -52,7 +52,7 @@ def passed(report):
 
 def deferred(folder, scratch, advance=lambda _size: None):
     storage = Storage(scratch)
-    supply = weights.Weights(Comparer(storage.read_into, 1 << 20, advance))
+    supply = weights.Weights(weights.Downloads(Comparer(storage.read_into, 1 << 20, advance)))
     return forward.Runnable(
         open_source(storage, str(folder), None).checkpoint, supply, forward.Setting(storage, scratch, False)
     )
