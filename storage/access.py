@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import BadInputError, BadWeightsError, DamagedDownloadError
+from ..errors import BadInputError, BadWeightsError, CheckFailedError, DamagedDownloadError
 from . import views
 from .assumptions import Assumptions
 from .cache.recent_pages import Revisited
@@ -151,6 +151,9 @@ class Storage:
             self.assumptions.check(span := Range(file, offset, offset + len(buffer)), self._read_header)
             self.crcs.check(span, buffer, self._read_header)
         except (DamagedDownloadError, BadWeightsError):
+            if file.location.startswith(views.JOINED):
+                name = file.location.removeprefix(views.JOINED).partition("/")[2]
+                raise CheckFailedError(f"{name} is damaged in the output, in a header near byte {offset}.") from None
             self._backend(file.location).distrust()
             raise
 

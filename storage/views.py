@@ -11,6 +11,7 @@ import xxhash
 from .files import File, Listing, Range
 
 SCHEME = "view://"
+JOINED = f"{SCHEME}output-"
 
 
 class Behind(Protocol):
@@ -32,7 +33,7 @@ class Views:
 
     def join(self, files: Mapping[str, Sequence[Range]]) -> str:
         """Returns the location of a folder that holds these files, by their paths."""
-        root = f"{SCHEME}output-{next(self._numbers)}"
+        root = f"{JOINED}{next(self._numbers)}"
         for path, ranges in files.items():
             *folders, name = path.split("/")
             location = root

@@ -127,9 +127,10 @@ class OutputCheck:
                 raise CheckFailedError(f"{self._folder.path_of(content.file)} fails its own CRC in the output.")
 
     def _require_written_once(self) -> None:
-        """A unit that wrote over another's bytes could do so after those were checked."""
+        """Bytes that no unit wrote were never checked, and those written twice may have changed since they were."""
+        sizes = self._work.new_files()
         for name, parts in self._work.written_parts().items():
-            if [part.offset for part in parts] != [0, *accumulate(part.size for part in parts)][:-1]:
+            if [*(part.offset for part in parts), sizes[name]] != [0, *accumulate(part.size for part in parts)]:
                 raise CheckFailedError(f"The parts that were written of {name} overlap, or leave a gap.")
 
     def _fingerprint(self, unit: CheckUnit) -> str:

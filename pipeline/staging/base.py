@@ -102,6 +102,10 @@ class Staging(ABC):
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         """Where the bytes of these files lie, once all units are finished."""
 
+    def rewritten(self, units: Sequence[Unit], finished: Mapping[int, Entry]) -> list[int]:
+        """The finished units whose bytes another worker has written since, or begun to."""
+        return []
+
     def receipts(self, fingerprints: Iterable[str]) -> dict[str, Receipt]:
         """A check whose receipt is absent or unreadable is simply not done."""
         found = {}

@@ -80,6 +80,10 @@ class DiskStaging(Staging):
         found = {unit.number: parse_entry(_read(self._entry_path(unit.fingerprint)), unit) for unit in units}
         return {number: entry for number, entry in found.items() if entry}
 
+    def rewritten(self, units: Sequence[Unit], finished: Mapping[int, Entry]) -> list[int]:
+        claimed = self.claimed_entries(units)
+        return [number for number, entry in finished.items() if claimed.get(number) != entry]
+
     def is_intact(self, entry: Entry, advance: Callable[[int], None]) -> bool:
         return all(
             self._is_own_file(name) and parts_match_on_disk(self.files / name, written.parts, advance)
@@ -122,6 +126,8 @@ class DiskStaging(Staging):
     @contextmanager
     def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Callable[[str], Sink]]:
         self.require_plan(plan)
+        with disk_errors("write to", self.root):
+            self._entry_path(unit.fingerprint).unlink(missing_ok=True)
         with ExitStack() as stack:
             yield lambda name: _DiskSink(partial(self._open, plan, name, stack))
 

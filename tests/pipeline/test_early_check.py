@@ -13,11 +13,13 @@ from ckptflow.pipeline.run import direct, execution, sharing, validation
 from ckptflow.pipeline.run.early_check import EarlyCheck
 from ckptflow.pipeline.run.output_check import OutputCheck
 from ckptflow.pipeline.run.survey import survey
+from ckptflow.pipeline.staging import DiskStaging
 from ckptflow.tasks.shares import divide
 from support.jobs import After, flip_bit, interrupt, run, snapshot
 from support.models import make_llama
 
 UNIT = 20_000
+PLAIN = {"head_dim": 10, "num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +62,7 @@ def after_writing(monkeypatch, action):
     ids=str,
 )
 def test_little_is_left_for_the_end_and_the_report_is_the_same(tmp_path, out, options):
-    llama = make_llama(tmp_path / "plain", head_dim=10, num_attention_heads=4, num_key_value_heads=2)
+    llama = make_llama(tmp_path / "plain", **PLAIN)
     report = run(llama, out, UNIT // 2, left := Left(), **options).report
     assert left.share < 0.4
     assert report.checks == run(llama, tmp_path / "whole", **options).report.checks
@@ -97,6 +99,52 @@ def test_a_unit_that_writes_over_a_checked_one_is_found(llama, out, monkeypatch)
     monkeypatch.setattr(OutputCheck, "_check", lambda self, unit: Receipt(fingerprint=""))
     with pytest.raises(CheckFailedError, match="overlap"):
         run(llama, out, UNIT)
+
+
+def test_a_damaged_header_is_not_blamed_on_a_download(tmp_path, out, monkeypatch):
+    def spoil(work, _unit):
+        path = work.staging.files / "model.ckpt"
+        if (at := path.read_bytes().find(b"layers.3.feed_forward.w1")) > 0:
+            flip_bit(path, at + 23)
+
+    after_writing(monkeypatch, spoil)
+    with pytest.raises(CheckFailedError, match="Nothing was published"):
+        run(make_llama(tmp_path / "plain", num_hidden_layers=6, **PLAIN), out, UNIT // 2, to="mindspore")
+
+
+def checked_as_written(job):
+    work = survey(job, plan_job(job))
+    early = EarlyCheck(job, work, work.units)
+    for unit in work.units:
+        execution.write(job, work, unit)
+    early.finish()
+    return work
+
+
+def test_a_file_that_no_unit_wrote_is_found(llama, tmp_path, out, monkeypatch):
+    def forget(work, unit):
+        if work.finished[unit.number].files.pop("load_flags.txt", None):
+            flip_bit(work.staging.files / "load_flags.txt", 0)
+
+    after_writing(monkeypatch, forget)
+    monkeypatch.setattr(DiskStaging, "rewritten", lambda *_: [])
+    with Job(Recipe(source=llama, destination=out, workers=2, to="megatron"), tmp_path, None, UNIT) as job:
+        work = checked_as_written(job)
+        with pytest.raises(CheckFailedError, match=r"load_flags\.txt overlap, or leave a gap"):
+            validation.validate(job, work)
+
+
+@pytest.mark.parametrize("ends", [True, False], ids=["to its end", "and dies"])
+def test_a_unit_that_a_lost_worker_writes_again_is_checked_again(llama, tmp_path, out, ends):
+    with Job(Recipe(source=llama, destination=out, workers=2), tmp_path, None, UNIT) as job:
+        work = checked_as_written(job)
+        unit = work.units[2]
+        with work.staging.sinks(work.blueprint.plan, unit, UNIT):
+            flip_bit(work.staging.files / "model.safetensors", unit.bundles[1][0].offset)
+        if ends:
+            work.staging.add_entry(work.finished[3].model_copy(update={"stamp": "another"}))
+        with pytest.raises(CheckFailedError, match="is wrong in"):
+            validation.validate(job, work)
 
 
 def test_a_retry_keeps_what_was_checked_before_the_writing_ended(llama, out):
