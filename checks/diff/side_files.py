@@ -24,6 +24,19 @@ ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 OTHER_ROLES = ("cls_token", "sep_token", "mask_token")  # Megatron fills these in
 SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case", "padding_side", "model_max_length")
 RULES = ("merges", "normalizer", "pre_tokenizer", "post_processor", "decoder")
+MODEL_RULES = ("type", "scores", "unk_id", "unk_token", "continuing_subword_prefix", "end_of_word_suffix")
+MODEL_SWITCHES = ("byte_fallback", "ignore_merges", "fuse_unk", "dropout")
+MATCHING = ("lstrip", "rstrip", "single_word", "normalized")
+# What generation does where a file is silent. Some releases of transformers write these out.
+USUAL: Config = {
+    **dict.fromkeys(("do_sample", "early_stopping", "return_dict_in_generate"), False),
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "output_scores"), False),
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "length_penalty"), 1),
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences"), 1),
+    **dict.fromkeys(("min_length", "no_repeat_ngram_size", "diversity_penalty"), 0),
+    "top_k": 50,
+    "use_cache": True,
+}
 SAMPLE = " Hello,  World's END!\n\n\tx_1 = f(1234567.89); e\u0301 \u00e9 \ufb01 \u4f60\u597d \U0001f642 \r\n"
 
 
@@ -82,6 +95,8 @@ def _vocabularies(a: Files, b: Files, notes: list[str]) -> Iterator[str]:
     ]
     if not shared:
         notes.append("The tokenizers are stored in different kinds of files, so their vocabularies are not compared.")
+    elif FAST not in shared and not (a.may_be_rebuilt or b.may_be_rebuilt):
+        yield from _added_tokens(a, b)
     for name in [FAST] if FAST in shared else shared:
         if (ours := a.content(name)) == (theirs := b.content(name)):
             continue
@@ -90,7 +105,8 @@ def _vocabularies(a: Files, b: Files, notes: list[str]) -> Iterator[str]:
             rules, is_read_alike = _rules(*tokenizers)
             reading = "alike" if is_read_alike else "otherwise"
             found = f"{FAST} differs in its {some(rules, 5)}, and a sample text is read {reading}"
-            if rules and not (a.may_be_rebuilt or b.may_be_rebuilt) and ("merges" in rules or not is_read_alike):
+            matters = not is_read_alike or {"merges", "scores"} & {*rules}
+            if rules and matters and not (a.may_be_rebuilt or b.may_be_rebuilt):
                 yield found
             elif rules:
                 notes.append(f"{found}.")
@@ -98,6 +114,21 @@ def _vocabularies(a: Files, b: Files, notes: list[str]) -> Iterator[str]:
             continue
         elif not name.endswith(".txt") or ours.splitlines() != theirs.splitlines():
             yield f"{name} differs"
+
+
+def _added_tokens(*sides: Files) -> Iterator[str]:
+    """Without a tokenizer.json they are listed beside the vocabulary, in one of two files."""
+    stated: list[Config] = []
+    for side in sides:
+        by_id = side.fields(SETTINGS).get("added_tokens_decoder")
+        pairs = by_id.items() if isinstance(by_id, dict) else ()
+        own = {str(_content(token)): at for at, token in pairs} | side.fields("added_tokens.json")
+        stated.append({token: str(at) for token, at in own.items()})
+    for letter, own, other in (("A", stated[0], sides[1]), ("B", stated[1], sides[0])):
+        known = hf_tokenizer.listed_ids(other.storage, other.files) if stated[0] != stated[1] else own
+        is_listed = bool(other.files.keys() & {FAST, "vocab.json", "tokenizer.model", "spiece.model"})
+        if is_listed and (alone := [token for token, at in own.items() if str(known.get(token)) != at]):
+            yield f"only {letter} has {some(f'{token!r:.40} ({own[token]})' for token in alone)}"
 
 
 def _loaded(*contents: bytes) -> list[Any]:
@@ -122,15 +153,27 @@ def _tokens(*both: Any) -> Iterator[str]:
 
 def _rules(*both: Any) -> tuple[list[str], bool]:
     """Those that differ, in the spelling of this release of the library, and whether the sample is read alike."""
-    first, second = ((stored := json.loads(own.to_str())) | stored["model"] for own in both)
-    return [name for name in RULES if first.get(name) != second.get(name)], _reading(both[0]) == _reading(both[1])
+    first, second = map(_stored, both)
+    names = [name for name in RULES + MODEL_RULES + MODEL_SWITCHES if first.get(name) != second.get(name)]
+    ours, theirs = first["added_tokens"], second["added_tokens"]
+    matched = [token for token in ours if theirs.get(token, ours[token]) != ours[token]]
+    text = SAMPLE + "".join(f"a {token} b{token}c" for token in matched)
+    return names + ["added_tokens"] * bool(matched), _reading(both[0], text) == _reading(both[1], text)
 
 
-def _reading(tokenizer: Any) -> object:
+def _stored(tokenizer: Any) -> Config:
+    stored = json.loads(tokenizer.to_str())
+    model = {name: value for name, value in stored["model"].items() if value not in ("", None)}
+    added = {token["content"]: [token[name] for name in MATCHING] for token in stored["added_tokens"]}
+    scores = {piece: f"{score:.4g}" for piece, score in model["vocab"]} if model["type"] == "Unigram" else None
+    return {**stored, **model, "added_tokens": added, "scores": scores}
+
+
+def _reading(tokenizer: Any, text: str) -> object:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     with suppress(Exception):  # a small vocabulary may have no token for some of the text
-        return (encoded := tokenizer.encode(SAMPLE)).tokens, tokenizer.decode(encoded.ids)
+        return (encoded := tokenizer.encode(text)).tokens, tokenizer.decode(encoded.ids)
     return None
 
 
@@ -177,6 +220,9 @@ def _generation(a: Files, b: Files, notes: list[str]) -> Iterator[str]:
         {name: value for name, value in own.fields(GENERATION).items() if name not in BOOKKEEPING and name[:1] != "_"}
         for own in (a, b)
     )
+    for name, usual in USUAL.items():
+        if all(own.get(name) in (None, usual) for own in (ours, theirs)):
+            ours[name] = theirs[name] = None
     stops = [{*map(repr, listed(own.get(END)))} for own in (ours, theirs)]
     ends = {
         repr(hf_tokenizer.special_id(own.storage, own.files, "eos_token")) for own in (a, b) if stops[0] != stops[1]

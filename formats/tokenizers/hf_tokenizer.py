@@ -52,6 +52,15 @@ def special_id(storage: Storage, files: Mapping[str, File], role: str) -> int | 
     return None
 
 
+def listed_ids(storage: Storage, files: Mapping[str, File]) -> dict[str, int]:
+    """Of all tokens that the files list, as far as they are sound."""
+    found: dict[str, int] = {}
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        for ids in _vocabularies(storage, files, read_settings(storage, files)):
+            found = {**ids, **found}
+    return found
+
+
 def _vocabularies(storage: Storage, files: Mapping[str, File], settings: Config) -> Iterator[Mapping[str, int]]:
     """From the cheapest on: a whole tokenizer.json takes more time and memory than the rest of a small job."""
     if file := files.get(FAST):

@@ -245,3 +245,34 @@ def test_no_heavy_library_is_imported(llama, twin):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "K and V swapped" in done.stdout, "numpy" in imported) == (1, True, True)
     assert not imported & {"prefect", "torch", "transformers"}
+
+
+def test_a_generation_default_is_the_same_whether_or_not_it_is_written_out(llama, twin, diff):
+    edit_json(llama / "generation_config.json", ["use_cache", "output_attentions", "do_sample"])
+    edit_json(twin / "generation_config.json", use_cache=True, output_attentions=False, do_sample=False, top_p=1.0)
+    assert diff(llama, twin)["equal"]
+    edit_json(twin / "generation_config.json", do_sample=True)
+    assert diff(llama, twin)["side_files"] == {"generation_config": ["do_sample: None in A, True in B"]}
+
+
+@pytest.mark.parametrize(("change", "rule"), [({"score": -9.0}, "scores"), ({"strip": True}, "added_tokens")])
+def test_tokenizers_with_the_same_tokens_may_cut_text_otherwise(llama, twin, diff, change, rule):
+    def save(folder, score=-1.0, strip=False):
+        pieces = [("<u>", 0.0), ("q", -1.0), ("z", -1.0), (" ", -1.0), ("qz", score)]
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+        tokenizer.add_special_tokens([tokenizers.AddedToken("<e>", rstrip=strip)])
+        tokenizer.save(str(folder / "tokenizer.json"))
+
+    save(llama)
+    save(twin, **change)
+    assert f"differs in its {rule}" in diff(llama, twin)["side_files"]["tokenizer"][0]
+
+
+def test_tokens_that_are_added_beside_a_vocabulary_count(llama, twin, diff):
+    for folder in (llama, twin):
+        (folder / "tokenizer.json").unlink()
+        (folder / "vocab.json").write_text('{"a": 0, "b": 1}')
+    (twin / "added_tokens.json").write_text('{"b": 1}')
+    assert diff(llama, twin)["equal"]
+    (twin / "added_tokens.json").write_text('{"<tool>": 2}')
+    assert diff(llama, twin)["side_files"] == {"tokenizer": ["only B has '<tool>' (2)"]}
