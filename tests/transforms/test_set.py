@@ -7,9 +7,19 @@ from pydantic import ValidationError
 
 from ckptflow import Recipe
 from ckptflow.cli.app import run as cli
+from ckptflow.transforms.setting.sizes import flattened, following
 from support import current, families, nemo
 from support.jobs import made, refuses, run, snapshot
-from support.models import IDS, assert_same_weights, edit_json, load_strictly, logits, make_llama, read_json
+from support.models import (
+    IDS,
+    assert_same_weights,
+    edit_json,
+    load_strictly,
+    logits,
+    make_llama,
+    read_json,
+    save_random,
+)
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
 SMALL = {"hidden_size": 64, "num_attention_heads": 4, "vocab_size": 90}
@@ -206,3 +216,81 @@ def test_sizes_that_depend_on_others_follow(out, case, fields):
 )
 def test_sizes_that_would_not_run_are_refused(tmp_path, out, fields, cause):
     refuses(cause, families.make("mixtral", tmp_path / "source").folder, out, fill="random", set=fields)
+
+
+@pytest.mark.parametrize("kind", ["glm4v_moe", "glm4v"])
+def test_sizes_that_are_left_to_transformers_follow_too(tmp_path, out, kind):
+    transformers.AutoConfig.for_model(kind).save_pretrained(big := tmp_path / "big")
+    config = read_json(big / "config.json")
+    assert "mrope_section" not in str(config)
+    config["text_config"]["hidden_size"] = config["vision_config"].pop("out_hidden_size")
+    del config["image_token_id"]
+    edit_json(big / "config.json", **config)
+    tower = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 16}
+    fields = SMALL | {"num_hidden_layers": 1, "intermediate_size": 32}
+    fields |= {f"vision_config.{name}": size for name, size in tower.items()}
+    result = run(big, out, fill="random", set=fields)
+    assert (current.logits(out).isfinite().all(), "mrope_section=" in str(result.report.warnings)) == (True, True)
+    config = transformers.AutoConfig.from_pretrained(out)
+    assert (config.vision_config.out_hidden_size, config.image_token_id < 90) == (64, True)
+    for fill in ("random", "real"):
+        refuses("must add up to", out, tmp_path / "no", fill=fill, set="rope_scaling.mrope_section=[1,1,1]")
+
+
+@pytest.mark.parametrize("is_set_too", [False, True])
+def test_another_length_does_not_become_the_one_that_a_rope_was_trained_with(llama, out, is_set_too):
+    yarn = {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    scaled = made(llama, out.with_name("scaled"), set=yarn)
+    made(llama if is_set_too else scaled, out, set=yarn | {"max_position_embeddings": 4096})
+    assert torch.equal(logits(out), logits(scaled))
+
+
+def test_longrope_keeps_its_factor_and_states_its_length_once(tmp_path, out):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
+    lengths = {"max_position_embeddings": 128, "original_max_position_embeddings": 32}
+    config = transformers.Phi3Config(**sizes, **lengths, vocab_size=101, pad_token_id=0, rope_parameters=rope)
+    phi = save_random(config, tmp_path / "phi")
+    refuses("add --set rope_scaling.factor=4", phi, out, set="max_position_embeddings=64")
+    made(phi, out, set=["max_position_embeddings=64", "rope_scaling.factor=4"])
+    assert torch.equal(logits(out), logits(phi))
+    for prefix in ("", "rope_scaling."):
+        made(phi, out, set=f"{prefix}original_max_position_embeddings=64", overwrite=True)
+        stated = flattened(read_json(out / "config.json"))
+        assert {value for name, value in stated if "original_max" in name} == {64}
+
+
+def test_labels_change_both_ways_and_padding_that_positions_count_from_stays(tmp_path, out):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    for kind in ("roberta", "bert"):
+        config = transformers.AutoConfig.for_model(kind, **sizes, vocab_size=9, id2label={0: "a", 1: "b"})
+        config.label2id = {"a": 0, "b": 1}
+        transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / kind)
+    refuses("counts positions from pad_token_id", tmp_path / "roberta", out, set="pad_token_id=3")
+    made(tmp_path / "bert", out, set=["pad_token_id=3", "id2label.1=good"])
+    assert read_json(out / "config.json")["label2id"] == {"a": 0, "good": 1}
+
+
+def test_the_kinds_of_layers_follow_the_window(tmp_path, out):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 8}
+    sizes |= {"num_hidden_layers": 2, "vocab_size": 101}
+    window = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 1}
+    full = save_random(transformers.Qwen2Config(**sizes), tmp_path / "full")
+    sliding = save_random(transformers.Qwen2Config(**sizes, **window), tmp_path / "sliding")
+    assert not torch.equal(logits(full), logits(sliding))
+    refuses("which need sliding_window", full, out, set={"layer_types": ["sliding_attention"] * 2})
+    refuses("which need sliding_window", current.case("gemma3") / "hf", out, set="sliding_window=null")
+    assert torch.equal(logits(made(full, out, set=window)), logits(sliding))
+    assert torch.equal(logits(made(sliding, tmp_path / "off", set="use_sliding_window=false")), logits(full))
+
+
+def test_a_tower_whose_hidden_size_is_its_output_width_follows():
+    before = {"text_config": {"hidden_size": 96}, "vision_config": {"embed_dim": 32, "hidden_size": 96}}
+    after = following(before, before | {"text_config": {"hidden_size": 64}})
+    assert after["vision_config"] == {"embed_dim": 32, "hidden_size": 64}
+
+
+def test_default_sections_that_a_model_cannot_be_built_with_are_named(tmp_path, out):
+    sizes = {"text_config": {"num_hidden_layers": 1}, "vision_config": {"depth": 1}}
+    transformers.AutoConfig.for_model("ernie4_5_vl_moe", **sizes).save_pretrained(tmp_path / "big")
+    refuses("set rope_scaling.mrope_section too", tmp_path / "big", out, fill="random", set=SMALL)

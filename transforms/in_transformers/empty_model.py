@@ -87,6 +87,24 @@ def blank_tensors(model_class: Any, config: Config, dtype: DType) -> dict[str, T
     return {name: _blank(tensor, dtype) for name, tensor in saved.items()}
 
 
+def rope_sections(config: Config) -> list[tuple[list[int], int]]:
+    """The language model's `mrope_section`, with the number of pairs that its rope turns. Each kind of layer's."""
+    with _blaming(config):
+        return next(filter(None, map(internals.rope_sections, _modules(config))), [])
+
+
+def counts_positions_from_padding(config: Config) -> bool:
+    with _blaming(config):
+        return any(map(internals.counts_positions_from_padding, _modules(config)))
+
+
+def _modules(config: Config) -> list[Any]:
+    if not (found := model_class(config)):
+        return []
+    with torch.device("meta"):
+        return [*found(load_config(config, found)).modules()]
+
+
 def load_config(config: Config, model_class: Any = None) -> Any:
     config = for_transformers(config)
     kind = transformers.CONFIG_MAPPING[config["model_type"]]

@@ -23,6 +23,18 @@ def initialise(model: Any, module: Any) -> None:
     model._init_weights(module)
 
 
+def rope_sections(module: Any) -> list[tuple[list[int], int]]:
+    stated = getattr(module, "mrope_section", None)
+    by_table = {f"{kind}_inv_freq": stated[kind] for kind in stated} if type(stated) is dict else {"inv_freq": stated}
+    return [([*own], len(getattr(module, name))) for name, own in by_table.items() if own and hasattr(module, name)]
+
+
+def counts_positions_from_padding(module: Any) -> bool:
+    """As RoBERTa does. A learned table of positions then has a padding row, and a computed one the method."""
+    table = getattr(module, "position_embeddings", None)
+    return getattr(table, "padding_idx", None) is not None or hasattr(module, "create_position_ids_from_input_ids")
+
+
 def saved_tensors(model: Any) -> dict[str, Any]:
     """What `save_pretrained` would write."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict

@@ -1,7 +1,7 @@
 """Gives a checkpoint the config that was asked for. Real weights must fit it, and test weights are made to."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from ...containers import json_text
@@ -14,9 +14,9 @@ from ..blank import blank_from_config
 from ..select import experts
 from ..select.layers import keep_layers, stacks, stated_layer_count
 from ..select.layers.keeping import GENERATION
-from . import rope, sizes, weights
+from . import implied, rope, sections, sizes, weights
 from .assignments import spelled
-from .fields import Change, Configs, Kind, changed
+from .fields import Change, Configs, Kind, changed, defaults_at
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 FILL = "--layers and --experts cut a model, and with --fill any size can change."
@@ -36,12 +36,20 @@ def with_fields(
     with _blaming(blamed):
         for change in (own for own in changes if own.key in (rope.NEW, rope.SCALING)):
             rope.require_whole_scaling(part_at(after.model, change.places[0]))
+        after = replace(after, model=implied.with_twins(before.model, after.model))
+        after = replace(after, model=implied.with_windows(before.model, after.model, changes))
         if is_blank and blamed:
             checkpoint, after = _resized(checkpoint, before, after, changes, values)
         elif cause := weights.contradiction(checkpoint, after.model, changes):
             raise BadInputError(f"{cause} {FILL}")
         if blamed:
             weights.require_sound(after.model)
+    if not is_blank:
+        with _blaming({own.name: values[own.name] for own in changes}):
+            after = replace(after, model=implied.with_trained_length(before.model, after.model, changes))
+            implied.require_same_positions(before.model, changes)
+            if any(own.key in rope.NAMES for own in changes):
+                sections.require_fit(after.model, before.model)
     _require_known_tokens(after, changes, values)
     if after.generation != before.generation:
         made = storage.hold(GENERATION, json_text.render(after.generation))
@@ -88,19 +96,27 @@ def _with_fewer(checkpoint: Checkpoint, values: Config, storage: Storage) -> tup
 def _resized(
     checkpoint: Checkpoint, before: Configs, asked: Configs, changes: list[Change], values: Config
 ) -> tuple[Checkpoint, Configs]:
-    after = _changed(replace(asked, model=sizes.following(before.model, asked.model)), values)[0]
-    stated = dict(sizes.flattened(asked.model))
-    followed = {name.rpartition(".")[2]: own for name, own in sizes.flattened(after.model) if own != stated.get(name)}
-    if followed:
-        found = some((f"{spelled(*item):.60}" for item in followed.items()), 8)
-        checkpoint = checkpoint.warn(f"These fields follow the sizes that were set: {found}.")
+    defaults: Config = {}
+    with suppress(BadInputError):  # only the config that results must be sound
+        defaults = defaults_at(before.model, ())[0]
+    limit = next((values[own.name] for own in changes if own.key == "vocab_size"), None)
+    was, now = (sizes.with_defaults(own.model, defaults, limit) for own in (before, asked))
+    after = _changed(replace(asked, model=sizes.following(was, now)), values)[0]
+    followed = _differing(now, after.model)
     old, new = weights.vocab_size(before.model), weights.vocab_size(after.model)
     if old and new and new < old:
         after, moved = sizes.with_tokens_below(after, new)
         after = _changed(after, values)[0]
-        found = some(f"{was} is now {now}" for was, now in sorted(moved.items()))
+        found = some(f"{at} is now {to}" for at, to in sorted(moved.items()))
         checkpoint = checkpoint.warn(*[f"Special tokens moved into the smaller vocabulary: {found}."] * bool(moved))
     weights.require_sound(after.model)
+    if (fitted := sections.fitted(after.model, before.model)) is not after.model:
+        followed |= {name: own for name, own in _differing(after.model, fitted).items() if name == sections.NAME}
+        after = _changed(replace(after, model=fitted), values)[0]
+        sections.require_fit(after.model)
+    if followed:
+        found = some((f"{spelled(*item):.60}" for item in followed.items()), 8)
+        checkpoint = checkpoint.warn(f"These fields follow the sizes that were set: {found}.")
     if weights.shapes_in_transformers(after.model) or follows_family(after.model):
         checkpoint = blank_from_config(
             replace(checkpoint, config=after.model, vocab_is_padded=checkpoint.vocab_is_padded and old == new), None
@@ -109,6 +125,11 @@ def _resized(
     if cause := weights.contradiction(checkpoint, after.model, changes):
         raise BadInputError(cause)
     return checkpoint, after
+
+
+def _differing(before: Config, after: Config) -> Config:
+    stated = dict(sizes.flattened(before))
+    return {name.rpartition(".")[2]: own for name, own in sizes.flattened(after) if own != stated.get(name)}
 
 
 def _require_known_tokens(after: Configs, changes: list[Change], values: Config) -> None:

@@ -129,7 +129,7 @@ def _with_rope(
     needed = rope.OTHER_NAMES.get(key, key) if key not in (rope.NEW, rope.SCALING) else rope.THETA
     is_declared = needed in settings.model_fields
     if not (is_declared or any(key in part_at(config, place) for place in places)):
-        implied = _defaults(configs.original, places[0])[0]
+        implied = defaults_at(configs.original, places[0])[0]
         stated = {*implied, *rope.full_rope(implied), *part_at(config, places[0])}
         if needed not in stated:
             raise BadInputError(f"This model has no {needed}.")
@@ -144,7 +144,7 @@ def _by_transformers(
     configs: Configs, places: list[Path], key: str, settings: type[Settings], *, is_stated: bool
 ) -> tuple[list[str], list[Path], list[Any]]:
     """A field's names, the parts that have it by default, and those defaults."""
-    found = {place: _defaults(configs.original, place) for place in places}
+    found = {place: defaults_at(configs.original, place) for place in places}
     keys = [*dict.fromkeys([*(aliases[key] for _, aliases in found.values() if key in aliases), key])]
     homes = [place for place, (fields, _) in found.items() if keys[0] in fields]
     if not (homes or is_stated):
@@ -154,7 +154,7 @@ def _by_transformers(
     return keys, homes, [found[place][0][keys[0]] for place in homes]
 
 
-def _defaults(config: Config, place: Path) -> tuple[Config, dict[str, str]]:
+def defaults_at(config: Config, place: Path) -> tuple[Config, dict[str, str]]:
     from ..in_transformers import empty_model  # it imports torch and transformers
 
     return empty_model.fields_at(config, place)

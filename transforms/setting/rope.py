@@ -56,7 +56,7 @@ def with_rope(part: Config, path: Path, value: Any) -> Config:
 
 def require_whole_scaling(part: Config) -> None:
     """Its fields may have been set one by one."""
-    scaling = _scaling(part)
+    scaling = scaling_of(part)
     if (kind := scaling.get("rope_type", scaling.get("type"))) is None and not scaling.keys() - OF_THE_MODEL:
         return
     if kind not in KINDS:
@@ -93,7 +93,7 @@ def _with_scaling(part: Config, given: Config, *, is_whole: bool) -> Config:
     if unknown := given.keys() - FIELDS.keys():
         raise BadInputError(f"A rope scaling has no {some(sorted(unknown))}. It has {', '.join(FIELDS)}.")
     given = {name: typed(given, name, FIELDS[name]) for name in given}
-    part, old = with_old_spelling(part), _scaling(part)
+    part, old = with_old_spelling(part), scaling_of(part)
     scaling = {name: value for name, value in old.items() if name in OF_THE_MODEL or not is_whole} | given
     kind = given.get("rope_type") or given.get("type") or scaling.get("rope_type") or scaling.get("type")
     scaling |= {"rope_type": kind, **({"type": kind} if "type" in scaling | old else {})} if kind else {}
@@ -103,7 +103,7 @@ def _with_scaling(part: Config, given: Config, *, is_whole: bool) -> Config:
     return _with_full_rope(part, {"rope_type": "default"} | bases | scaling)
 
 
-def _scaling(part: Config) -> Config:
+def scaling_of(part: Config) -> Config:
     return {name: value for name, value in (part.get(SCALING) or full_rope(part)).items() if name not in NAMES}
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 from ...families.common.registry import follows_family, model_of
@@ -13,6 +13,7 @@ from ...model.config_parts import Path, language_parts
 from ..select.layers.config import ONE_PER_LAYER
 from ..select.layers.stacks import COUNTS
 from .fields import TOKEN, Configs
+from .sections import scaled
 
 HIDDEN, HEADS, GROUPS, WIDTH = "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"
 # Anywhere in the config, these follow a size of the language model if they were equal to it.
@@ -20,7 +21,20 @@ EQUAL_TO = {
     HIDDEN: ("out_hidden_size", "projection_dim", "text_hidden_size", "output_proj_dims", "ple_embed_dim"),
     "vocab_size": ("vocab_size_per_layer_input", "padded_vocab_size", "unpadded_vocab_size", "decoder_vocab_size"),
 }
+RELATED = (*EQUAL_TO, *chain(*EQUAL_TO.values()), "rotary_dim", "n_embd", "n_head")
 TOKEN_LISTS = re.compile(r"(begin_)?suppress_tokens|bad_words_ids|forced_decoder_ids")
+
+
+def with_defaults(config: Config, defaults: Config, vocab_size: int | None) -> Config:
+    """A size or a token that is left to transformers can follow only once it is stated."""
+
+    def state(_path: Path, own: Config, part: Config) -> Config:
+        names = [name for name in RELATED if _whole(own, name)]
+        names += [name for name in own if TOKEN.fullmatch(name) and max(_listed(own[name]), default=0) >= limit]
+        return part | {name: own[name] for name in names if name not in part}
+
+    limit = vocab_size or math.inf
+    return _in_each_part(defaults, config, state)
 
 
 def following(before: Config, after: Config) -> Config:
@@ -32,6 +46,8 @@ def following(before: Config, after: Config) -> Config:
         changes = {
             name: new[size] for size in old if size in new for name in EQUAL_TO[size] if old[size] == was.get(name)
         }
+        if "embed_dim" in was and HIDDEN in new and was.get(HIDDEN) == old.get(HIDDEN):  # such a tower's output width
+            changes[HIDDEN] = new[HIDDEN]
         changes |= _attention(was, part) | _mixer(was, part) | _tower(was, part) | _per_layer(was, part)
         return part | {name: value for name, value in changes.items() if name in was and was[name] == part[name]}
 
@@ -157,8 +173,7 @@ def _rotary(was: Config, part: Config, old: int, new: int) -> Config:
     if turned := _whole(part, "rotary_dim"):
         changes["rotary_dim"] = turned[0] * new // old
     if sections := _listed(part.get("mrope_section")):
-        later = [size * new // old for size in sections[1:]]
-        changes["mrope_section"] = [sum(sections) * new // old - sum(later), *later]
+        changes["mrope_section"] = scaled(sections, sum(sections) * new // old)
     for name in ("short_factor", "long_factor"):
         if isinstance(factors := part.get(name), list):
             changes[name] = [factors[at * old // new] for at in range(len(factors) * new // old)]
