@@ -66,5 +66,5 @@ def borne_out(guesses: Iterator[Guess], holds: Callable[[Guess], bool], stride: 
         if not holds(batch[-1]):
             return found + batch[: bisect_left(batch, True, hi=len(batch) - 1, key=lambda guess: not holds(guess))]
         found += batch
-        stride *= 4
+        stride *= 8
     return found
