@@ -8,7 +8,7 @@ OWN_MINIO := .tools/minio/bin/minio
 NEEDED_MINIO := $(if $(MINIO),,$(OWN_MINIO))
 WITH_MINIO := TEST_MINIO="$(or $(MINIO),$$PWD/$(OWN_MINIO))"
 
-.PHONY: demo test test-frameworks test-trainers test-gpu test-demo test-service test-minio test-install conformance sweep faults fuzz lint format docs bench
+.PHONY: demo test test-frameworks test-trainers test-gpu test-demo test-service test-s3 test-minio test-install conformance sweep faults fuzz lint format docs bench
 
 # At a fixed commit, so that a new one on the Hub cannot change or break it.
 demo: .venv/installed
@@ -28,6 +28,9 @@ test-gpu: .venv/installed-megatron
 
 test-demo: .venv/installed-megatron
 	$(BIN)/pytest -m hub
+
+test-s3: .venv/installed-dev
+	$(BIN)/pytest -m s3
 
 test-minio: .venv/installed-dev $(NEEDED_MINIO)
 	$(WITH_MINIO) $(BIN)/pytest -m s3
