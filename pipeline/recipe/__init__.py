@@ -176,7 +176,9 @@ class Recipe(BaseModel):
     pp_split_rank: Count | None = _option(None, "The pipeline stage at which the decoder of an encoder-decoder starts.")
     first_stage_layers: Count | None = _option(None, "Layers in the first pipeline stage, for an uneven split.")
     last_stage_layers: Count | None = _option(None, "Layers in the last pipeline stage, for an uneven split.")
-    vocab_multiple: Count | None = _option(None, "Megatron pads the vocabulary to this times TP. Default: 128.")
+    vocab_multiple: Count | None = _option(
+        None, "Megatron pads the vocabulary to this times TP. Default: as in a Megatron source, or 128."
+    )
     dtype: DTypeName | None = _option(None, "Cast the weights, and dequantise FP8, MXFP4 or INT4. Default: unchanged.")
     quantize: QuantiserName | None = _option(None, "Quantise: fp8 or fp8-channel for hf, q8_0 or q4_0 for gguf.")
     lora: Location | None = _option(None, "A PEFT LoRA adapter to merge: a folder, s3://bucket/key or org/name.")
@@ -209,7 +211,7 @@ class Recipe(BaseModel):
     memory: Size = _option("128MB", "A size such as 512MB or 2GiB: the budget for buffers of weights.")
     stream: bool = _option(False, "Read a remote source without keeping it on local disk.")
     staging: Location | None = _option(None, "A folder or S3 prefix for unfinished work. Default: by the destination.")
-    workers: Count = _option(1, "Share the writing among this many workers, in a deployed job.")
+    workers: Count = _option(1, "Share the writing and checking among this many workers, in a deployed job.")
     overwrite: bool = _option(False, "Replace a destination that holds something else, once the new one is checked.")
     allow: Hazards = _option((), "Go ahead despite this hazard, which a refusal has named.")
     dry_run: bool = _option(False, "Check the job and say what it would write, but move no weights.")
