@@ -28,6 +28,7 @@ class EarlyCheck:
         self._is_on = job.recipe.validate != "none" and not work.reused and bool(self._share)
         self._turn = threading.Lock()
         self._shown: set[int] = set()
+        self._released: set[int] = set()
         self._opened: _Opened | None = None
 
     def catch_up(self) -> None:
@@ -56,6 +57,9 @@ class EarlyCheck:
             own = {unit.number for unit in self._share}
             staged = (unit for unit in check.pending() if unit.needs <= self._shown and own & unit.needs)
             check.run([unit for unit in staged if source.can_tell(unit.source_ranges())], source)
+            for number in self._shown - self._released - {need for unit in check.pending() for need in unit.needs}:
+                output.release(finished[number])
+                self._released.add(number)
             self._is_on = True
 
     def _open(self) -> _Opened:

@@ -21,8 +21,8 @@ def write(job: Job, work: Workload, unit: Unit) -> None:
         return
     job.advance("write", 0)
     job.storage.fetch(reads_of(unit, job.memory))
-    memory = job.memory // PARALLEL_UNITS
-    with work.staging.sinks(work.blueprint.plan, unit, memory // 2) as open_sink:
+    memory, is_checked = job.memory // PARALLEL_UNITS, job.recipe.validate != "none"
+    with work.staging.sinks(work.blueprint.plan, unit, memory // 2, is_read_back=is_checked) as open_sink:
         entry = write_unit(
             unit,
             open_sink,
@@ -30,7 +30,7 @@ def write(job: Job, work: Workload, unit: Unit) -> None:
             read=job.storage.read_into,
             memory=memory // 4 if job.storage.is_streaming else memory,
             advance=partial(job.advance, "write"),
-            searches_values=job.recipe.validate == "none",
+            searches_values=not is_checked,
         )
     work.staging.add_entry(entry)
     work.finished[unit.number] = entry

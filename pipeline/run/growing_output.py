@@ -40,6 +40,10 @@ class GrowingOutput:
             ranges.append(Range(planned, position, planned.size))
             self._storage.rejoin(self.folder.require(name, "it is planned"), [span for span in ranges if span.size])
 
+    def release(self, entry: Entry) -> None:
+        for name, written in entry.files.items():
+            self._staging.release(self._staging.parts(name, self._planned[name].size, written))
+
     def _read_planned(self, name: str, offset: int, buffer: memoryview) -> None:
         end = offset + len(buffer)
         for start, stop, segment in self._plan.files[name].segments(offset, end):

@@ -82,8 +82,10 @@ class Staging(ABC):
         """The fingerprint of the plan that was last laid out."""
 
     @abstractmethod
-    def sinks(self, plan: Plan, unit: Unit, memory: int) -> AbstractContextManager[Callable[[str], Sink]]:
-        """What makes a new sink for a file of the unit."""
+    def sinks(
+        self, plan: Plan, unit: Unit, memory: int, *, is_read_back: bool = False
+    ) -> AbstractContextManager[Callable[[str], Sink]]:
+        """What makes a new sink for a file of the unit. One that `is_read_back` stays at hand until `release`."""
 
     @abstractmethod
     def add_entry(self, entry: Entry) -> None: ...
@@ -101,6 +103,9 @@ class Staging(ABC):
     @abstractmethod
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         """Where the bytes of these files lie, once all units are finished."""
+
+    def release(self, spans: Iterable[Range]) -> None:  # noqa: B027
+        """These `parts` will not be read again soon."""
 
     def rewritten(self, units: Sequence[Unit], finished: Mapping[int, Entry]) -> list[int]:
         """The finished units whose bytes another worker has written since, or begun to."""

@@ -133,7 +133,9 @@ class BucketStaging(Staging):
         return (self._client.read(self.root / "plan") or b"").decode(errors="replace") or None
 
     @contextmanager
-    def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Callable[[str], Sink]]:
+    def sinks(
+        self, plan: Plan, unit: Unit, memory: int, *, is_read_back: bool = False
+    ) -> Iterator[Callable[[str], Sink]]:
         self.require_wanted(plan)
         with closing(PartSender(memory)) as sender:
             yield lambda name: _BucketSink(self, sender, unit, unit.sizes[name])

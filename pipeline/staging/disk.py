@@ -19,7 +19,7 @@ from pathlib import Path
 from ...storage import File, Range
 from ...storage.local import atomic
 from ...storage.local.disk import BEING_WRITTEN, disk_errors, pin
-from ...storage.local.writer import CopyRace, FileWriter, reserve
+from ...storage.local.writer import CopyRace, FileWriter, release, reserve
 from ..manifest import Entry, StagedObject, WrittenRanges, parts_match_on_disk
 from ..plan.units import Plan, Unit
 from .base import JOURNAL, RECEIPTS, Sink, Staging, parse_entry
@@ -124,15 +124,17 @@ class DiskStaging(Staging):
         return (_read(self.root / "plan") or b"").decode(errors="replace") or None
 
     @contextmanager
-    def sinks(self, plan: Plan, unit: Unit, memory: int) -> Iterator[Callable[[str], Sink]]:
+    def sinks(
+        self, plan: Plan, unit: Unit, memory: int, *, is_read_back: bool = False
+    ) -> Iterator[Callable[[str], Sink]]:
         self.require_plan(plan)
         with disk_errors("write to", self.root):
             self._entry_path(unit.fingerprint).unlink(missing_ok=True)
         with ExitStack() as stack:
-            yield lambda name: _DiskSink(partial(self._open, plan, name, stack))
+            yield lambda name: _DiskSink(partial(self._open, plan, name, stack, is_read_back))
 
-    def _open(self, plan: Plan, name: str, stack: ExitStack) -> FileWriter:
-        writer = FileWriter(self.files / name, self._race)
+    def _open(self, plan: Plan, name: str, stack: ExitStack, is_read_back: bool) -> FileWriter:
+        writer = FileWriter(self.files / name, self._race, keeps_pages=is_read_back)
         stack.callback(writer.close)
         self.require_plan(plan)
         return writer
@@ -149,6 +151,10 @@ class DiskStaging(Staging):
     def parts(self, name: str, size: int, written: WrittenRanges) -> list[Range]:
         file = File(str(self.files / name), size, BEING_WRITTEN)
         return [Range(file, part.offset, part.offset + part.size) for part in written.parts]
+
+    def release(self, spans: Iterable[Range]) -> None:
+        for span in spans:
+            release(span)
 
     def ranges(self, sizes: Mapping[str, int], finished: Collection[Entry]) -> dict[str, list[Range]]:
         with disk_errors("read", self.files):

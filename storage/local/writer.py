@@ -6,6 +6,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ..files import Range
@@ -26,6 +27,13 @@ def reserve(path: Path, size: int) -> None:
     if fallocate := getattr(ctypes.CDLL(None), "fallocate64", None):
         with path.open("r+b") as stream:
             fallocate(stream.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(size))
+
+
+def release(span: Range) -> None:
+    """Take written bytes out of the page cache, so that a job reuses a few pages instead of flushing all of it."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(span.file.location, "rb", buffering=0) as stream:
+            os.posix_fadvise(stream.fileno(), span.start, span.size, os.POSIX_FADV_DONTNEED)
 
 
 class CopyRace:
@@ -57,10 +65,14 @@ class CopyRace:
 
 
 class FileWriter:
-    """Writes into a file that exists. Several writers can work on different ranges of it."""
+    """Writes into a file that exists. Several writers can work on different ranges of it.
 
-    def __init__(self, path: Path, race: CopyRace) -> None:
+    One that `keeps_pages` leaves what it wrote in the page cache, for a reader who will `release` it.
+    """
+
+    def __init__(self, path: Path, race: CopyRace, *, keeps_pages: bool = False) -> None:
         self._path = path
+        self._release_behind = 0 if keeps_pages else RELEASE_BEHIND
         self._race = race
         self._unflushed_from: int | None = None
         with disk_errors("write", path):
@@ -111,8 +123,7 @@ class FileWriter:
         if self._unflushed_from is None:
             self._unflushed_from = start
         if stop - self._unflushed_from >= WRITEBACK_EVERY and hasattr(os, "posix_fadvise"):
-            # This advice starts writing dirty pages, without waiting. Reaching back frees those that are clean by
-            # now, so that a job reuses a few pages instead of flushing the whole page cache.
-            first = max(0, self._unflushed_from - RELEASE_BEHIND)
+            # This advice starts writing dirty pages, without waiting. Reaching back releases the clean ones.
+            first = max(0, self._unflushed_from - self._release_behind)
             os.posix_fadvise(self._descriptor, first, stop - first, os.POSIX_FADV_DONTNEED)
             self._unflushed_from = stop

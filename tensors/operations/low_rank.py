@@ -18,7 +18,7 @@ from ..finite import all_finite
 from ..floats import NAN, Array, is_infinite, narrow, overflow, widen
 from ..rounding import cast_into
 
-TILE = 1 << 16  # values of the result at once
+TILE = 1 << 17  # values of the result at once
 HEIGHT = 64
 UNTHREADED = 1 << 18  # multiplications; above this OpenBLAS starts threads, which spin against the evaluator's
 LEAST_EXPONENT = -100  # a row of smaller values is as good as zero, and scaling it up would overflow
