@@ -8,9 +8,10 @@ from support.current import case
 from support.jobs import made
 from support.models import assert_same_weights, weights
 from support.oracles import bridge_failures, largest_difference
+from support.sampling import sampled
 
 pytestmark = pytest.mark.conformance
-CASES = current.sample()
+CASES = sampled(current.CASES)
 # Bridge also exports these from several ranks, and imports them at that layout.
 CUT = ("deepseek_v3", "minimax_m2", "nemotron_h", "qwen3_next", "qwen3_5_text")
 CUT += ("beam", "exaone_moe", "mimo_v2_flash")

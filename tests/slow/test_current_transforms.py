@@ -13,8 +13,9 @@ from support.current import case
 from support.jobs import made, run
 from support.models import IDS, assert_same_weights, weights
 from support.oracles import largest_difference
+from support.sampling import sampled
 
-pytestmark = [pytest.mark.conformance, pytest.mark.parametrize("name", current.sample())]
+pytestmark = [pytest.mark.conformance, pytest.mark.parametrize("name", sampled(current.CASES))]
 ALLOW = {"allow": "different-arithmetic", "dtype": "fp32"}
 
 

@@ -1,7 +1,6 @@
 """The cases of fixtures/current*.tar.xz: current models, as transformers and Megatron-Bridge saved them."""
 
 import functools
-import random
 import re
 import tempfile
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from support.environment import OUTER
 from support.llama_formats import unpack
 from support.models import IDS, read_json
 
@@ -81,12 +79,6 @@ def shorter(name):
 
 def right_logits(name):
     return load_file(case(name) / "logits.safetensors")["logits"]
-
-
-def sample(names=CASES):
-    """For the slow suites. CONFORMANCE_SAMPLE=N takes N of them, drawn with CONFORMANCE_SEED (default 0)."""
-    size = min(int(OUTER.get("CONFORMANCE_SAMPLE") or len(names)), len(names))
-    return sorted(random.Random(OUTER.get("CONFORMANCE_SEED", "0")).sample(names, size), key=names.index)
 
 
 def naming(name):
