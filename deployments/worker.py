@@ -24,7 +24,7 @@ from prefect.workers.process import ProcessJobConfiguration, ProcessWorkerResult
 
 from ..errors import BadInputError, TransientError
 from ..tasks.client import connection
-from ..tasks.client.internals import ChoosingWorker
+from ..tasks.client.internals import ChoosingWorker, ignore_stale_cancellations
 from ..tasks.client.runs import CONVERT, POOLS, WORKER_LABEL, Kind, deployment
 from ..tasks.client.server import child_processes
 from ..tasks.heartbeat import heartbeat_seconds, repeating
@@ -123,6 +123,7 @@ def work(kind: Kind, name: str | None, limit: int | None, say: Callable[[str], N
     """Until Ctrl-C or SIGTERM. Runs get this process's environment, and with it the machine's settings."""
     workers = make_workers(kind, name or default_name(kind), limit, say)
     seconds = heartbeat_seconds()
+    ignore_stale_cancellations()
     with connection.connect() as client, ExitStack() as stack:
         _check_pool(client, kind, say)
         if kind == "cpu":

@@ -3,11 +3,13 @@
 import warnings
 from contextvars import ContextVar
 from typing import Any
+from uuid import UUID
 
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import WorkerFlowRunResponse
 from prefect.flow_engine import run_flow as run_flow  # alone in taking a run that exists
 from prefect.results import ResultRecord
+from prefect.runner._cancellation_manager import CancellationManager
 from prefect.states import Completed, State
 from prefect.workers.process import ProcessWorker
 from pydantic import BaseModel
@@ -30,6 +32,17 @@ class ChoosingWorker(ProcessWorker):
         offers = await super()._get_scheduled_flow_runs()
         chosen = {run.id for run in self.choose([offer.flow_run for offer in offers])}
         return [offer for offer in offers if offer.flow_run.id in chosen]
+
+
+def ignore_stale_cancellations() -> None:
+    """For a worker's process. It is sent the last minute's events, so it would kill a run that was retried at once."""
+
+    async def cancel_by_id(self: CancellationManager, flow_run_id: UUID) -> None:
+        run = await self._client.read_flow_run(flow_run_id)
+        if run.state and (run.state.is_cancelling() or run.state.is_cancelled()):
+            await self.cancel(run)
+
+    CancellationManager.cancel_by_id = cancel_by_id  # type: ignore[method-assign]
 
 
 def completed_with(result: Any, shown: BaseModel, message: str) -> State[Any]:

@@ -9,7 +9,8 @@ import httpx
 import pytest
 from prefect import flow
 from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.states import Failed
+from prefect.runner._flow_run_executor import FlowRunExecutorContext
+from prefect.states import Cancelling, Failed, Pending
 
 from ckptflow.tasks.client import internals
 from support.environment import ROOT
@@ -39,6 +40,24 @@ def test_a_worker_takes_only_what_it_chooses(client):
     deployment = client.create_deployment(client.create_flow_from_name("any"), "choosy", work_pool_name="choosy")
     client.create_flow_run_from_deployment(deployment, name="due")
     assert (asyncio.run(poll()), offered) == ([], ["due"])
+
+
+@pytest.mark.parametrize(("state", "is_killed"), [(Cancelling, True), (Pending, False)])
+def test_the_event_of_an_earlier_cancel_kills_no_retry(client, monkeypatch, state, is_killed):
+    async def hear():
+        async with FlowRunExecutorContext() as context:
+            context._observer.on_cancelling(run.id)
+
+    async def cancel(_manager, run):
+        killed.append(run.id)
+
+    killed, manager = [], internals.CancellationManager
+    run = client.create_flow_run(flow(lambda: None, name="retried"), state=state())
+    monkeypatch.setattr(manager, "cancel_by_id", manager.cancel_by_id)
+    monkeypatch.setattr(manager, "cancel", cancel)
+    internals.ignore_stale_cancellations()
+    asyncio.run(hear())
+    assert set(killed) == ({run.id} if is_killed else set())
 
 
 def test_a_run_that_has_failed_runs_again_as_itself(client):
