@@ -37,11 +37,11 @@ class Minio(ExitStack):
         self.through = partial(environment.s3_settings, folder)
         self.settings, self.counted = self.through(f"http://127.0.0.1:{port}"), self.through(self.proxy.endpoint)
 
-    def bytes_read(self, within: str = "") -> int:
-        """Through the proxy, of the keys that hold this text."""
+    def reads(self, within: str = "") -> list[int]:
+        """The size of each range that was asked for through the proxy, of the keys that hold this text."""
         spans = (each.headers["Range"] for each in list(self.proxy.requests) if within in each.path)
         bounds = (span.removeprefix("bytes=").split("-") for span in spans if span)
-        return sum(int(last) + 1 - int(first) for first, last in bounds)
+        return [int(last) + 1 - int(first) for first, last in bounds]
 
     def url(self, prefix: str) -> str:
         return f"s3://{BUCKET}/{prefix}"

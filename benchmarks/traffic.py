@@ -34,7 +34,7 @@ def run(folder: Path) -> Iterator[Finding]:
         minio.proxy.reset()
         command = convert(minio.url("source"), output, f"{options} --tp 8 --validate none")
         measure(command, minio.counted | {"CKPTFLOW_CACHE_DIR": str(cache)})
-        shares.append(sum(_reads(minio)) / 1e9 / gigabytes(made))
+        shares.append(sum(minio.reads()) / 1e9 / gigabytes(made))
         return len(minio.proxy.requests)
 
     def lines(minio: Minio) -> Iterator[list[str]]:
@@ -57,7 +57,7 @@ def run(folder: Path) -> Iterator[Finding]:
             for model in models:
                 minio.proxy.reset()
                 measure(convert(model, minio.url("output"), options.format(shlex.quote(str(tokenizer)))), minio.counted)
-                counts.append(len(reads := _reads(minio)))
+                counts.append(len(reads := minio.reads()))
                 per_byte.append(sum(reads) / 1e9 / gigabytes(model))
                 minio.remove("output")
             growths[f"validating {name}"] = counts[1] / counts[0]
@@ -74,9 +74,3 @@ def run(folder: Path) -> Iterator[Finding]:
     yield Finding(
         "Bytes fetched for a column cut over 8 ranks", "each once, within 5%", f"{most:.2f} times", most <= MOST_BYTES
     )
-
-
-def _reads(minio: Minio) -> list[int]:
-    """The size of each range that was asked for."""
-    spans = [request.headers["Range"] for request in minio.proxy.requests if "Range" in request.headers]
-    return [int(last) + 1 - int(first) for first, last in (span.removeprefix("bytes=").split("-") for span in spans)]

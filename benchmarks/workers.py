@@ -94,18 +94,18 @@ def resuming(folder: Path, rounds: int) -> Iterator[Finding]:
             minio.proxy.reset()
 
         measure(command, settings)
-        whole, read_back = minio.bytes_read(), minio.bytes_read("/units/")
+        whole, read_back = sum(minio.reads()), sum(minio.reads("/units/"))
         for _ in range(rounds):
             minio.remove("output")
             afresh()
             with subprocess.Popen(command, env=os.environ | settings, stderr=subprocess.DEVNULL) as process:
-                while minio.bytes_read("/units/") < KILLED_AT * read_back and process.poll() is None:
+                while sum(minio.reads("/units/")) < KILLED_AT * read_back and process.poll() is None:
                     time.sleep(0.005)
                 process.kill()
             assert process.returncode < 0, "the job ended before it was killed"
             afresh()
             measure(command, settings)
-            shares.append(minio.bytes_read() / whole)
+            shares.append(sum(minio.reads()) / whole)
     share = statistics.median(shares)
     what = f"A job to S3, killed at {KILLED_AT:.0%} of its validation and retried"
     yield Finding(what, f"reads at most {MOST_AGAIN:.0%} again", f"{share:.0%}", share <= MOST_AGAIN)
