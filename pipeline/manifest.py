@@ -70,6 +70,11 @@ class Receipt(BaseModel):
     crc32: int = 0  # of its part of a file that states a CRC
 
 
+def lie_end_to_end(ordered: Sequence[HashedRange] | Sequence[StagedObject], size: int) -> bool:
+    """Whether they make up a file of this size, with no gap and no overlap."""
+    return [*(part.offset for part in ordered), size] == [0, *(part.offset + part.size for part in ordered)]
+
+
 def parts_match(storage: Storage, file: File, parts: Sequence[HashedRange], advance: Callable[[int], None]) -> bool:
     """Whether the file still holds these parts. Sizes and times can lie, so the bytes are read."""
     storage.fetch(Range(file, part.offset, part.offset + part.size) for part in parts)

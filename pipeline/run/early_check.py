@@ -16,8 +16,6 @@ from .output_check import OutputCheck
 from .source_checksums import SourceChecksums
 from .workload import Workload
 
-_Opened = tuple[GrowingOutput, OutputCheck, SourceChecksums]
-
 
 class EarlyCheck:
     """Of the `units` that this worker is given, it checks those that are still to be written."""
@@ -25,51 +23,57 @@ class EarlyCheck:
     def __init__(self, job: Job, work: Workload, units: Iterable[Unit]) -> None:
         self._job, self._work = job, work
         self._share = [unit for unit in units if not (work.is_finished(unit) or unit.is_last)]
-        self._is_on = job.recipe.validate != "none" and not work.reused and bool(self._share)
+        self._is_wanted = job.recipe.validate != "none" and not work.reused and bool(self._share)
+        self._has_failed = False
         self._turn = threading.Lock()
-        self._shown: set[int] = set()
-        self._released: set[int] = set()
-        self._opened: _Opened | None = None
+        self._follower: _Follower | None = None
 
     def catch_up(self) -> None:
         """For a thread that has written a unit. One at a time does this, so the other keeps the storage busy."""
-        if self._is_on and not all(map(self._work.is_finished, self._share)) and self._turn.acquire(blocking=False):
+        if not all(map(self._work.is_finished, self._share)) and self._turn.acquire(blocking=False):
             try:
-                self._check_what_is_new()
+                self._try()
             finally:
                 self._turn.release()
 
     def finish(self) -> None:
         """Once the share is written. Among several workers, none is better placed to check the rest of it."""
-        if self._is_on and self._job.recipe.workers > 1:
-            self._check_what_is_new()
-        self._opened = None
+        if self._job.recipe.workers > 1:
+            self._try()
+        self._follower = None
 
-    def _check_what_is_new(self) -> None:
-        self._is_on = False  # unless this gets to its end
+    def _try(self) -> None:
+        if not self._is_wanted or self._has_failed:
+            return
+        self._has_failed = True  # unless this gets to its end
         with suppress(CheckFailedError, TransientError), self._job.timing("validate"):
-            output, check, source = self._opened = self._opened or self._open()
-            finished = dict(self._work.finished)
-            new = finished.keys() - self._shown
-            for number in new:
-                output.show(finished[number])
-            self._shown |= new
-            own = {unit.number for unit in self._share}
-            staged = (unit for unit in check.pending() if unit.needs <= self._shown and own & unit.needs)
-            check.run([unit for unit in staged if source.can_tell(unit.source_ranges())], source)
-            for number in self._shown - self._released - {need for unit in check.pending() for need in unit.needs}:
-                output.release(finished[number])
-                self._released.add(number)
-            self._is_on = True
+            self._follower = self._follower or _Follower(self._job, self._work, self._share)
+            self._follower.check_what_is_new()
+            self._has_failed = False
 
-    def _open(self) -> _Opened:
-        job, work = self._job, self._work
-        output = GrowingOutput(job.storage, work.blueprint.plan, work.staging)
+
+class _Follower:
+    """Holds the output as far as it is written, and lets go of what no check needs any more."""
+
+    def __init__(self, job: Job, work: Workload, share: list[Unit]) -> None:
+        self._work, self._own = work, {unit.number for unit in share}
+        self._output = GrowingOutput(job.storage, work.blueprint.plan, work.staging)
+        memory = job.memory // PARALLEL_UNITS
         try:
-            check = OutputCheck(job, work, output.folder, job.memory // PARALLEL_UNITS, self._look_for_stop)
+            self._check = OutputCheck(job, work, self._output.folder, memory, lambda _: job.advance("validate", 0))
         except CkptflowError as error:  # a reader may object to the zeros that stand in for weights
             raise CheckFailedError(str(error)) from error
-        return output, check, SourceChecksums(job, work, source_ranges(self._share))
+        self._source = SourceChecksums(job, work, source_ranges(share))
+        self._shown: set[int] = set()
+        self._released: set[int] = set()
 
-    def _look_for_stop(self, _size: int) -> None:
-        self._job.advance("validate", 0)
+    def check_what_is_new(self) -> None:
+        check, finished = self._check, dict(self._work.finished)
+        for number in finished.keys() - self._shown:
+            self._output.show(finished[number])
+            self._shown.add(number)
+        staged = (unit for unit in check.pending() if unit.needs <= self._shown and self._own & unit.needs)
+        check.run([unit for unit in staged if self._source.can_tell(unit.source_ranges())], self._source)
+        for number in self._shown - self._released - {need for unit in check.pending() for need in unit.needs}:
+            self._output.release(finished[number])
+            self._released.add(number)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from importlib.metadata import version
-from itertools import accumulate, chain
+from itertools import chain
 
 from ...checks import Evidence, run_state
 from ...checks.bytes import bounds, checksums, structure, values
@@ -11,7 +11,7 @@ from ...checks.bytes.comparison import Comparer
 from ...errors import CheckFailedError
 from ...storage import File, Folder, Range
 from ..job import Job
-from ..manifest import Receipt, parts_match
+from ..manifest import Receipt, lie_end_to_end, parts_match
 from ..plan.fingerprints import digest
 from ..staging import DiskStaging
 from .check_units import CheckUnit, Divider, literals_in
@@ -55,8 +55,10 @@ class OutputCheck:
     def collect(self) -> None:
         """Take the receipts that were left while writing, by an earlier attempt or by another worker."""
         if self.is_staged:
-            numbers = {self._fingerprint(unit): unit.number for unit in self.pending()}
-            found = self._work.staging.receipts(numbers)
+            work = self._work
+            void = set(work.staging.rewritten(work.units, work.finished))  # as by a worker that was taken for dead
+            numbers = {self._fingerprint(unit): unit.number for unit in self.pending() if not unit.needs & void}
+            found = work.staging.receipts(numbers)
             self.receipts |= {number: found[name] for name, number in numbers.items() if name in found}
 
     def run(self, units: Iterable[CheckUnit], source: SourceChecksums | None = None) -> None:
@@ -130,7 +132,7 @@ class OutputCheck:
         """Bytes that no unit wrote were never checked, and those written twice may have changed since they were."""
         sizes = self._work.new_files()
         for name, parts in self._work.written_parts().items():
-            if [*(part.offset for part in parts), sizes[name]] != [0, *accumulate(part.size for part in parts)]:
+            if not lie_end_to_end(parts, sizes[name]):
                 raise CheckFailedError(f"The parts that were written of {name} overlap, or leave a gap.")
 
     def _fingerprint(self, unit: CheckUnit) -> str:

@@ -1,6 +1,5 @@
 """The validate step."""
 
-import uuid
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import get_args
@@ -152,8 +151,6 @@ def _unconfirmed(job: Job, work: Workload, files: Collection[File]) -> list[str]
 
 
 def _open_check(job: Job, work: Workload) -> OutputCheck:
-    for number in work.staging.rewritten(work.units, work.finished):  # as by a worker that was taken for dead
-        work.finished[number].stamp = uuid.uuid4().hex
     check = OutputCheck(job, work, work.output_folder(job.storage), job.memory, partial(job.advance, "validate"))
     check.collect()
     return check

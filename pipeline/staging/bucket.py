@@ -26,7 +26,7 @@ from ...storage.s3.s3_client import CONNECTIONS, Key, S3Client, Stat
 from ...storage.s3.s3_upload import SMALLEST_PART, ObjectWriter, PartSender, Uploads
 from ...storage.threads import map_in_threads
 from ...storage.uploads.s3_rehearsal import rehearse_parts
-from ..manifest import Entry, StagedObject, WrittenRanges
+from ..manifest import Entry, StagedObject, WrittenRanges, lie_end_to_end
 from ..plan.units import Plan, Unit
 from .base import JOURNAL, RECEIPTS, Sink, Staging, parse_entry
 
@@ -171,7 +171,7 @@ class BucketStaging(Staging):
 
     def _end_to_end(self, name: str, size: int, objects: list[StagedObject]) -> list[Range]:
         ordered = sorted(objects, key=lambda item: item.offset)
-        if [*(item.offset for item in ordered), size] != [0, *(item.offset + item.size for item in ordered)]:
+        if not lie_end_to_end(ordered, size):
             raise CheckFailedError(f"The staged objects at {self} do not add up to {name}.")
         return [self._whole(item) for item in ordered]
 
