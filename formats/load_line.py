@@ -53,7 +53,8 @@ def flags_file(line: str) -> dict[str, bytes]:
     return {FLAGS_FILE: ("".join(map(str.__add__, before, words)).lstrip() + "\n").encode()}
 
 
-def filled(line: str, destination: str, *, is_file: bool) -> Loading:
+def filled(line: str, destination: str, fingerprint: str, *, is_file: bool) -> Loading:
+    """A local copy has a folder of its own, since the files of another model in it could be loaded in its place."""
     marks = MARK.findall(line)
     fetch, local = None, destination
     repository, _, branch = destination.removeprefix(HUB_SCHEME).partition("@")
@@ -61,11 +62,12 @@ def filled(line: str, destination: str, *, is_file: bool) -> Loading:
         revision = f", revision={_quoted(branch, 'python')}" if branch else ""
         return Loading(None, line.replace(for_transformers(), _quoted(repository, "python") + revision), None)
     if marks and destination.startswith(HUB_SCHEME):
-        local = f"./{repository.rpartition('/')[2]}"
+        local = f"./{repository.rpartition('/')[2]}-{fingerprint[:8]}"
         revision = f" --revision {_quoted(branch)}" if branch else ""
         fetch = f"hf download {_quoted(repository)}{revision} --local-dir {_quoted(local)}"
     elif marks and destination.startswith(S3_SCHEME):
-        local = f"./{destination.rstrip('/').rpartition('/')[2]}"
+        name = destination.rstrip("/").rpartition("/")[2]
+        local = f"./{name}-{fingerprint[:8]}" + f"/{name}" * is_file
         copies = (f"aws s3 cp {_quoted(destination + ending)} {_quoted(local + ending)}" for _, ending in marks)
         fetch = " && ".join(copies) if is_file else f"aws s3 sync {_quoted(destination)} {_quoted(local)}"
 

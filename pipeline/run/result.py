@@ -65,7 +65,7 @@ def summarise(job: Job, work: Workload, report: Report) -> Result:
     report = with_costs(job, work, report)
     tensors = draft.converted.tensors.values()
     place, is_file = str(work.destination), bool(work.destination.file_name)
-    loading = load_line.filled(plan.output.how_to_load, place, is_file=is_file)
+    loading = load_line.filled(plan.output.how_to_load, place, plan.fingerprint, is_file=is_file)
     record = f"{place.rpartition('/')[0] if is_file else place}/{work.destination.record_name}"
     return Result(
         source=draft.source.folder.location,

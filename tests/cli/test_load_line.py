@@ -13,6 +13,7 @@ from ckptflow.pipeline.recipe import FormatName
 from support import families, nemo
 from support.jobs import made, run, snapshot
 from support.llama_formats import plain_llama
+from support.models import make_llama
 
 NAMES = ['m$(echo X)"x', "it's `echo X` \\ {destination} é"]
 IN_PYTHON = [name for name in get_args(FormatName) if not name.startswith(("megatron", "gguf"))]
@@ -64,31 +65,34 @@ def test_an_output_on_the_hub_is_loaded_by_its_name_or_fetched(source, hub, to):
         assert result.how_to_fetch is None
         assert result.how_to_load.endswith('.from_pretrained("org/out", revision="v2")')
     else:
-        assert shell_words(result.how_to_fetch) == [
-            "hf",
-            "download",
-            "org/out",
-            "--revision",
-            "v2",
-            "--local-dir",
-            "./out",
-        ]
-        assert ('"./out' in result.how_to_load, "hf://" in result.how_to_load) == (True, False)
+        *command, local = shell_words(result.how_to_fetch)
+        assert command == ["hf", "download", "org/out", "--revision", "v2", "--local-dir"]
+        assert re.fullmatch(r"\./out-[0-9a-f]{8}", local)
+        assert (f'"{local}' in result.how_to_load, "hf://" in result.how_to_load) == (True, False)
+
+
+def test_outputs_of_one_name_are_fetched_to_folders_of_their_own(llama, hub, tmp_path):
+    def fetch(source):
+        return run(source, "hf://org/out", to="megatron", dry_run=True).how_to_fetch
+
+    assert fetch(llama) == fetch(llama) != fetch(make_llama(tmp_path / "other", seed=1000))
 
 
 @pytest.mark.s3
 @pytest.mark.parametrize("to", get_args(FormatName))
 def test_an_output_on_s3_is_fetched_first(source, s3, to):
     result = run(source, s3.url("a/out"), to=to, exclude="tokenizer*", dry_run=True)
-    assert shell_words(result.how_to_fetch) == ["aws", "s3", "sync", s3.url("a/out"), "./out"]
-    assert ('"./out' in result.how_to_load, "s3://" in result.how_to_load) == (True, False)
+    *command, local = shell_words(result.how_to_fetch)
+    assert command == ["aws", "s3", "sync", s3.url("a/out")]
+    assert re.fullmatch(r"\./out-[0-9a-f]{8}", local)
+    assert (f'"{local}' in result.how_to_load, "s3://" in result.how_to_load) == (True, False)
 
 
 def test_one_file_on_s3_is_fetched_with_the_companions_that_are_loaded():
     line = f"{load_line.for_python()} and {load_line.for_python('.yaml')}"
-    assert load_line.filled(line, "s3://b/m.ckpt", is_file=True) == (
-        'aws s3 cp "s3://b/m.ckpt" "./m.ckpt" && aws s3 cp "s3://b/m.ckpt.yaml" "./m.ckpt.yaml"',
-        '"./m.ckpt" and "./m.ckpt.yaml"',
+    assert load_line.filled(line, "s3://b/m.ckpt", "1f", is_file=True) == (
+        'aws s3 cp "s3://b/m.ckpt" "./m.ckpt-1f/m.ckpt" && aws s3 cp "s3://b/m.ckpt.yaml" "./m.ckpt-1f/m.ckpt.yaml"',
+        '"./m.ckpt-1f/m.ckpt" and "./m.ckpt-1f/m.ckpt.yaml"',
         None,
     )
 
