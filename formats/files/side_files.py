@@ -75,6 +75,7 @@ class Reason:
     LINK = "link that leads out of the source"
     DEEP = f"folder more than {DEEPEST} levels down"
     EXCLUDED = "--exclude"
+    LARGE_TOKENIZER = "tokenizer of a larger vocabulary"
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,11 @@ def has_tokenizer(files: Mapping[str, File]) -> bool:
 def has_hugging_face_tokenizer(files: Mapping[str, File]) -> bool:
     """Meta's and Mistral's own files do not say which class reads them, nor what the special tokens are."""
     return any(TOKENIZER.match(name) and not RAW_TOKENIZER.fullmatch(name) for name in files)
+
+
+def no_tokenizer_warning(checkpoint: Checkpoint[Any], text: str) -> tuple[str, ...]:
+    """A job that has left out the source's tokenizer has said so already."""
+    return () if any(own.rule == Reason.LARGE_TOKENIZER for own in checkpoint.dropped) else (text,)
 
 
 def tokenizer_warnings(files: Mapping[str, File]) -> tuple[str, ...]:

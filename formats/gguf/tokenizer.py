@@ -16,6 +16,7 @@ from ...families.common.llama_cpp import BYTES, PIECES, Gguf
 from ...model import Checkpoint, Config
 from ...storage import File, Storage
 from ..files import side_files
+from ..files.side_files import no_tokenizer_warning
 from ..tokenizers import hf_tokenizer, raw_tokenizer
 from ..tokenizers.hf_tokenizer import FAST, GENERATION
 from ..tokenizers.tokenizer_swap import TEMPLATES, belongs
@@ -70,7 +71,7 @@ def describe(checkpoint: Checkpoint, storage: Storage, rows: int, own: Gguf) -> 
     files = checkpoint.side_files
     if FAST not in files:
         warning = f"The source has no {FAST}, so the file takes only token ids. Give a tokenizer with --tokenizer."
-        return Vocabulary({Key.MODEL: "none"}, [warning])
+        return Vocabulary({Key.MODEL: "none"}, [*no_tokenizer_warning(checkpoint, warning)])
     try:
         vocabulary = _Reader(checkpoint, storage, rows).vocabulary(own)
         vocabulary.keys |= _template_keys(dict(_templates(storage, files)))

@@ -156,7 +156,8 @@ def _warnings(checkpoint: Checkpoint) -> tuple[str, ...]:
     if side_files.has_tokenizer(checkpoint.side_files):
         return side_files.tokenizer_warnings(checkpoint.side_files)
     ids = "" if "eos_token_id" in checkpoint.config else " Its config has no eos_token_id either: set it to generate."
-    return (f"The source has no Hugging Face tokenizer files, so the output has none.{ids}",)
+    lack = f"The source has no Hugging Face tokenizer files, so the output has none.{ids}"
+    return side_files.no_tokenizer_warning(checkpoint, lack)
 
 
 def _read_config(folder: Folder, options: SourceOptions) -> Config:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from ...errors import BadInputError, some
 from ...families.common.hugging_face import HUGGING_FACE, by_name
 from ...formats import Writer
+from ...formats.files.side_files import Reason
 from ...formats.tokenizers import hf_tokenizer, tokenizer_swap
 from ...formats.tokenizers.stop_tokens import END
 from ...model import Checkpoint, Dropped
@@ -12,8 +13,6 @@ from ...transforms.setting import assignments, sizes, weights
 from ...transforms.setting.applying import with_fields
 from ...transforms.setting.fields import Change, Kind
 from ..job import Job
-
-TOO_LARGE = "tokenizer of a larger vocabulary"
 
 
 def sets_stop_tokens(job: Job) -> bool:
@@ -25,7 +24,7 @@ def with_set_fields(job: Job, target: Writer, checkpoint: Checkpoint) -> Checkpo
         raise BadInputError("--optimizer does not go with --set: the run resumes with its own flags, so change those.")
     if checkpoint.naming is not HUGGING_FACE and not checkpoint.naming.rules:
         raise BadInputError(
-            f"--set changes a Hugging Face config, and from {target.name} to {target.name} the model keeps its own. "
+            f"--set is for a Hugging Face config, and from {target.name} to {target.name} the model keeps its own. "
             "Convert it with --to hf and --set, and that output back."
         )
     values, size = assignments.parsed(job.recipe.set), weights.vocab_size(checkpoint.config)
@@ -59,7 +58,7 @@ def _with_fitting_tokenizer(job: Job, checkpoint: Checkpoint, size: int) -> Chec
     return replace(
         checkpoint,
         side_files={name: file for name, file in files.items() if name not in own},
-        dropped=(*checkpoint.dropped, *(Dropped(name, TOO_LARGE) for name in own)),
+        dropped=(*checkpoint.dropped, *(Dropped(name, Reason.LARGE_TOKENIZER) for name in own)),
     ).warn(f"The tokenizer is left out, since its ids go beyond {size}. Keep vocab_size, or give one with --tokenizer.")
 
 

@@ -191,7 +191,8 @@ def test_a_small_test_model_is_one_job(tmp_path, out):
         [88, 2],
     )
     assert (logits(out).shape, result.bytes_written < 1e6) == ((len(IDS), 90), True)
-    assert ("vocab.json" in result.files, "tokenizer is left out" in str(result.report.warnings)) == (False, True)
+    (warning,) = (text for text in result.report.warnings if "tokenizer" in text)
+    assert ("vocab.json" in result.files, "tokenizer is left out" in warning) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from ....tensors import whole_file
 from ...base import Files, Output, SourceOptions, Sureness, TargetOptions
 from ...files import side_files
 from ...files.carried import CARRIED
+from ...files.side_files import no_tokenizer_warning
 from ...load_line import for_python
 from ...parallel_sizes import allowed_sizes
 from ...tokenizers import hf_tokenizer
@@ -66,7 +67,8 @@ def plan(checkpoint: Checkpoint[Role], options: TargetOptions) -> Output:
 
     context = hf_tokenizer.copy(options.storage, files, f"{TOKENIZER}/")
     if not context:
-        warnings += ("The source has no Hugging Face tokenizer files, so the context names no tokenizer.",)
+        lack = "The source has no Hugging Face tokenizer files, so the context names no tokenizer."
+        warnings += no_tokenizer_warning(target.checkpoint, lack)
     elif "auto_map" in hf_tokenizer.read_settings(options.storage, files):
         warnings += (
             f"The tokenizer has code of its own, so the context does not name it. It is in {CONTEXT}/{TOKENIZER}: "
