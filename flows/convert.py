@@ -29,7 +29,7 @@ from ..tasks.client.artifacts import for_state, publish_report
 from ..tasks.client.events import announce
 from ..tasks.client.guarded import guarded_flow
 from ..tasks.client.internals import completed_with
-from ..tasks.client.names import is_made_up
+from ..tasks.client.names import has_made_up_name
 from ..tasks.client.runs import as_label
 from ..tasks.gpu import GpuRoute
 from ..tasks.shares import check_all
@@ -56,7 +56,7 @@ caller: ContextVar[Caller | None] = ContextVar("caller", default=None)
 def _name() -> str:
     """A name that somebody gave the run stays. So does any, if the run is about to refuse its recipe."""
     with suppress(ValidationError, BadInputError):
-        if is_made_up(flow_run.name):
+        if has_made_up_name():
             return run_name(Recipe.model_validate(flow_run.parameters.get("recipe")))
     return str(flow_run.name)
 

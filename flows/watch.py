@@ -17,7 +17,7 @@ from ..tasks.client import remote
 from ..tasks.client.artifacts import publish_links
 from ..tasks.client.guarded import guarded_flow
 from ..tasks.client.ledger import Ledger
-from ..tasks.client.names import is_made_up
+from ..tasks.client.names import has_made_up_name
 from ..tasks.client.runs import CONVERT, deployment, find_runs, in_state, recipe_fields
 from ..tasks.client.schedules import tidy_runs
 from ..tasks.heartbeat import beating
@@ -31,7 +31,7 @@ TAG_PREFIX = "watch-"  # each job of a watch has this tag, with the watch's name
 
 def _name() -> str:
     with suppress(ValidationError):
-        if is_made_up(flow_run.name):
+        if has_made_up_name():
             return f"watch {Watch.model_validate(flow_run.parameters.get('watch')).name}"
     return str(flow_run.name)
 

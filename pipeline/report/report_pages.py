@@ -1,6 +1,7 @@
 """The report as one self-contained HTML page, and as Markdown. Names come from other people's files, and stay text."""
 
 import re
+from collections.abc import Callable
 from datetime import datetime
 from html import escape
 from typing import NamedTuple
@@ -63,9 +64,12 @@ def _page(title: str, outcome: str, when: datetime, body: list[str]) -> str:
     return "\n".join(['<!doctype html><html lang="en"><head>', *head, "</head><body>", *body, "</body></html>\n"])
 
 
-def as_markdown(result: Result) -> str:
+def as_markdown(result: Result, reworded: Callable[[str], str] = str) -> str:
+    """`reworded` is applied to whatever may give advice, but not to the lines that load the output."""
+    advice = {name: [*map(reworded, getattr(result.report, name))] for name in ("warnings", "not_checked")}
+    result = result.model_copy(update={"report": result.report.model_copy(update=advice)})
     dropped = result.report.dropped
-    rules: list[tuple[str, ...]] = [(rule, some(names, NAMES_IN_MARKDOWN)) for rule, names in dropped.items()]
+    rules: list[tuple[str, ...]] = [(reworded(rule), some(names, NAMES_IN_MARKDOWN)) for rule, names in dropped.items()]
     lines = ["# ckptflow report", "", markdown_text(headline(result))]
     for label, line in loading(result):  # indented, since no text can end such a code block
         lines += ["", f"## {label}", "", f"    {printable(line)}"]

@@ -19,7 +19,7 @@ from ...checks.logits import plot
 from ...errors import BadInputError, printable
 from ...pipeline.report.report_pages import as_markdown, markdown_text
 from ...pipeline.run.result import Result
-from ..support import run_log
+from ..support import in_users_words, run_log
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -30,9 +30,9 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def publish_report(result: Result) -> None:
     if result.dry_run:
-        _publish(as_markdown(result), "ckptflow-plan", "What the job would make. Nothing was written.")
+        _publish(as_markdown(result, in_users_words), "ckptflow-plan", "What the job would make. Nothing was written.")
         return
-    _publish(as_markdown(result), "ckptflow-report", "What was made and checked, and how to load it")
+    _publish(as_markdown(result, in_users_words), "ckptflow-report", "What was made and checked, and how to load it")
     if result.report.layers:  # under an image artifact, the UI would print the picture's whole address
         picture = b64encode(plot.as_svg(result.report.layers).encode()).decode()
         figure = f"![Error per layer](data:image/svg+xml;base64,{picture})\n\n{plot.caption(result.report.layers)}"

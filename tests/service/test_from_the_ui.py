@@ -109,13 +109,14 @@ def test_the_form_says_what_would_work_and_a_dry_run_that_it_wrote_nothing(stack
 
 def test_a_refusal_is_one_line_in_the_forms_words_and_a_typed_name_stays(stack, page, model, out):
     missing = stack.submit("/no/such/model", out)
-    open_form(stack, page, Run_Name="nightly-test", Source="org/tiny-llama", Destination=out)
+    # Prefect could have made up this name.
+    open_form(stack, page, Run_Name="small-llama", Source="org/tiny-llama", Destination=out)
     choose(page, "Select Choose", "megatron")
     page.get_by_role("spinbutton", name=re.compile("^TP")).fill("3")
     impossible = submit(page)
     for run, name, cause in (
         (missing, "model to out", "Source: /no/such/model does not exist."),
-        (impossible, "nightly-test", "This model allows TP 1, 2, 4, 8."),
+        (impossible, "small-llama", "This model allows TP 1, 2, 4, 8."),
     ):
         run = stack.wait(run)
         stack.logged(run, cause)

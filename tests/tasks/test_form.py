@@ -68,9 +68,18 @@ def test_spaces_and_line_breaks_around_any_text_are_trimmed(tmp_path):
     [
         ("Pass --overwrite to replace it.", "Switch on Overwrite to replace it."),
         ("Leave out --old-rotary-layout.", "Switch off Old rotary layout."),
-        ("It allows --tp 1, 2, or --pp 3 --last-stage-layers 1.", "It allows TP 1, 2, or PP 3 Last stage layers 1."),
+        (
+            "It allows --tp 1, 2, or --pp 3 --last-stage-layers 1.",
+            "It allows TP 1, 2, or PP 3 and Last stage layers 1.",
+        ),
+        (
+            "--layers cannot cut it, but --include would.",
+            "The field Layers cannot cut it, but the field Include would.",
+        ),
+        ("--set a is kept. Add --set b=1.", "The config change a is kept. Add the config change b=1."),
+        ("It is cut. --tokenizer /a/b has no file.", "It is cut. Tokenizer /a/b has no file."),
         ("Else use --to bridge, or give --dtype.", "Else set Format to bridge, or set Data type."),
-        ("Give it with --config or --base.", "Give it with the field Config or Base."),
+        ("Give it with --config or --base.", "Give it with the field Config or the field Base."),
         ("Leave it with --exclude 'a b*'.", "Leave it with Exclude set to 'a b*'."),
         ("So pass --allow non-finite --allow no-tokenizer.", "So set Allow to non-finite and no-tokenizer."),
         (
@@ -102,6 +111,13 @@ def test_a_runs_name_tells_its_two_ends_apart(source, destination, release, name
     assert run_name(Recipe(source=source, destination=destination), release) == name
 
 
-def test_only_a_name_that_prefect_made_up_is_replaced():
-    assert all(map(is_made_up, ["Tasty-Zebra", *(generate_slug(2) for _ in range(200))]))
-    assert not any(map(is_made_up, ["nightly-run", "Llama-Test", "my run", "small-llama-2", "big-model"]))
+@pytest.mark.parametrize(
+    ("message", "is_from_the_form"), [(None, False), ("Run from the Prefect UI", False), ("", True), ("Again", True)]
+)
+def test_only_a_name_that_prefect_made_up_is_replaced(message, is_from_the_form):
+    def verdicts(*names):
+        return {is_made_up(name, lambda: message) for name in names}
+
+    assert verdicts("Tasty-Zebra") == {True}
+    assert verdicts("tiny-llama", *(generate_slug(2) for _ in range(200))) == {not is_from_the_form}
+    assert verdicts("nightly-run", "Llama-Test", "my run", "small-llama-2", "big-model") == {False}
