@@ -56,6 +56,10 @@ class StoppedError(CkptflowError):
     exit_code = 130
 
 
+class LeftRunning(KeyboardInterrupt):
+    """Ctrl-C has ended the following of a job, and not the job."""
+
+
 def printable(text: str) -> str:
     """Names come from other people's files, and must not be able to steer a terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

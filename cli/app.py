@@ -12,7 +12,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from .. import pasted, process
-from ..errors import BadInputError, CkptflowError, StoppedError, TransientError
+from ..errors import BadInputError, CkptflowError, LeftRunning, StoppedError, TransientError
 from . import usage
 from .help_pages import Grouped, examples
 
@@ -93,6 +93,8 @@ def run(arguments: Sequence[str]) -> int:
         failure = TransientError(f"{error} Gave up for now; the same command continues from the finished work.")
     except CkptflowError as error:
         failure = type(error)(f"{error}{hint}") if (hint := _elsewhere(arguments, str(error))) else error
+    except LeftRunning as interrupt:
+        failure = StoppedError(f"Interrupted. {interrupt}")
     except KeyboardInterrupt:
         failure = StoppedError("Interrupted. The same command continues from the finished work.")
     else:

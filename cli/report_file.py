@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from ..errors import BadInputError, CkptflowError, StoppedError
+from ..errors import BadInputError, CkptflowError, LeftRunning, StoppedError
 from ..pipeline.recipe import Recipe
 from ..pipeline.report.report_pages import as_html, unfinished_as_html
 from ..pipeline.run.result import Result
@@ -48,11 +48,17 @@ class ReportFile:
         try:
             yield
         except BaseException as error:
-            is_stopped = isinstance(error, KeyboardInterrupt | StoppedError)
-            cause = str(error) if isinstance(error, CkptflowError) else "Interrupted." if is_stopped else repr(error)
-            outcome = "The job was cancelled." if is_stopped else "The job failed."
+            outcome, cause = _ending(error)
             # A new file within the destination would be in the way of the next attempt.
             if existed or not self._path.resolve().is_relative_to(Path(recipe.destination).expanduser().resolve()):
                 with suppress(BadInputError):  # the job's own failure matters more
                     self.write(unfinished_as_html(outcome, cause, job, datetime.now()))
             raise
+
+
+def _ending(error: BaseException) -> tuple[str, str]:
+    if isinstance(error, LeftRunning):
+        return "The job was left running.", str(error)
+    is_stopped = isinstance(error, KeyboardInterrupt | StoppedError)
+    cause = str(error) if isinstance(error, CkptflowError) else "Interrupted." if is_stopped else repr(error)
+    return "The job was cancelled." if is_stopped else "The job failed.", cause

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
 
 from cyclopts import CycloptsError
@@ -9,6 +10,7 @@ from cyclopts import CycloptsError
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
+GUESS = re.compile(r"--(?P<typed>\S+)\. Did you mean --(?P<guess>\S+)\?")
 FLAG = re.compile(r"(?<![^\s(])--[a-z][a-z-]*(?![\w/-])")
 
 
@@ -16,7 +18,13 @@ def refusal(error: CycloptsError) -> str:
     from pydantic import ValidationError
 
     cause = error.__cause__ or error.__context__
-    return explained(cause) if isinstance(cause, ValidationError) else f"{error} See --help."
+    return explained(cause) if isinstance(cause, ValidationError) else f"{GUESS.sub(_if_close, str(error))} See --help."
+
+
+def _if_close(found: re.Match[str]) -> str:
+    """The parser also guesses far afield, such as --public for --submit."""
+    is_close = SequenceMatcher(None, found["typed"], found["guess"]).ratio() >= 0.7
+    return found[0] if is_close else f"--{found['typed']}."
 
 
 def explained(error: "ValidationError") -> str:

@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from ..errors import BadInputError, CkptflowError, human_size
+from ..errors import BadInputError, CkptflowError, human_size, printable
 from ..pipeline.job import Job
 from ..pipeline.recipe import Recipe, parse_size
 from ..pipeline.recipe.locations import comparable, run_name
@@ -288,9 +288,10 @@ class Tick:
 
 
 def outcome(findings: list[Finding]) -> str:
-    """A tick in one line, such as `Started 2 jobs. 1 waiting.`"""
+    """A tick in one line, with the first reason to wait: a mistyped source must not look healthy."""
     started, counts = sum(len(found.runs) for found in findings), Counter(found.status for found in findings)
     rest = [f"{counts[status]} {word}." for status, word in OTHER_FINDINGS.items() if counts[status]]
+    rest += [printable(f"Waiting for {own.source}: {own.detail}") for own in findings if own.status == "waiting"][:1]
     return " ".join([f"Started {counted(started, 'job')}." if started else "No new release.", *rest])
 
 

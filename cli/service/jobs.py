@@ -94,8 +94,8 @@ def retry(
     Parameters
     ----------
     runs
-        A run's id, the start of its id, or its name. An option of convert, such as --overwrite or --allow, changes
-        its recipe, and so do --source and --destination.
+        A run's id, the start of its id, or its name. Any option of convert but --dry-run, such as --overwrite,
+        changes its recipe, and so do --source and --destination.
     failed
         Every run that failed or crashed, unless a later run has the same destination.
     unset

@@ -4,6 +4,9 @@ import re
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from ...pipeline.recipe import Recipe
+from ...pipeline.recipe.form_words import places_in
+from ...pipeline.recipe.templates import LISTS
 from ...pipeline.report.presentation import Rows, headline, summary
 from ...pipeline.report.report_pages import as_html, unfinished_as_html
 from ..recipe_options import as_flags
@@ -26,11 +29,22 @@ def progress(run: "ListedRun") -> str:
     return "" if run.progress is None else f"{run.phase or ''} {int(run.progress)}%".strip()
 
 
+def _retry_command(run: "WholeRun", cause: str) -> str:
+    """Where the cause leaves a choice, a comment names the options that it concerns."""
+    command = f"ckptflow retry {short_id(run)}"
+    if remedies := dict.fromkeys(REMEDY.findall(cause)):
+        return " ".join([command, *remedies])
+    named = [name for name in re.findall(r"--([a-z-]+)", cause) if name.replace("-", "_") in Recipe.model_fields]
+    named = named or places_in(cause, {"source": run.source, "destination": run.destination})
+    replaced = {name: f"--unset {name} --{name}" for name in LISTS if run.recipe.get(name)}  # or it would lengthen them
+    options = " or ".join(replaced.get(name, f"--{name}") for name in dict.fromkeys(named))
+    return f"{command}  # to change the job, add {options}" if options else command
+
+
 def rows(run: "WholeRun") -> Rows:
-    remedies = dict.fromkeys(REMEDY.findall(run.cause or ""))
     lines = [
         ("Cause", run.cause or ""),
-        ("Retry", " ".join(["ckptflow retry", short_id(run), *remedies]) if run.cause else ""),
+        ("Retry", _retry_command(run, run.cause) if run.cause else ""),
         ("Outcome", headline(run.result) if run.result else ""),
         *(summary(run.result) if run.result else [("Warning", text) for text in run.warnings]),
         ("Progress", "" if run.result else progress(run)),

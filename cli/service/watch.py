@@ -118,7 +118,7 @@ def _rows(watch: dict[str, Any], failures: list["ListedRun"]) -> Rows:
         when = moment(datetime.fromisoformat(tick["time"]))
         rows.append(("Last tick", f"{when}, {tick['state']}. {tick['message'] or ''}".strip()))
     else:
-        rows.append(("Last tick", "none yet"))
+        rows.append(("Last tick", "none on its schedule yet"))
     rows += [("Failed", f"{short_id(run)} {run.name}: {run.cause}") for run in failures[:MOST_FAILURES]]
     more = f"And {len(failures[MOST_FAILURES:])} more, in ckptflow jobs --failed. " * bool(failures[MOST_FAILURES:])
     return rows + [("Failed", f"{more}ckptflow retry RUN takes the options that a cause names.")] * bool(failures)

@@ -31,6 +31,7 @@ from ..watches import name_on
 LOST = "Lost"
 FAILED_STATES = ("Failed", "Crashed", LOST)
 SHORTEST_ID = 4
+TASK_WENT_WELL = ("Finished in state Completed", "Finished in state Cached")
 PINNED = {"source", "lora", "base", "checkpoint_name"}  # an attempt has noted what these meant
 
 
@@ -90,17 +91,23 @@ class WholeRun(ListedRun):
 
 def whole(client: SyncPrefectClient, run: FlowRun, log_entries: int) -> WholeRun:
     """With the end of its log."""
-    result, own = None, LogFilter.model_validate({"flow_run_id": {"any_": [run.id]}})
+    result = None
     if run.state and run.state.is_completed():
         with suppress(BadInputError):  # earlier releases kept it only for deployed runs
             result = read_result(client, run, Result)
-    log: list[LogEntry] = []
-    while (size := min(PAGE, log_entries - len(log))) and (
-        page := client.read_logs(own, limit=size, offset=len(log), sort=LogSort.TIMESTAMP_DESC)
-    ):
-        log += [LogEntry(time=at.timestamp, level=logging.getLevelName(at.level), message=at.message) for at in page]
+    log = [*islice(_log_backwards(client, run), log_entries)]
     changed = run.state.timestamp if run.state else None
     return WholeRun(**dict(ListedRun.of(run)), changed=changed, recipe=recipe_fields(run), result=result, log=log[::-1])
+
+
+def _log_backwards(client: SyncPrefectClient, run: FlowRun) -> Iterator[LogEntry]:
+    """Without Prefect's line for each task that went well, which does not even name it."""
+    own, offset = LogFilter.model_validate({"flow_run_id": {"any_": [run.id]}}), 0
+    while page := client.read_logs(own, limit=PAGE, offset=offset, sort=LogSort.TIMESTAMP_DESC):
+        offset += len(page)
+        for entry in page:
+            if not (entry.task_run_id and entry.message.startswith(TASK_WENT_WELL)):
+                yield LogEntry(time=entry.timestamp, level=logging.getLevelName(entry.level), message=entry.message)
 
 
 def job_runs(client: SyncPrefectClient) -> Iterator[FlowRun]:

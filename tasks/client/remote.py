@@ -14,7 +14,7 @@ from prefect.runtime import flow_run
 from prefect.states import Pending
 from prefect.utilities.urls import url_for
 
-from ...errors import StoppedError
+from ...errors import LeftRunning, StoppedError
 from ...pipeline.job import Phase, Progress
 from ...pipeline.recipe import Recipe
 from ...pipeline.recipe.locations import absolute, run_name
@@ -65,8 +65,8 @@ def follow(client: SyncPrefectClient, run: FlowRun, progress: Progress) -> Resul
             pause = max(SHORTEST_PAUSE, (time.monotonic() - began) / 4)  # a long job is asked after seldom
             time.sleep(min(pause, Notes.of(run).heartbeat or LONGEST_PAUSE))
     except KeyboardInterrupt:
-        progress.say("The job goes on without this terminal. Cancel it in the UI.")
-        raise
+        later = f"ckptflow jobs {str(run.id)[:8]} shows it, and the UI can cancel it."
+        raise LeftRunning(f"The job goes on without this terminal. {later}") from None
     if failure := failure_of(run):
         raise failure
     return read_result(client, run, Result)

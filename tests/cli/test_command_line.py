@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import ckptflow
+from ckptflow.cli import app
 from ckptflow.cli.app import run
 from ckptflow.pipeline.run import validation
 from support.jobs import COMMAND, command, snapshot
@@ -185,3 +187,9 @@ def test_memory_does_not_grow_with_the_model(tmp_path):
         return int(status.partition("VmHWM:")[2].split()[0]) / 1000
 
     assert peak_megabytes(50_000) < peak_megabytes(2_000) + 16  # 410 MB of weights against 16
+
+
+@pytest.mark.parametrize(("typed", "guess"), [("--overwrit", ["--overwrite"]), ("--submit", [])])
+def test_only_a_close_option_is_suggested(capsys, typed, guess):
+    assert app.run(["retry", "x", typed]) == 2
+    assert re.findall(r"Did you mean (\S+)\?", capsys.readouterr().err) == guess

@@ -11,6 +11,8 @@ from markdown_it import MarkdownIt
 from ckptflow.checks.logits import plot
 from ckptflow.checks.report import LayerError
 from ckptflow.cli.app import run as cli
+from ckptflow.errors import LeftRunning
+from ckptflow.pipeline.recipe.form_words import in_form_words
 from ckptflow.pipeline.record import Record
 from ckptflow.pipeline.report.report_pages import as_html, as_markdown
 from support.environment import STORED
@@ -53,6 +55,14 @@ def test_the_record_and_the_page_tell_the_same(llama, out, tmp_path, capsys):
     assert all(name in html.text for name in ("download", "truncate", "reshard", "write", "validate", "upload"))
 
 
+def test_the_artifact_gives_advice_in_the_forms_words_and_the_load_line_as_it_is(llama, out):
+    result = run(llama, out, to="megatron")
+    result.report.warnings, result.report.not_checked = ["Use --to bridge."], ["Use --validate logits."]
+    text = Page(MarkdownIt().render(as_markdown(result, in_form_words))).text
+    assert all(own in text for own in ("Set Format to bridge.", "Set Validate to logits.", result.how_to_load))
+    assert result.report.warnings == ["Use --to bridge."]
+
+
 def test_names_stay_text(llama, tmp_path):
     edit_weights(llama, {f"{HOSTILE}\n# x": torch.tensor([torch.nan]), f"model.layers.3.{HOSTILE}": torch.ones(1)})
     result = run(llama, tmp_path / "<b>*out*", layers=2, allow="non-finite")
@@ -79,6 +89,7 @@ def test_a_report_that_cannot_be_written_is_refused_before_the_job(llama, out, t
         (["--layers", "0"], None, "was refused", "at least one layer"),
         (["--submit"], None, "failed", "Choose one"),
         ([], KeyboardInterrupt, "was cancelled", "Interrupted"),
+        ([], LeftRunning("It goes on."), "was left running", "It goes on."),
     ],
 )
 def test_the_page_says_how_the_latest_job_ended_and_when(

@@ -4,14 +4,17 @@ import json
 import re
 import shlex
 import time
+from uuid import UUID
 
 import pytest
 from prefect.states import Completed, Failed
 
 from ckptflow import Recipe
 from ckptflow.cli.app import run
+from ckptflow.cli.service import one_run
 from ckptflow.deployments import watches
 from ckptflow.deployments.launching import history
+from ckptflow.deployments.launching.history import WholeRun
 from ckptflow.flows.watch import TAG_PREFIX
 from ckptflow.tasks.client import remote
 from support.jobs import made
@@ -48,9 +51,33 @@ def test_a_failed_run_shows_a_retry_that_works_and_then_its_warnings_and_report(
         time.sleep(0.1)
     for text in (f"Made {out}", "Warning", "4 layers", "bfloat16", "from_pretrained", "attempt 2", "  Log  "):
         assert text in shown
+    assert "Finished in state Cached" not in shown
+    assert "Finished in state Completed()" not in shown
     assert f"Made {out}" in page.read_text()
     whole = json.loads(cli("jobs", name, "--json", "--limit", 1))
     assert (whole["result"]["layers"], whole["recipe"]["overwrite"], len(whole["log"])) == (4, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("cause", "rest"),
+    [
+        ("TP 3 does not fit. This model allows --tp 1, 2, or --tp 4.", "  # to change the job, add --tp"),
+        ("/a/model does not exist.", "  # to change the job, add --source"),
+        ("--set a=1: there is no such field.", "  # to change the job, add --unset set --set"),
+        ("It holds NaN. Pass --allow non-finite.", " --allow non-finite"),
+        ("The server did not answer. Choose another --cache-dir.", ""),
+    ],
+)
+def test_the_retry_line_names_the_options_that_the_cause_concerns(cause, rest):
+    known = {
+        "id": UUID(int=0),
+        "source": "/a/model",
+        "destination": "/a/out",
+        "cause": cause,
+        "recipe": {"set": ["a=1"]},
+    }
+    listed = WholeRun.model_construct(**dict.fromkeys(WholeRun.model_fields) | known | {"warnings": [], "log": []})
+    assert dict(one_run.rows(listed))["Retry"] == f"ckptflow retry 00000000{rest}"
 
 
 @pytest.mark.parametrize(
@@ -67,7 +94,8 @@ def test_a_watch_shows_its_recipe_its_last_tick_and_its_failed_jobs(cli, client,
     cli("watch", "add", "listed", tmp_path / "run", "--destination", "/out/{revision}", "--to", "megatron", "--tp", 2)
     try:
         assert re.search(
-            r"Recipe +/out/\{revision\} --to megatron --tp 2\n +Last tick +none yet\n", cli("watch", "list")
+            r"Recipe +/out/\{revision\} --to megatron --tp 2\n +Last tick +none on its schedule yet\n",
+            cli("watch", "list"),
         )
         tick = client.create_flow_run_from_deployment(watches.find(client, "listed").id)
         client.set_flow_run_state(tick.id, Completed(message="Started 1 job."), force=True)

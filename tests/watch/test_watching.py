@@ -11,6 +11,7 @@ from ckptflow.cli.app import run
 from ckptflow.pipeline.job import find_cache_dir
 from ckptflow.watch import tick
 from ckptflow.watch.definition import Watch, make_watch
+from ckptflow.watch.tick import Finding, outcome
 from support.environment import STORED
 from support.jobs import made, snapshot
 from support.llama_formats import plain_llama
@@ -247,3 +248,8 @@ def test_version_1_marks_still_say_who_owns_a_destination_and_what_it_holds(hub)
 def test_a_watch_that_could_not_work_is_refused(arguments, message, capsys):
     assert run(["watch", "add", *arguments.split()]) == BadInputError.exit_code
     assert message in capsys.readouterr().err
+
+
+def test_a_ticks_outcome_gives_the_first_reason_to_wait():
+    waiting = [Finding(source=name, status="waiting", detail="There is no\x1b folder.") for name in ("/a", "/b")]
+    assert outcome(waiting) == r"No new release. 2 waiting. Waiting for /a: There is no\x1b folder."
