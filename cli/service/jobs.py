@@ -125,6 +125,10 @@ def retry(
                 if not failed:
                     raise
                 ProgressBars().say(str(error))
+        if "destination" in changes:
+            ProgressBars().say(
+                "Work for another destination is not reused. Delete its staging, .NAME.ckptflow, if any."
+            )
         chosen = [(history.with_fields(client, run, fields), recipe) for run, fields, recipe in checked]
         if machine != DEFAULT_MACHINE and any(run.deployment_id for run, _ in chosen):
             ProgressBars().say("A deployed run has its worker's settings, so pass this machine's to ckptflow worker.")

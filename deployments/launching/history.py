@@ -21,7 +21,7 @@ from pydantic import BaseModel, ValidationError
 from ...errors import BadInputError, some
 from ...pipeline.recipe import Recipe
 from ...pipeline.recipe.locations import FIELDS, absolute, absolute_location, comparable, run_name
-from ...pipeline.recipe.templates import with_options
+from ...pipeline.recipe.templates import require_true_name, with_options
 from ...pipeline.run.result import Result
 from ...tasks.client.artifacts import read_result
 from ...tasks.client.runs import LABEL_PREFIX, PAGE, WORKER_LABEL, Notes, failure_of, find_runs, recipe_fields
@@ -96,8 +96,11 @@ def whole(client: SyncPrefectClient, run: FlowRun, log_entries: int) -> WholeRun
         with suppress(BadInputError):  # earlier releases kept it only for deployed runs
             result = read_result(client, run, Result)
     log = [*islice(_log_backwards(client, run), log_entries)]
-    changed = run.state.timestamp if run.state else None
-    return WholeRun(**dict(ListedRun.of(run)), changed=changed, recipe=recipe_fields(run), result=result, log=log[::-1])
+    listed, changed = ListedRun.of(run), run.state.timestamp if run.state else None
+    for entry in log:
+        if listed.cause and run.state and entry.message == run.state.message:  # which is in the form's words
+            entry.message = listed.cause
+    return WholeRun(**dict(listed), changed=changed, recipe=recipe_fields(run), result=result, log=log[::-1])
 
 
 def _log_backwards(client: SyncPrefectClient, run: FlowRun) -> Iterator[LogEntry]:
@@ -163,7 +166,10 @@ def changed_fields(run: FlowRun, options: Mapping[str, Any], unset: Collection[s
     """Paths among the options are meant from here."""
     places = {name: absolute_location(name, options[name], os.getcwd()) for name in FIELDS if options.get(name)}
     kept = {name: value for name, value in recipe_fields(run).items() if name not in unset}
-    return with_options(kept, {**options, **places})
+    fields = with_options(kept, {**options, **places})
+    if "destination" not in options:
+        require_true_name(recipe_fields(run), fields)
+    return fields
 
 
 def recipe_to_retry(run: FlowRun, fields: dict[str, Any]) -> Recipe:

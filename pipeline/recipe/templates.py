@@ -1,6 +1,7 @@
 """Recipes as people write them in files: with misspelt keys, and a destination such as `s3://m/{name}/tp{tp}`."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from string import Formatter
 from typing import Any
@@ -13,6 +14,7 @@ from .locations import FIELDS, require_no_password, short_name
 
 SOURCE_FACTS = ("name", "org", "revision")
 PARALLEL_SIZES = ("tp", "pp", "ep", "etp")
+STATED_IN_NAMES = (*PARALLEL_SIZES, "layers", "experts", "to", "dtype", "quantize")
 SYNONYMS = {"src": "source", "model": "source", "dst": "destination", "output": "destination", "format": "to"}
 LISTS = ("include", "exclude", "allow", "set")
 MACHINE_SETTINGS = ("cache_dir", "native_python", "trust_remote_code")
@@ -65,6 +67,20 @@ def with_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[
             *{item.partition("=")[0] if name == "set" else item: item for item in (*own, *options[name])}.values()
         ]
     return changed
+
+
+def require_true_name(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """A destination such as `out/tp4` may have been filled from the very option that has now changed."""
+    for name in STATED_IN_NAMES:
+        if (old := before.get(name)) is None or old == after.get(name):
+            continue
+        label = f"{name}[-_=]?" if str(old)[0].isdigit() else ""
+        pattern = rf"(?<![a-z]){label}{re.escape(str(old))}(?!\d)" + ("" if label else "(?![a-z])")
+        if found := re.search(pattern, (place := before["destination"]).split("://")[-1], re.IGNORECASE):
+            raise BadInputError(
+                f"{place} says {found[0]}, which the new --{name} would make untrue. "
+                "Give --destination too, even if it stays the same."
+            )
 
 
 def make_recipe(fields: Mapping[str, Any], facts: Mapping[str, str | None]) -> Recipe:

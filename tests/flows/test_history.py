@@ -7,6 +7,7 @@ import time
 from uuid import UUID
 
 import pytest
+from prefect.client.schemas.objects import FlowRun
 from prefect.states import Completed, Failed
 
 from ckptflow import Recipe
@@ -14,7 +15,8 @@ from ckptflow.cli.app import run
 from ckptflow.cli.service import one_run
 from ckptflow.deployments import watches
 from ckptflow.deployments.launching import history
-from ckptflow.deployments.launching.history import WholeRun
+from ckptflow.deployments.launching.history import WholeRun, changed_fields
+from ckptflow.errors import BadInputError
 from ckptflow.flows.watch import TAG_PREFIX
 from ckptflow.tasks.client import remote
 from support.jobs import made
@@ -78,6 +80,27 @@ def test_the_retry_line_names_the_options_that_the_cause_concerns(cause, rest):
     }
     listed = WholeRun.model_construct(**dict.fromkeys(WholeRun.model_fields) | known | {"warnings": [], "log": []})
     assert dict(one_run.rows(listed))["Retry"] == f"ckptflow retry 00000000{rest}"
+
+
+@pytest.mark.parametrize(
+    ("destination", "options", "unset", "stated"),
+    [
+        ("/out/tp3", {"tp": 2}, [], "tp3"),
+        ("s3://b/m-TP_3pp1", {}, ["tp"], "TP_3"),
+        ("/out/m-megatron/tp3", {"to": "bridge"}, [], "megatron"),
+        ("/out/tp3", {"tp": 2, "destination": "/out/tp3"}, [], None),
+        ("/out/tp3", {"tp": 3, "overwrite": True}, [], None),
+        ("/out/tp32/etp3/llama3", {"tp": 2}, [], None),
+    ],
+)
+def test_a_retry_does_not_make_the_destinations_name_untrue(destination, options, unset, stated):
+    recipe = {"source": "/a", "destination": destination, "to": "megatron", "tp": 3}
+    failed = FlowRun(flow_id=UUID(int=0), parameters={"recipe": recipe})
+    if stated:
+        with pytest.raises(BadInputError, match=f"says {stated}, .* Give --destination"):
+            changed_fields(failed, options, unset)
+    else:
+        assert changed_fields(failed, options, unset) == recipe | options
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,8 @@ def test_a_refusal_is_one_line_in_the_forms_words_and_a_typed_name_stays(stack, 
         assert (run["state_name"], run["name"], complaints(stack, run)) == ("Failed", name, [run["state"]["message"]])
         shown = read_tab(page, run, "Logs", cause, "Copy to new run")
         assert (name in shown, re.findall(r"Traceback|--\w+", shown)) == (True, [])
+    in_the_terminal = stack.json("jobs", run["id"])
+    assert [own["message"] for own in in_the_terminal["log"] if own["level"] == "ERROR"] == [in_the_terminal["cause"]]
 
 
 @pytest.fixture
