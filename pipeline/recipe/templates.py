@@ -76,7 +76,7 @@ def require_true_name(before: Mapping[str, Any], after: Mapping[str, Any]) -> No
             continue
         label = f"{name}[-_=]?" if str(old)[0].isdigit() else ""
         pattern = rf"(?<![a-z]){label}{re.escape(str(old))}(?!\d)" + ("" if label else "(?![a-z])")
-        if found := re.search(pattern, (place := before["destination"]).split("://")[-1], re.IGNORECASE):
+        if found := re.search(pattern, (place := str(before["destination"])).split("://")[-1], re.IGNORECASE):
             raise BadInputError(
                 f"{place} says {found[0]}, which the new --{name} would make untrue. "
                 "Give --destination too, even if it stays the same."

@@ -8,7 +8,8 @@ from coolname.data import config
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.context import FlowRunContext
 
-QUICK_RUN = "Run from the Prefect UI"
+# The first messages of a quick run and of a scheduled one, which the server names.
+WITHOUT_THE_FORM = ("Run from the Prefect UI", "Flow run scheduled")
 # The form suggests one of these, and an animal.
 SUGGESTED = re.compile(
     r"(Awesome|Rustic|Small|Gorgeous|Fantastic|Sleek|Intelligent|Unbranded|Refined|Licensed|Generic|Practical"
@@ -30,7 +31,7 @@ def is_made_up(name: str, first_message: Callable[[], str | None]) -> bool:
     adjective, _, animal = name.partition("-")
     if _is_listed(adjective, "adj_any") and _is_listed(animal, "subj"):
         message = first_message()
-        return message is None or message.startswith(QUICK_RUN)
+        return message is None or message.startswith(WITHOUT_THE_FORM)
     return bool(SUGGESTED.fullmatch(name))
 
 

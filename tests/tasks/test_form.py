@@ -112,7 +112,8 @@ def test_a_runs_name_tells_its_two_ends_apart(source, destination, release, name
 
 
 @pytest.mark.parametrize(
-    ("message", "is_from_the_form"), [(None, False), ("Run from the Prefect UI", False), ("", True), ("Again", True)]
+    ("message", "is_from_the_form"),
+    [(None, False), ("Run from the Prefect UI", False), ("Flow run scheduled", False), ("", True), ("Again", True)],
 )
 def test_only_a_name_that_prefect_made_up_is_replaced(message, is_from_the_form):
     def verdicts(*names):
