@@ -1,8 +1,11 @@
 """The line that says how to load an output can be pasted, whatever the names in it."""
 
 import ast
+import os
 import re
 import subprocess
+import sys
+from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -71,11 +74,15 @@ def test_an_output_on_the_hub_is_loaded_by_its_name_or_fetched(source, hub, to):
         assert (f'"{local}' in result.how_to_load, "hf://" in result.how_to_load) == (True, False)
 
 
-def test_outputs_of_one_name_are_fetched_to_folders_of_their_own(llama, hub, tmp_path):
-    def fetch(source):
-        return run(source, "hf://org/out", to="megatron", dry_run=True).how_to_fetch
-
-    assert fetch(llama) == fetch(llama) != fetch(make_llama(tmp_path / "other", seed=1000))
+def test_a_fetch_brings_just_that_output_even_after_another_of_its_name(llama, hub, tmp_path):
+    (here := tmp_path / "here").mkdir()
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for source, tp in ((llama, 2), (make_llama(tmp_path / "other", seed=1000), 1)):
+        result = run(source, "hf://org/out", to="megatron-ranks", tp=tp, overwrite=True)
+        subprocess.run(["sh", "-c", result.how_to_fetch], cwd=here, env=env, capture_output=True, check=True)
+    words = shell_words(result.how_to_load)
+    fetched = snapshot(here / words[words.index("--load") + 1] / "release")
+    assert fetched == snapshot(made(source, tmp_path / "local", to="megatron-ranks", tp=1) / "release")
 
 
 @pytest.mark.s3

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -10,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from support.jobs import COMMAND, snapshot
-from support.service import eventually, process_of, worker_of
+from support.service import PATIENCE, background, eventually, process_of, worker_of
 
 pytestmark = pytest.mark.service
 
@@ -94,3 +95,15 @@ def test_a_plain_convert_is_retried_here_from_another_folder(stack, model, gate,
     assert snapshot(tmp_path / "plain") == snapshot(model)
     assert (stack.read(failed)["state_name"], stack.read(failed)["run_count"]) == ("Completed", 3)
     assert "is Completed" in stack.command("retry", failed["id"], status=2).stderr
+
+
+def test_a_submitted_job_outlives_the_terminal_that_follows_it(stack, model, gate, out, tmp_path):
+    log, page = tmp_path / "terminal.log", tmp_path / "report.html"
+    arguments = ["convert", "org/tiny-llama", str(out), "--submit", "--report", str(page)]
+    with background(arguments, stack.env, log, "Running on") as terminal:
+        terminal.send_signal(signal.SIGINT)
+        assert terminal.wait(PATIENCE) == 130
+    gate.open()
+    assert ("left running" in page.read_text(), "same command" in log.read_text()) == (True, False)
+    run = stack.json(*re.search(r"ckptflow (jobs \w+)", log.read_text())[1].split())
+    assert stack.result(run)["destination"] == str(out)
