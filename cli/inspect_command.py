@@ -60,7 +60,7 @@ def _rows(found: Inspection) -> Rows:
         ("Layout", f"TP {found.tp}, PP {found.pp}{experts}"),
     ]
     for name, sizes in (found.allowed or {}).items():
-        may_be_uneven = name == "pp" and found.format not in ("nemo", "lightning")
+        may_be_uneven = name == "pp" and sizes != [1] and found.format not in ("nemo", "lightning")
         uneven = ", and others with --first-stage-layers or --last-stage-layers" if may_be_uneven else ""
         if name != "ep" or sizes != [1]:
             rows.append(("Allows", f"{name.upper()} {', '.join(map(str, sizes))}{uneven}"))

@@ -281,6 +281,7 @@ FAMILY = Family(
             ("_sliding" if block.variant else "_global") if isinstance(block, Attention) else ""
         ),
         has_key_per_layer=lambda facts: facts.use_double_wide_mlp,
+        in_first_stage=lambda model: 1 if model.facts.num_experts else len(model.text.layers),
         beyond_flags="its two kinds of attention",
         own_rope=True,
         write=write_fields,

@@ -69,13 +69,8 @@ def without_idle_mergers(checkpoint: Checkpoint, model: Model) -> Checkpoint:
 def write_fields(writing: Writing) -> Fields:
     fields = qwen_tower.write_patches(writing)
     indexes = DeepTowerConfig.model_validate(writing.config.get("vision_config") or {}).deepstack_visual_indexes
-    first, last = (fields[f"num_layers_in_{end}_pipeline_stage"] or 0 for end in ("first", "last"))
-    first = first or (fields["num_layers"] - last) // (fields["pipeline_model_parallel_size"] - bool(last))
-    if first < len(indexes):
-        raise BadInputError(
-            f"The config's {INDEXES} feed {len(indexes)} layers, which Bridge needs in the first pipeline stage, "
-            f"and that has {first}. Give a smaller --pp, or --first-stage-layers {len(indexes)}."
-        )
+    if (layers := writing.facts.num_hidden_layers) < len(indexes):
+        raise BadInputError(f"The config's {INDEXES} feed {len(indexes)} layers, and Bridge would have only {layers}.")
     return fields | {INDEXES: indexes}
 
 
@@ -110,6 +105,7 @@ def with_tower(
                 own_classes=provider,
                 stacks=qwen_tower.STACKS | {DEEPSTACK: "vision_model.decoder.deepstack_merger_list."},
                 rules=lambda _model: {VISION: qwen_tower.IN_CORE, DEEPSTACK: qwen_tower.MERGER_IN_CORE},
+                in_first_stage=lambda model: len(model.components[DEEPSTACK].layers),
                 write=write_fields,
             ),
             settle=settle,

@@ -207,6 +207,7 @@ FAMILY = Family(
         rules=lambda _model: {TEXT: IN_CORE},
         renamed={"core_attention": "core_attention.dense_core_attention"},
         has_key_per_layer=lambda _facts: True,
+        in_first_stage=lambda model: len(model.text.layers),
         beyond_flags="its gated residual streams",
         write=_write,
         read=_read,

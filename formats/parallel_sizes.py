@@ -24,7 +24,7 @@ def allowed_sizes(model: Model) -> dict[str, list[int]]:
     """The parallel sizes that the model can be written at. `pp` is for stages of equal length."""
     return {
         "tp": [size for size in _divisors(model.facts.num_attention_heads) if not _tp_obstacle(model, size)],
-        "pp": _divisors(len(model.text.layers)),
+        "pp": _equal_stages(len(model.text.layers), in_first_stage(model)),
         "ep": _divisors(model.facts.num_experts or 1),
         **({"etp": sizes} if (sizes := _expert_tps(model)) else {}),
     }
@@ -81,8 +81,15 @@ def _tp_obstacle(model: Model, tp: int) -> str | None:
     return next(filter(None, chain(stated, uneven)), None)
 
 
-def stage_layers(layers: int, layout: Layout) -> list[range]:
+def in_first_stage(model: Model) -> int:
+    return min(family(model.family).megatron.in_first_stage(model) or 1, len(model.text.layers))
+
+
+def stage_layers(layers: int, layout: Layout, fewest_first: int = 1) -> list[range]:
     """The layers of each pipeline stage. Stages without a count of their own share the rest equally."""
+    allowed = f"This model allows --pp {_listed(_equal_stages(layers, fewest_first))}"
+    if layout.pp > 1 and 1 < fewest_first == layers:
+        raise BadInputError(f"Megatron-Bridge needs all {layers} layers in one pipeline stage. {allowed}.")
     first, last = ([count] if count else [] for count in (layout.first_stage_layers, layout.last_stage_layers))
     if (first or last) and layout.pp == 1:
         raise BadInputError("--first-stage-layers and --last-stage-layers need --pp 2 or more.")
@@ -94,18 +101,28 @@ def stage_layers(layers: int, layout: Layout) -> list[range]:
                 f"--first-stage-layers and --last-stage-layers leave {rest} of the {layers} layers "
                 f"for the {others} other stages of --pp {layout.pp}, which must have equal shares of one or more."
             )
-        raise BadInputError(f"{cause} This model allows --pp {_listed(_divisors(layers))}{_uneven(layers, layout.pp)}.")
+        raise BadInputError(f"{cause} {allowed}{_uneven(layers, layout.pp, fewest_first)}.")
     counts = first + [rest // others for _ in range(others)] + last
+    if counts[0] < fewest_first:
+        raise BadInputError(
+            f"Megatron-Bridge needs {fewest_first} layers in the first pipeline stage, which would have {counts[0]}. "
+            f"{allowed}{_uneven(layers, layout.pp, fewest_first)}."
+        )
     return [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)])]
 
 
-def _uneven(layers: int, pp: int) -> str:
+def _equal_stages(layers: int, fewest_first: int) -> list[int]:
+    return [pp for pp in _divisors(layers) if layers // pp >= fewest_first]
+
+
+def _uneven(layers: int, pp: int, fewest_first: int) -> str:
     """The split whose longest stage is shortest, as advice."""
-    if pp > layers or layers % pp == 0:
+    if pp - 1 + fewest_first > layers or pp in _equal_stages(layers, fewest_first):
         return ""
     ends = [(share, layers - share * (pp - 2)) for share in range(1, layers)]
-    _, both = min((max(share, -(-both // 2)), both) for share, both in ends if both >= 2)
-    return f", or --pp {pp} --first-stage-layers {both - both // 2} --last-stage-layers {both // 2}"
+    firsts = [(share, both, max(both - both // 2, fewest_first)) for share, both in ends]
+    _, both, first = min((max(share, first), both, first) for share, both, first in firsts if first < both)
+    return f", or --pp {pp} --first-stage-layers {first} --last-stage-layers {both - first}"
 
 
 def _divisors(count: int) -> list[int]:

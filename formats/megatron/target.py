@@ -11,7 +11,7 @@ from ...model.naming import Bound
 from ...model.structure import PREDICTOR, TEXT
 from ...tensors import Tensor, concatenate
 from ...transforms.precision import main_dtype
-from ..parallel_sizes import check_layout, padded_vocab, stage_layers
+from ..parallel_sizes import check_layout, in_first_stage, padded_vocab, stage_layers
 from . import names
 
 
@@ -62,9 +62,8 @@ class Target:
 
     def _place(self, naming: Naming) -> list[Stage]:
         size = self.blocks_per_layer
-        splits = [
-            range(own.start * size, own.stop * size) for own in stage_layers(len(self.model.text.layers), self.layout)
-        ]
+        in_layers = stage_layers(len(self.model.text.layers), self.layout, in_first_stage(self.model))
+        splits = [range(own.start * size, own.stop * size) for own in in_layers]
         stages = [Stage(layers, [], [[] for _ in range(self.layout.ep)]) for layers in splits]
         starts = (own.start // size for own in splits if naming is names.IN_MEMORY)
         if torn := [layer for layer in starts if layer in self.facts.index_sharing_layers]:

@@ -1,12 +1,15 @@
 """Current families, against what transformers and Megatron-Bridge saved."""
 
+import re
+
 import pytest
 import torch
 from torch.distributed.checkpoint import FileSystemReader
 
+from ckptflow.cli.app import run as cli
 from support import current
 from support.current import CASES, case
-from support.jobs import made
+from support.jobs import made, refuses
 from support.models import assert_same_weights, read_json, weights
 from support.oracles import largest_difference
 
@@ -49,7 +52,17 @@ def test_bridges_import_becomes_the_model_that_it_was_made_from(out, name):
 )
 def test_through_every_format_and_back(tmp_path, out, name):
     folder = source = case(name) / "hf"
-    for to, layout in {"megatron-ranks": {"tp": 2, "pp": 2}, "megatron": {"tp": 2}, "bridge": {"pp": 2}}.items():
+    pp = current.stages(name)
+    for to, layout in {"megatron-ranks": {"tp": 2, "pp": pp}, "megatron": {"tp": 2}, "bridge": {"pp": pp}}.items():
         folder = made(folder, tmp_path / to, to=to, ep=current.experts(name), **layout)
     assert_same_weights(made(folder, out, to="hf"), source)
     assert read_json(out / "config.json") == read_json(source / "config.json")
+
+
+@pytest.mark.parametrize("name", current.WITHOUT_STAGES)
+def test_stages_that_bridge_cannot_build_are_neither_offered_nor_written(out, capsys, name):
+    source = case(name) / "hf"
+    assert cli(["inspect", str(source)]) == 0
+    assert re.search(r"^ +PP 1$", capsys.readouterr().out, re.MULTILINE)
+    for to in ("bridge", "megatron", "megatron-ranks"):
+        refuses("in one pipeline stage. This model allows --pp 1", source, out, to=to, pp=2)

@@ -9,6 +9,7 @@ import torch
 import yaml
 from safetensors.torch import save_file
 
+import ckptflow
 from ckptflow.cli.app import run as cli
 from support import current
 from support.current import case
@@ -190,9 +191,20 @@ def test_a_given_config_must_have_the_checkpoints_tower(tmp_path, out):
 def test_qwen_3s_mergers_follow_a_cut_and_need_the_first_stage(tmp_path, out):
     deep = variant("qwen3_vl", tmp_path, stating("vision_config.deepstack_visual_indexes", [0, 1]))
     source = made(deep, tmp_path / "filled", fill="random")
-    refuses("first pipeline stage", source, out, to="bridge", pp=2)
+    assert ckptflow.inspect(source).allowed["pp"] == [1]
+    refuses("pipeline stage", source, out, to="bridge", pp=2)
     cut = through_bridge(source, tmp_path, layers=1, validate="logits")
     assert current.load(cut).config.vision_config.deepstack_visual_indexes == [0]
+
+
+def test_without_mergers_there_are_still_no_more_stages_than_layers(tmp_path, out):
+    shallow = variant("qwen3_vl", tmp_path, stating("vision_config.deepstack_visual_indexes", []))
+    refuses("PP 3 does not divide the 2 layers", shallow, out, to="bridge", pp=3, fill="random")
+
+
+def test_mergers_out_of_order_cannot_follow_a_cut(tmp_path, out):
+    deep = variant("qwen3_vl", tmp_path, stating("vision_config.deepstack_visual_indexes", [1, 0]))
+    refuses("feed 2 layers, and Bridge would have only 1", deep, out, to="bridge", layers=1, fill="random")
 
 
 def test_gemma3_as_a_model_type_still_names_the_language_model_of_a_checkpoint_without_a_tower(tmp_path, out):

@@ -31,7 +31,7 @@ def failures(work):
     for name in CASES:
         hf, ep = case(name) / "hf", current.experts(name)
         multiple = 1 if current.model_type(name) in UNPADDED else 128
-        ours = made(hf, work / name, to="bridge", tp=2, pp=2, ep=ep, vocab_multiple=multiple)
+        ours = made(hf, work / name, to="bridge", tp=2, pp=current.stages(name), ep=ep, vocab_multiple=multiple)
         lines[name, "logits"] = [ours, "--hf", hf, "--logits", work / f"{name}.safetensors"]
         lines[name, "export"] = ["export", ours, "--hf", hf, work / f"{name}.export"]
         if name in PARALLEL:

@@ -47,7 +47,7 @@ def sources(work):
 def failures(work, sources):
     jobs = {}
     for case, (folder, _, ep) in sources.items():
-        cut = {"to": "megatron-ranks", "tp": 2, "pp": 2, "ep": ep, "etp": 1}
+        cut = {"to": "megatron-ranks", "tp": 2, "pp": current.stages(case.split()[-1]), "ep": ep, "etp": 1}
         for form, layout in {"whole": {"to": "megatron"}, "cut": cut}.items():
             if flags := flags_of(run(folder, work / f"{case}.{form}", **layout, **OPTIONS)):
                 saving = ["--save", work / f"{case}.{form}.saved", *STILL, "--vocab-size", vocabulary(folder)]

@@ -15,7 +15,6 @@ pytestmark = pytest.mark.conformance
 # Each size is the largest that the model allows, up to this. At TP 4, most have fewer key/value heads than ranks.
 LAYOUTS = {"staged": {"tp": 2, "pp": 2, "ep": 2, "etp": 1}, "wide": {"tp": 4, "pp": 1, "ep": 2, "etp": 2}}
 CASES = sampled((name, layout) for name in current.CASES for layout in LAYOUTS)
-WITHOUT_STAGES = ("gemma4", "gemma4_vl", "gemma4_audio", "qwen4_exp", "qwen4_exp_text")  # in Bridge
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +23,7 @@ def failures(tmp_path_factory):
     for name, layout in CASES:
         hf, work = current.case(name) / "hf", tmp_path_factory.mktemp(name)
         allowed = allowed_sizes(model := model_of(read_json(hf / "config.json")))
-        limits = LAYOUTS[layout] | ({"pp": 1} if name in WITHOUT_STAGES else {})
-        sizes = {axis: max(size for size in own if size <= limits[axis]) for axis, own in allowed.items()}
+        sizes = {axis: max(size for size in own if size <= LAYOUTS[layout][axis]) for axis, own in allowed.items()}
         options = sizes | {"vocab_multiple": 1, "validate": "none", "allow": "different-arithmetic"}
         run(hf, work / "ranks", to="megatron-ranks", **options)
         grouped = str(family(model.family).megatron.is_hybrid).lower()

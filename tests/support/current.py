@@ -37,6 +37,7 @@ TEXT_CASES += ["qwen4_exp_text"]
 FURTHER += [*FURTHER_TOWERS, "qwen4_exp_text"]
 
 CASES = TEXT_CASES + TOWER_CASES
+WITHOUT_STAGES = ("gemma4", "gemma4_vl", "gemma4_audio", "qwen4_exp", "qwen4_exp_text")  # Bridge builds them at PP 1
 UNSETTLED = {
     "kimi_k2",
     "glm4_moe_lite",
@@ -68,6 +69,11 @@ def experts(name):
     config = read_json(case(name) / "hf" / "config.json")
     text = config.get("text_config", config)
     return 2 if any(text.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")) else 1
+
+
+def stages(name):
+    """The PP to write a case at."""
+    return 1 if name in WITHOUT_STAGES else 2
 
 
 def shorter(name):

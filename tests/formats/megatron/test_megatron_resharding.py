@@ -87,12 +87,13 @@ def test_any_chain_of_reshardings_returns_the_original_bits(tmp_path_factory, co
 
 
 def test_the_uneven_split_that_a_refusal_advises_works():
-    for layers, pp in itertools.product([3, 10, 61, 94], range(2, 17)):
-        if pp < layers and layers % pp:
+    for layers, pp, fewest in itertools.product([3, 4, 10, 28, 61, 94], range(2, 17), [1, 3]):
+        if pp - 1 + fewest <= layers and (layers % pp or layers // pp < fewest):
             with pytest.raises(BadInputError) as refusal:
-                stage_layers(layers, Layout(pp=pp))
+                stage_layers(layers, Layout(pp=pp), fewest)
             first, last = map(int, re.findall(r"-stage-layers (\d+)", str(refusal.value)))
-            stages = stage_layers(layers, Layout(pp=pp, first_stage_layers=first, last_stage_layers=last))
+            stages = stage_layers(layers, Layout(pp=pp, first_stage_layers=first, last_stage_layers=last), fewest)
+            assert len(stages[0]) >= fewest
             assert ([layer for stage in stages for layer in stage], len(stages)) == (list(range(layers)), pp)
 
 
