@@ -72,7 +72,7 @@ TEXT = Family(
     in_layers(*under("mlp.", STACKED_EXPERTS)),
     fixed={"hidden_act": ("silu", "swish"), "norm_topk_prob": (True,)},
     write_rest=lambda facts: qwen3_moe.write_layers(facts) | with_sections(facts, mrope_interleaved=True),
-    megatron=Megatron(write=_write),
+    megatron=Megatron(has_grouped_experts=True, write=_write),
 )
 FAMILY = qwen3_vl.with_tower(
     "qwen3_vl_moe", "Qwen3-VL-MoE", "Qwen3VLMoe", Qwen3VLMoeConfig, TEXT, "Qwen3VLMoEModelProvider", _settle

@@ -86,6 +86,7 @@ class Megatron:
     stacked_apart: Callable[[Block], str] = lambda _block: ""  # a suffix for blocks that are stacked by kind
     has_key_per_layer: Callable[[Facts], bool] = lambda _facts: False
     has_whole_experts: bool = False  # no expert can be cut over ranks
+    has_grouped_experts: bool = False  # whatever moe_grouped_gemm says, as every hybrid has
     in_first_stage: Callable[[Model], int] = lambda _model: 1  # the layers that Bridge needs in that pipeline stage
     fixes_post_eps: Callable[[Facts], bool] = lambda _facts: False  # at 1e-5, in the norms after a block
     beyond_flags: str = ""  # what Megatron-LM has no flag for

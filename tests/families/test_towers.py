@@ -17,6 +17,7 @@ from support.jobs import made, refuses, run
 from support.models import assert_same_weights, edit_weights, read_json, weights
 from support.mutations import fails, skip_bytes, tamper
 from support.oracles import largest_difference
+from support.ranks import load_rank
 
 TIED = "tie_word_embeddings"
 IN_MEMORY = {
@@ -195,6 +196,13 @@ def test_qwen_3s_mergers_follow_a_cut_and_need_the_first_stage(tmp_path, out):
     refuses("pipeline stage", source, out, to="bridge", pp=2)
     cut = through_bridge(source, tmp_path, layers=1, validate="logits")
     assert current.load(cut).config.vision_config.deepstack_visual_indexes == [0]
+
+
+def test_qwen_3s_rank_files_have_the_grouped_experts_that_bridge_always_builds(out):
+    saved = load_rank(made(case("qwen3_vl_moe") / "hf", out, to="megatron-ranks"), "00")
+    experts = {name.partition(".mlp.experts.")[2] for name in saved["model"]}
+    assert {"linear_fc1.weight0", "linear_fc2.weight1"} <= experts
+    assert (saved["args"].moe_grouped_gemm, [name for name in experts if "local_experts" in name]) == (True, [])
 
 
 def test_without_mergers_there_are_still_no_more_stages_than_layers(tmp_path, out):

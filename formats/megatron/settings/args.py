@@ -129,8 +129,8 @@ def write(target: Target) -> Fields:
     if not fields["window_size"]:
         del fields["window_size"]
     if facts.num_experts:
-        # The specs of hybrids have grouped experts, whatever the flag says.
-        fields |= take("expert_tensor_parallel_size") | {"moe_grouped_gemm": megatron.is_hybrid}
+        is_grouped = megatron.is_hybrid or megatron.has_grouped_experts
+        fields |= take("expert_tensor_parallel_size") | {"moe_grouped_gemm": is_grouped}
     fields |= {"spec": HYBRID_SPEC} if megatron.is_hybrid and not megatron.beyond_flags else {}
     if megatron.beyond_flags:
         fields |= activation | {FAMILY: target.family.model_type}
