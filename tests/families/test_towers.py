@@ -189,6 +189,13 @@ def test_a_given_config_must_have_the_checkpoints_tower(tmp_path, out):
     refuses("vision_config.window_size is 16", case("qwen2_5_vl") / "checkpoint", out, to="hf", config=other)
 
 
+def test_diff_shows_the_token_ids_that_bridges_import_of_gemma_3_loses_and_a_config_restores_them(capsys, tmp_path):
+    hf, imported = case("gemma3") / "hf", case("gemma3") / "checkpoint"
+    assert cli(["diff", str(hf), str(made(imported, tmp_path / "plain", to="hf"))]) == 1
+    assert "boi_token_index: 98 in A, 255999 in B" in capsys.readouterr().out
+    assert cli(["diff", str(hf), str(made(imported, tmp_path / "given", to="hf", config=hf / "config.json"))]) == 0
+
+
 def test_qwen_3s_mergers_follow_a_cut_and_need_the_first_stage(tmp_path, out):
     deep = variant("qwen3_vl", tmp_path, stating("vision_config.deepstack_visual_indexes", [0, 1]))
     source = made(deep, tmp_path / "filled", fill="random")

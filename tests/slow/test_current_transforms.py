@@ -77,7 +77,9 @@ def test_an_adapter_is_merged_into_either_side(tmp_path, name):
 
 def test_diff_and_inspect_see_one_model_in_both_formats(capsys, tmp_path, name):
     hf, naming = str(case(name) / "hf"), [f"--model-type={own}" for own in current.naming(name).values()]
-    assert cli(["diff", hf, str(from_bridge(name, tmp_path / "ranks", to="megatron-ranks", tp=2)), "--atol=0"]) == 0
+    lost = {"config": f"{hf}/config.json"} if name == "gemma3" else {}  # Bridge's import loses two token ids
+    ranks = from_bridge(name, tmp_path / "ranks", to="megatron-ranks", tp=2, **lost)
+    assert cli(["diff", hf, str(ranks), "--atol=0"]) == 0
     assert cli(["diff", hf, str(case(name) / "checkpoint"), "--atol=0"]) == 0
     assert cli(["diff", hf, str(made(hf, tmp_path / "other", fill="random", to="bridge"))]) == 1
     capsys.readouterr()
