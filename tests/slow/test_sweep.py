@@ -8,6 +8,7 @@ import json
 import random
 import re
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ REQUIRED = ["deepseek_v3", "qwen3_moe", "gemma3", "gemma3_text", "gpt_oss", "jam
 NOT_BUILT = ["blt", "emu3", "gemma3n", "gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody"]
 NOT_BUILT += ["dots3_note"]
 BUILT = [name for name in CAUSAL if name not in NOT_BUILT]
+NOT_EXPORTED = ["inkling2_loop_text"]  # saving picks rows by a list, whose values an empty tensor does not show
 WITH_TOWERS = ["mllama"]
 COUNTS, SELECTIONS = ["2", "6"], ["0-2,7", "1,4-5"]
 
@@ -134,7 +136,9 @@ def test_experts(subject, out):
 
 def test_export_of_a_training_run(subject, tmp_path):
     model = subject.model_class.from_config(subject.model.config)  # as loaded, it would remember its stored names
-    assert_exported_as_saved(model, tmp_path)
+    refusal = pytest.raises(BadInputError, match="save it from there")
+    with refusal if subject.type in NOT_EXPORTED else nullcontext():
+        assert_exported_as_saved(model, tmp_path)
 
 
 def test_fill(subject, out):
