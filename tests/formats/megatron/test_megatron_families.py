@@ -1,6 +1,7 @@
 """Every family goes to every Megatron format and back. tests/slow runs the results in the frameworks."""
 
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -210,9 +211,10 @@ def test_the_summary_gives_the_flags_or_says_that_there_are_none(shelf, out, nam
     assert load(out / "release" / "common.pt")["args"].num_layers == 4
 
 
-def test_a_setting_without_a_flag_is_never_left_out_of_the_line(shelf, out, monkeypatch):
-    monkeypatch.delitem(entries()[Attention].flags, "window_size")
-    assert "it has no flag for window_size" in run(shelf["mistral"].folder, out, to="megatron").how_to_load
+def test_a_setting_without_a_flag_is_never_left_out_of_the_line(shelf, out):
+    with patch.dict(entries()[Attention].flags) as flags:  # unlike monkeypatch, it restores their order
+        del flags["window_size"]
+        assert "it has no flag for window_size" in run(shelf["mistral"].folder, out, to="megatron").how_to_load
     assert not hasattr(load(out / "release" / "common.pt")["args"], "no_persist_layer_norm")  # which Bridge needs
 
 
