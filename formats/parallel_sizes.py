@@ -87,9 +87,13 @@ def in_first_stage(model: Model) -> int:
 
 def stage_layers(layers: int, layout: Layout, fewest_first: int = 1) -> list[range]:
     """The layers of each pipeline stage. Stages without a count of their own share the rest equally."""
-    allowed = f"This model allows --pp {_listed(_equal_stages(layers, fewest_first))}"
+
+    def refusal(cause: str) -> BadInputError:
+        allowed = _listed(_equal_stages(layers, fewest_first))
+        return BadInputError(f"{cause} This model allows --pp {allowed}{_uneven(layers, layout.pp, fewest_first)}.")
+
     if layout.pp > 1 and 1 < fewest_first == layers:
-        raise BadInputError(f"Megatron-Bridge needs all {layers} layers in one pipeline stage. {allowed}.")
+        raise refusal(f"Megatron-Bridge needs all {layers} layers in one pipeline stage.")
     first, last = ([count] if count else [] for count in (layout.first_stage_layers, layout.last_stage_layers))
     if (first or last) and layout.pp == 1:
         raise BadInputError("--first-stage-layers and --last-stage-layers need --pp 2 or more.")
@@ -101,12 +105,11 @@ def stage_layers(layers: int, layout: Layout, fewest_first: int = 1) -> list[ran
                 f"--first-stage-layers and --last-stage-layers leave {rest} of the {layers} layers "
                 f"for the {others} other stages of --pp {layout.pp}, which must have equal shares of one or more."
             )
-        raise BadInputError(f"{cause} {allowed}{_uneven(layers, layout.pp, fewest_first)}.")
+        raise refusal(cause)
     counts = first + [rest // others for _ in range(others)] + last
     if counts[0] < fewest_first:
-        raise BadInputError(
-            f"Megatron-Bridge needs {fewest_first} layers in the first pipeline stage, which would have {counts[0]}. "
-            f"{allowed}{_uneven(layers, layout.pp, fewest_first)}."
+        raise refusal(
+            f"Megatron-Bridge needs {fewest_first} layers in the first pipeline stage, which would have {counts[0]}."
         )
     return [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)])]
 

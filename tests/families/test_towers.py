@@ -14,7 +14,7 @@ from ckptflow.cli.app import run as cli
 from support import current
 from support.current import case
 from support.jobs import made, refuses, run
-from support.models import assert_same_weights, edit_weights, read_json, weights
+from support.models import assert_same_weights, edit_json, edit_weights, read_json, weights
 from support.mutations import fails, skip_bytes, tamper
 from support.oracles import largest_difference
 from support.ranks import load_rank
@@ -200,7 +200,11 @@ def test_qwen_3s_mergers_follow_a_cut_and_need_the_first_stage(tmp_path, out):
     deep = variant("qwen3_vl", tmp_path, stating("vision_config.deepstack_visual_indexes", [0, 1]))
     source = made(deep, tmp_path / "filled", fill="random")
     assert ckptflow.inspect(source).allowed["pp"] == [1]
-    refuses("pipeline stage", source, out, to="bridge", pp=2)
+    refuses("needs all 2 layers in one pipeline stage. This model allows --pp 1", source, out, to="bridge", pp=2)
+    longer = variant("qwen3_vl", tmp_path / "longer", stating("text_config.num_hidden_layers", 3))
+    edit_json(longer / "config.json", vision_config=read_json(deep / "config.json")["vision_config"])
+    cause = "needs 2 layers in the first pipeline stage, which would have 1"
+    refuses(cause, longer, out, to="bridge", pp=3, fill="random")
     cut = through_bridge(source, tmp_path, layers=1, validate="logits")
     assert current.load(cut).config.vision_config.deepstack_visual_indexes == [0]
 
